@@ -1,0 +1,1 @@
+"""Run JAX code on any executor, correctly and compiled once."""

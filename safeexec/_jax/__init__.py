@@ -1,0 +1,1 @@
+"""Everything that knows JAX. Nothing here knows of executors."""

@@ -1,0 +1,1 @@
+"""Tensor-network optimisation that compiles and steps quickly."""
