@@ -1,0 +1,234 @@
+"""Every private name of JAX that safeexec relies on."""
+
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import literals as _literals
+from jax._src import mesh as _mesh
+from jax._src import sharding_impls as _sharding_impls
+from jax._src import tree_util as _tree_util
+from jax._src import xla_bridge as _xla_bridge
+from jaxlib import _jax
+
+JIT_TYPE: type = _jax.PjitFunction
+ARRAY_TYPE: type = _jax.ArrayImpl
+CLIENT_TYPE: type = _jax.Client
+
+# `functools.wraps` copies these from a jit to whatever wraps it, where they are dead weight.
+JIT_ATTRIBUTES = ("_fun", "_jit_info")
+
+
+def backends_started() -> bool:
+    return bool(_xla_bridge._backends)
+
+
+def initialise_lapack() -> None:
+    """Lowering does this as a side effect. An executable that was only loaded segfaults without it."""
+    from jaxlib.cpu import _lapack
+
+    _lapack.initialize()
+
+
+def _cells(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+# Settings
+
+
+def option_count() -> int:
+    """Grows when a lazily imported part of JAX defines more options."""
+    return len(_config.config._value_holders)
+
+
+def options() -> dict[str, Any]:
+    """The options that a `with` block can set. Each has `.value` and is called to make a context."""
+    holders = dict(_config.config._value_holders)
+    return {name: holder for name, holder in holders.items() if isinstance(holder, _config.State)}
+
+
+def global_value(option: Any) -> Any:
+    return option.get_global()
+
+
+def has_side_effects(option: Any) -> bool:
+    return option._update_thread_local_hook is not None
+
+
+def swap_local(option: Any, value: Any) -> Any:
+    """Set an option without side effects on this thread. Returns what undoes it when passed back."""
+    return option.swap_local(value)
+
+
+def meshes() -> tuple[Any, Any]:
+    """The mesh of `jax.set_mesh` and that of a `with mesh:` block, each None where there is none."""
+    current, entered = _mesh.get_concrete_mesh(), _mesh.thread_resources.env.physical_mesh
+    return (None if current is None or current.empty else current, None if entered.empty else entered)
+
+
+# Wrappers
+
+
+def jit_parts(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function under a jit, and the keywords that make `jax.jit` build the same jit again."""
+    info = jitted._jit_info
+    options = {
+        name: value
+        for name in ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+        if (value := getattr(info, name))
+    }
+    # Given only one of a pair, JAX would infer the other from a signature that may not be loaded yet.
+    for kind in ("static", "donate"):
+        if f"{kind}_argnums" in options or f"{kind}_argnames" in options:
+            options = {f"{kind}_argnums": (), f"{kind}_argnames": ()} | options
+    for side in ("in", "out"):
+        shardings = getattr(info, f"{side}_shardings_leaves")
+        layouts = getattr(info, f"{side}_layouts_leaves")
+        if any(layout is not None for layout in layouts):
+            leaves = [_with_layout(*pair) for pair in zip(layouts, shardings, strict=True)]
+        elif len(shardings) == 1 and isinstance(shardings[0], _sharding_impls.UnspecifiedValue):
+            continue
+        else:
+            leaves = list(shardings)
+        options[f"{side}_shardings"] = getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
+    for name in ("device", "backend", "keep_unused"):
+        if getattr(info, name):
+            options[name] = getattr(info, name)
+    if info.inline != _default_inline():
+        options["inline"] = info.inline
+    if info.compiler_options_kvs:
+        options["compiler_options"] = dict(sorted(info.compiler_options_kvs))
+    return jitted._fun, dict(sorted(options.items()))
+
+
+def _with_layout(layout: Any, sharding: Any) -> Any:
+    from jax.experimental.layout import Format
+
+    return sharding if layout is None else Format(layout, sharding)
+
+
+@functools.cache
+def _default_inline() -> Any:
+    probe: Any = jax.jit(abs)
+    return probe._jit_info.inline
+
+
+def is_pmap(function: types.FunctionType) -> bool:
+    return (
+        function.__code__.co_qualname == "pmap.<locals>.wrapped"
+        and function.__globals__.get("__name__") == "jax._src.pmap"
+    )
+
+
+def pmap_parts(mapped: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function under a pmap, and the keywords that make `jax.pmap` build the same one again."""
+    cells = _cells(_cells(mapped)["infer_params"])
+    options = {name: cells[name] for name in ("axis_name", "axis_size", "backend", "devices")}
+    if isinstance(options["axis_name"], _core._TempAxisName):
+        del options["axis_name"]
+    options = {name: value for name, value in options.items() if value is not None}
+    options["in_axes"] = cells["in_axes"]
+    options["out_axes"] = cells["out_axes_tree"].unflatten(cells["out_axes_flat"])
+    options["static_broadcasted_argnums"] = cells["static_broadcasted_tuple"]
+    options["donate_argnums"] = cells["donate_tuple"]
+    return mapped.__wrapped__, options
+
+
+def execution_devices(compiled: Any) -> list[Any]:
+    return list(compiled._executable._unloaded_executable.device_list)
+
+
+# Arrays
+
+
+def put_weakly_typed(values: np.ndarray[Any, Any], sharding: Any) -> Any:
+    aval = _core.ShapedArray(values.shape, values.dtype, weak_type=True)
+    return jax.device_put(_literals.TypedNdArray(values, aval=aval), sharding)
+
+
+# Pytrees
+
+
+def is_registered_pytree(cls: type) -> bool:
+    return cls in _tree_util._registry
+
+
+def pytree_registration(cls: type) -> tuple[Any, ...]:
+    """`(data fields, meta fields, other fields)` of a dataclass node, else `(flatten, unflatten, keyed)`."""
+    flatten, unflatten = _tree_util._registry[cls]
+    if getattr(flatten, "__qualname__", "").endswith("register_dataclass.<locals>.flatten_func"):
+        cells = _cells(flatten)
+        data, meta = list(cells["data_fields"]), list(cells["meta_fields"])
+        return data, meta, [name for name in getattr(cls, "__dataclass_fields__", ()) if name not in data + meta]
+    return flatten, unflatten, _keyed_flatten(cls, flatten)
+
+
+def _keyed_flatten(cls: type, flatten: Any) -> Any:
+    """Only JAX's C++ registry holds this function, so make it fail on a blank node and read its frame."""
+    if hasattr(cls, "tree_flatten_with_keys"):
+        return cls.tree_flatten_with_keys
+    try:
+        blank = next(base for base in cls.__mro__ if not base.__flags__ & 1 << 9).__new__(cls)
+        _tree_util.default_registry.flatten_one_level_with_keys(blank)
+    except Exception as error:
+        called = error.__traceback__ and error.__traceback__.tb_next
+        for held in gc.get_referents(called.tb_frame) if called else ():
+            if called and isinstance(held, types.FunctionType) and held.__code__ is called.tb_frame.f_code:
+                return None if held in (flatten, getattr(cls, "tree_flatten", None)) else held
+    return None
+
+
+# Compilation in progress, read from the stack inside a monitoring listener
+
+
+class JitCall(NamedTuple):
+    function: Any
+    static: dict[str, Any]
+    traced: dict[str, Any]
+
+
+def _frames() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _locals_of(name: str) -> dict[str, Any]:
+    for frame in _frames():
+        if frame.f_code.co_name == name and frame.f_globals.get("__name__", "").startswith("jax."):
+            return dict(frame.f_locals)
+    return {}
+
+
+def jit_call_in_progress() -> JitCall | None:
+    found = _locals_of("cache_miss")
+    if not {"fun", "jit_info", "args", "kwargs"} <= found.keys():
+        return None
+    info, args = found["jit_info"], found["args"]
+    parameters = info.fun_signature.parameters.values() if info.fun_signature else ()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"args[{index}]" for index in range(len(names), len(args))]
+    given = dict(zip(names, args, strict=False)) | found["kwargs"]
+    static = {names[i % len(args)] for i in info.static_argnums if -len(args) <= i < len(args)}
+    static |= set(info.static_argnames)
+    return JitCall(
+        found["fun"],
+        {name: value for name, value in given.items() if name in static},
+        {name: value for name, value in given.items() if name not in static},
+    )
+
+
+def cache_key_in_progress() -> str | None:
+    """The persistent cache's key for the program about to be looked up there."""
+    key = _locals_of("compile_or_get_cached").get("cache_key")
+    return key if isinstance(key, str) else None

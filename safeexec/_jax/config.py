@@ -1,0 +1,109 @@
+"""Carrying JAX's settings from the thread that submits to the thread that runs."""
+
+import contextlib
+import enum
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from safeexec._jax import compat
+
+Snapshot = tuple[tuple[str, Any], ...]
+
+# These describe a process, its caches or its network, not the result of a computation.
+_PROCESS_OPTIONS = (
+    "cache_",
+    "compilation_cache",
+    "jax_cpu_",
+    "jax_debug_log_modules",
+    "jax_distributed_",
+    "jax_enable_preemption_service",
+    "jax_enable_recoverability",
+    "jax_logging_level",
+    "jax_mtls_",
+    "jax_num_cpu_devices",
+    "jax_pjrt_",
+    "jax_platforms",
+    "jax_share_binary_",
+)
+_DEVICE_COUNT = "jax_num_cpu_devices"
+_MESH, _ENTERED_MESH = "mesh", "entered mesh"
+
+_carried: tuple[int, dict[str, Any]] = (0, {})
+
+
+def _options() -> dict[str, Any]:
+    global _carried
+    if _carried[0] != compat.option_count():
+        count, options = compat.option_count(), compat.options()
+        # The umbrella option only sets the three that follow from it.
+        del options["jax_transfer_guard"]
+        kept = [name for name in options if not any(part in name for part in _PROCESS_OPTIONS)]
+        _carried = count, {name: options[name] for name in kept}
+    return _carried[1]
+
+
+def raw_values() -> list[Any]:
+    """A quick reading, equal to an earlier one exactly when `snapshot()` would be."""
+    values = [option.value for option in _options().values()]
+    values += (getattr(jax.config, _DEVICE_COUNT), *compat.meshes())
+    return values
+
+
+def snapshot() -> Snapshot:
+    """The settings in force on this thread. Plain data, apart from a device or a mesh."""
+    names = (*_options(), _DEVICE_COUNT, _MESH, _ENTERED_MESH)
+    return tuple(zip(names, map(_plain, raw_values()), strict=False))
+
+
+def _plain(value: Any) -> Any:
+    return (value.name,) if isinstance(value, enum.Enum) else value
+
+
+def _native(name: str, value: Any, current: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    return type(current)[value[0]] if isinstance(current, enum.Enum) else value[0].lower()
+
+
+def _wanted(settings: Snapshot) -> Iterator[tuple[str, Any, Any]]:
+    options = _options()
+    for name, value in settings:
+        if (option := options.get(name)) is not None:
+            yield name, option, _native(name, value, option.value)
+
+
+@contextlib.contextmanager
+def applied(settings: Snapshot, *, pinned: bool = False) -> Iterator[None]:
+    """Put `settings` in force on this thread. `pinned` ones also withstand `jax.config.update`."""
+    with contextlib.ExitStack() as undo:
+        swapped = []
+        try:
+            for _, option, value in _wanted(settings):
+                if value != option.value:
+                    undo.enter_context(option(value))
+                elif pinned and not compat.has_side_effects(option):
+                    swapped.append((option, compat.swap_local(option, value)))
+            for (name, mesh), current in zip(settings[-2:], compat.meshes(), strict=True):
+                if mesh is not None and mesh != current:
+                    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                        undo.enter_context(jax.set_mesh(mesh) if name == _MESH else mesh)
+            yield
+        finally:
+            for option, previous in swapped:
+                compat.swap_local(option, previous)
+
+
+def adopt(settings: Snapshot) -> None:
+    """Make `settings` this process's own, so that threads started by a task see them too."""
+    for name, option, value in _wanted(settings):
+        if value != compat.global_value(option):
+            jax.config.update(name, value)
+
+
+def adopt_device_count(count: int) -> None:
+    """Give this process as many CPU devices as the driver has, if it is not too late."""
+    if count > 0 and not compat.backends_started():
+        jax.config.update(_DEVICE_COUNT, count)

@@ -1,0 +1,3 @@
+"""The release number, which driver and workers must share."""
+
+__version__ = "0.1.0"
