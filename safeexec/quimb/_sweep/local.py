@@ -1,0 +1,87 @@
+"""Minimising over one group of gates, against environments that were contracted beforehand."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from safeexec.quimb._sweep.arrays import Array
+from safeexec.quimb._sweep.closed_forms import best_angles
+from safeexec.quimb._sweep.gates import Family
+from safeexec.quimb._sweep.lbfgs import Curvature, descend
+from safeexec.quimb._sweep.problem import fit_objective
+
+_POLISHING_STEPS = 12
+
+
+class LocalProblem:
+    """`environments` maps positions in the group to the sum over the networks that hold just those."""
+
+    def __init__(
+        self, families: Sequence[Family], environments: dict[tuple[int, ...], Array], *, is_fit: bool
+    ) -> None:
+        self._families, self._is_fit = families, is_fit
+        self._unit = max(float(np.abs(tensor).max()) for tensor in environments.values()) or 1.0
+        self._environments = {held: tensor / self._unit for held, tensor in environments.items()}
+
+    def solve(self, start: Sequence[Array], entries: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        """Each gate's new angles and entries: the old ones, unless the loss falls by more than rounding."""
+        angles, vectors = list(start), list(entries)
+        for position, family in enumerate(self._families):
+            angles[position] = best_angles(family, self._form(position, vectors), angles[position])
+            vectors[position] = family.entries(angles[position][None])[0]
+        if len(angles) > 1 or not (self._families[0].is_u3 or self._families[0].angles == 1):
+            angles = self._polish(angles)
+            vectors = [family.entries(own[None])[0] for family, own in zip(self._families, angles, strict=True)]
+        if self._value(vectors) < self._value(entries) - 1e-14:
+            return angles, vectors
+        return list(start), list(entries)
+
+    def objective(self, vectors: Sequence[Array]) -> float:
+        """The objective of a fit, or the part of the energy that the group's networks hold."""
+        value = self._value(vectors)
+        return fit_objective(self._unit * abs(value) ** 0.5) if self._is_fit else self._unit * value
+
+    def _value(self, vectors: Sequence[Array]) -> float:
+        values = [self._close(held, vectors, None).item() for held in self._environments]
+        return float(-(abs(values[0]) ** 2) if self._is_fit else sum(values).real)
+
+    def _form(self, position: int, vectors: Sequence[Array]) -> Array:
+        """The matrix `m` in loss = v . m . conj(v) + constant, where `v` is this gate's entries."""
+        size = len(vectors[position])
+        parts = [self._close(held, vectors, position) for held in self._environments if position in held]
+        if self._is_fit:
+            return -np.outer(parts[0], parts[0].conj())
+        form: Array = sum(parts, np.zeros((size, size)))
+        return form
+
+    def _close(self, held: tuple[int, ...], vectors: Sequence[Array], left_open: int | None) -> Array:
+        axes = [None if position == left_open else vectors[position] for position in held]
+        if not self._is_fit:
+            axes += [None if vector is None else vector.conj() for vector in axes]
+        tensor, open_sizes = self._environments[held], []
+        for size, vector in zip(tensor.shape, axes, strict=True):
+            if vector is None:
+                open_sizes.append(size)
+            else:
+                tensor = vector @ tensor.reshape(*open_sizes, size, -1)
+        return tensor.reshape(open_sizes)
+
+    def _polish(self, angles: list[Array]) -> list[Array]:
+        cuts = np.cumsum([len(own) for own in angles])[:-1]
+
+        def objective(point: Array) -> tuple[float, Array]:
+            owns = zip(self._families, np.split(point, cuts), strict=True)
+            built = [family.with_slopes(own[None]) for family, own in owns]
+            vectors = [entries[0] for entries, _ in built]
+            gradient = [
+                2 * (slopes[0] @ self._form(position, vectors) @ vectors[position].conj()).real
+                for position, (_, slopes) in enumerate(built)
+            ]
+            return self._value(vectors), np.concatenate(gradient)
+
+        point = np.concatenate(angles)
+        steps = descend(objective, point, Curvature(len(point), _POLISHING_STEPS))
+        for reached, _ in itertools.islice(steps, _POLISHING_STEPS):
+            point = reached
+        return np.split(point, cuts)
