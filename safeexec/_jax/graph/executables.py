@@ -1,0 +1,63 @@
+"""Compiles each distinct program once: its executable is looked up in memory, then on disk."""
+
+import contextlib
+import hashlib
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from safeexec._cache import LRU
+from safeexec._jax import compat, machine
+from safeexec._jax.graph.nodes import NoShortcut
+from safeexec._jax.graph.store import Store
+
+_loaded: LRU[str, Any] = LRU(max_entries=256)
+# Two threads with the same program take the same lock, and the second finds it compiled.
+_locks = [threading.Lock() for _ in range(64)]
+
+
+def default_device() -> Any:
+    """The device on which JAX would put a new array here."""
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+class Lowering:
+    """A function lowered for given argument types. Its text, which holds no constants, is its identity."""
+
+    def __init__(self, function: Any, arguments: Sequence[Any]) -> None:
+        # Unused arguments are kept so that the text alone says how the program is called.
+        self.jitted = jax.jit(function, keep_unused=True)
+        self._lowered = self.jitted.lower(*arguments)
+        text = self._lowered.as_text()
+        if "_python_" in text and "_callback" in text:
+            raise NoShortcut("it calls back into Python")
+        self.digest = hashlib.sha256(f"{self._lowered.in_tree}{text}".encode()).hexdigest()
+
+    def executable(self, store: Store | None) -> Any:
+        device = default_device()
+        setting = jax.__version__, machine.signature(device.platform), device.id, os.environ.get("XLA_FLAGS")
+        key = hashlib.sha256(f"{self.digest}{setting}".encode()).hexdigest()
+        with _locks[hash(key) % len(_locks)]:
+            compiled = _loaded.get(key) or (store and self._load(store.read(key), device))
+            fresh = not compiled
+            compiled = compiled or self._lowered.compile()
+            _loaded.put(key, compiled)
+            if store and (fresh or not store.holds(key)):
+                with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+                    store.write(key, serialize_executable.serialize(compiled)[0])  # not every back end can
+        return compiled
+
+    def _load(self, payload: bytes | None, device: Any) -> Any:
+        if payload is None:
+            return None
+        compat.initialise_lapack()
+        trees = self._lowered.in_tree, self._lowered.out_tree
+        try:
+            return serialize_executable.deserialize_and_load(payload, *trees, device.client, [device])
+        except Exception:  # whatever is wrong with the entry, compiling replaces it
+            return None
