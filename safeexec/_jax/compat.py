@@ -133,8 +133,6 @@ def pmap_parts(mapped: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function under a pmap, and the keywords that make `jax.pmap` build the same one again."""
     cells = _cells(_cells(mapped)["infer_params"])
     options = {name: cells[name] for name in ("axis_name", "axis_size", "backend", "devices")}
-    if isinstance(options["axis_name"], _core._TempAxisName):
-        del options["axis_name"]
     options = {name: value for name, value in options.items() if value is not None}
     options["in_axes"] = cells["in_axes"]
     options["out_axes"] = cells["out_axes_tree"].unflatten(cells["out_axes_flat"])

@@ -1,0 +1,66 @@
+"""Ahead-of-time objects, which no longer hold their function and so travel as machine code."""
+
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from safeexec._errors import LoadError, SendError
+from safeexec._jax import compat, machine
+
+ADVICE = "Send the jit instead: it compiles once on the workers"
+
+
+class _CompiledLowering(jax.stages.Lowered):
+    """What a `Lowered` is on a worker: its text, and the executable that the driver compiled from it."""
+
+    def __init__(self, compiled: Any, text: str) -> None:
+        self._compiled, self._text = compiled, text
+        self.args_info, self.out_tree = compiled.args_info, compiled.out_tree
+
+    def compile(self, compiler_options: Any = None, **options: Any) -> Any:
+        if compiler_options or any(options.values()):
+            raise LoadError(f"A Lowered object arrives compiled, so it takes no options. {ADVICE}.")
+        return self._compiled
+
+    def as_text(self, *args: Any, **options: Any) -> str:
+        return self._text
+
+    def cost_analysis(self) -> Any:
+        return self._compiled.cost_analysis()
+
+
+def take_apart(stage: Any) -> tuple[bytes, dict[str, Any]]:
+    lowered = isinstance(stage, jax.stages.Lowered)
+    try:
+        compiled = stage.compile() if lowered else stage
+        data, in_tree, out_tree = serialize_executable.serialize(compiled)
+        devices = compat.execution_devices(compiled)
+    except Exception as error:
+        raise SendError(f"JAX cannot serialise this executable ({error}). {ADVICE}") from error
+    platform = devices[0].platform
+    return data, {
+        "trees": (in_tree, out_tree),
+        "platform": platform,
+        "devices": [device.id for device in devices],
+        "machine": machine.signature(platform),
+        "text": stage.as_text() if lowered else None,
+    }
+
+
+def load(data: bytes, options: dict[str, Any]) -> Any:
+    platform = options["platform"]
+    try:
+        here, available = machine.signature(platform), {d.id: d for d in jax.devices(platform)}
+    except RuntimeError:
+        here, available = machine.signature(), {}
+    if here != options["machine"] or not available.keys() >= set(options["devices"]):
+        raise LoadError(
+            f"This executable was compiled for {options['machine']}, devices {options['devices']}, and "
+            f"cannot run on {here}, devices {list(available)}. {ADVICE}."
+        )
+    compat.initialise_lapack()
+    devices = [available[number] for number in options["devices"]]
+    in_tree, out_tree = options["trees"]
+    compiled = serialize_executable.deserialize_and_load(data, in_tree, out_tree, platform, devices)
+    return compiled if options["text"] is None else _CompiledLowering(compiled, options["text"])

@@ -1,0 +1,89 @@
+"""Reductions for arrays and devices that keep dtype, weak type and placement."""
+
+import contextlib
+import functools
+import io
+import pickle
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.random import threefry_prng_impl
+
+from safeexec._errors import LoadError, SendError
+from safeexec._jax import compat
+
+
+def is_singleton(obj: object) -> bool:
+    """Whether JAX knows `obj` by identity, and it does not say where it is defined."""
+    return isinstance(obj, (Primitive, type(threefry_prng_impl), jax.numpy.ufunc))
+
+
+def is_array(obj: object) -> bool:
+    return type(obj) is compat.ARRAY_TYPE
+
+
+def reduce(obj: Any) -> Any:
+    if is_array(obj):
+        if obj.is_deleted():
+            raise SendError("the array has been deleted, most likely by donating it to a jit")
+        placed = obj.committed or len(obj.sharding.device_set) > 1
+        return array, (np.asarray(obj), obj.weak_type, _placement(obj.sharding) if placed else None)
+    if isinstance(obj, jax.core.Tracer):
+        raise SendError("it is a tracer, which has no value outside the transformation that made it")
+    if isinstance(obj, jax.Array) and jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key):
+        implementation = jax.random.key_impl(obj)
+        if isinstance(implementation, str):
+            return random_key, (jax.random.key_data(obj), implementation)
+    if isinstance(obj, jax.Device):
+        return _reduce_device(obj)
+    if isinstance(obj, jax.stages.Traced):
+        raise SendError("a traced computation holds JAX's internal state. Send the jit itself")
+    return None
+
+
+def _reduce_device(found: Any) -> tuple[Any, ...]:
+    return device, (found.platform, found.id)
+
+
+@functools.lru_cache(256)
+def _placement(sharding: Any) -> bytes:
+    """Pickled apart, so that an array can still be loaded where its devices are missing."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.dispatch_table = {type(each): _reduce_device for each in sharding.device_set}
+    pickler.dump(sharding)
+    return file.getvalue()
+
+
+@functools.lru_cache(256)
+def _sharding(placement: bytes) -> Any:
+    try:
+        return pickle.loads(placement)
+    except LoadError:
+        return None
+
+
+def array(values: np.ndarray[Any, Any], weak_type: bool, placement: bytes | None) -> Any:
+    sharding = placement and _sharding(placement)
+    narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype
+    with jax.enable_x64(True) if narrowed else contextlib.nullcontext():
+        return compat.put_weakly_typed(values, sharding) if weak_type else jax.device_put(values, sharding)
+
+
+def random_key(data: Any, implementation: str) -> Any:
+    return jax.random.wrap_key_data(data, impl=implementation)
+
+
+def device(platform: str, number: int) -> Any:
+    try:
+        available = jax.devices(platform)
+    except RuntimeError:
+        available = []
+    for candidate in available:
+        # A worker that was given one accelerator numbers it 0, whatever the driver calls it.
+        if candidate.id == number or (platform != "cpu" and len(available) == 1):
+            return candidate
+    advice = " Set JAX_NUM_CPU_DEVICES for the workers before they start." if platform == "cpu" else ""
+    raise LoadError(f"There is no {platform} device {number} here, only {available or jax.devices()}.{advice}")

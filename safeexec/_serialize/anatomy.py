@@ -1,0 +1,136 @@
+"""An object as a tag and labelled parts, the way it would be pickled."""
+
+import collections
+import copyreg
+import functools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from safeexec._errors import SendError
+from safeexec._serialize import classes, functions, names, pickler, reducers, wrappers
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, type(...)})
+
+
+class Parts(NamedTuple):
+    kind: str
+    children: list[tuple[str, Any]]
+    name: names.Name | None = None  # set if the object travels by reference
+
+
+def take_apart(obj: Any) -> Parts:
+    """Raises what pickling `obj` itself would, without looking into its parts."""
+    cls = type(obj)
+    if cls in ATOMS:
+        return Parts("atom", [])
+    if cls in (list, tuple):
+        return Parts(cls.__name__, [(f"[{index}]", item) for index, item in enumerate(obj)])
+    if cls is dict:
+        return Parts("dict", list(_items(obj.items())))
+    if cls in (set, frozenset):
+        return Parts(cls.__name__, [("{...}", item) for item in obj])
+    if cls in reducers.registered:
+        return _from_reduction(obj, reducers.registered[cls](obj))
+    kind = wrappers.kind_of(obj)
+    if kind or issubclass(cls, type | types.FunctionType):
+        name = names.library_name_of(obj)
+        if name or (isinstance(obj, type) and not classes.goes_by_value(obj)):
+            return Parts(kind or "reference", [], name or (obj.__module__, obj.__qualname__))
+        return by_value(obj, kind)
+    if cls is types.ModuleType and names.is_importable(obj.__name__):
+        return Parts("module", [], (obj.__name__, ""))
+    if cls is types.MethodType:
+        return Parts("method", [(".__func__", obj.__func__), (".__self__", obj.__self__)])
+    if cls is functools.partial:
+        return Parts("partial", [(f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords")])
+    reducer = pickler.Pickler.dispatch_table.get(cls)
+    reduction = reducers.reduce(obj) or (reducer(obj) if reducer else obj.__reduce_ex__(pickler.PROTOCOL))
+    return _from_reduction(obj, reduction)
+
+
+def by_value(obj: Any, kind: str | None) -> Parts:
+    """The parts of a wrapper, class or function, whether or not it could be imported."""
+    if kind:
+        wrapper = wrappers.take_apart(obj, kind)
+        options = [(f".{name}", value) for name, value in (wrapper.options | wrapper.attributes).items()]
+        return Parts(kind, [("", wrapper.inner), *options])
+    if isinstance(obj, type):
+        children = [(f".{name}", value) for name, value in classes.attributes(obj).items()]
+        children += [(f".{name}.value", value) for name, value in classes.members(obj).items()]
+        children += [(f".__bases__[{index}]", base) for index, base in enumerate(obj.__bases__)]
+        return Parts("class", [*children, (".__class__", type(obj))])
+    return Parts("function", list(functions.captures(obj).labelled()))
+
+
+def _items(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
+    for index, (key, value) in enumerate(pairs):
+        yield f".keys()[{index}]", key
+        yield f"[{key!r}]" if type(key) in ATOMS or type(key) is tuple else f".values()[{index}]", value
+
+
+def _from_reduction(obj: Any, reduction: Any) -> Parts:
+    if isinstance(reduction, str):
+        return Parts("reference", [], (getattr(obj, "__module__", None) or type(obj).__module__, reduction))
+    build, args, state, items, pairs, _ = (*reduction, None, None, None, None)[:6]
+    if build is names.resolve:
+        return Parts("reference", [], args)
+    attributes = {id(value): f".{name}" for name, value in getattr(obj, "__dict__", {}).items()}
+    attributes[id(type(obj))] = ".__class__"
+    children = [] if build is getattr(copyreg, "__newobj__") else [(".__reduce__()[0]", build)]  # noqa: B009
+    for index, arg in enumerate(args):
+        children.append((attributes.get(id(arg), f".__reduce__()[1][{index}]"), arg))
+    halves = state if type(state) is tuple and len(state) == 2 else (state,)
+    if all(half is None or (type(half) is dict and all(type(k) is str for k in half)) for half in halves):
+        children += [(f".{name}", half[name]) for half in halves if half for name in sorted(half)]
+    else:
+        children.append((".__getstate__()", state))
+    children += [(f"[{index}]", item) for index, item in enumerate(items or ())]
+    return Parts("object", children + list(_items(pairs or ())))
+
+
+class Culprit(NamedTuple):
+    path: str
+    obj: Any
+    error: BaseException
+
+    def fix(self) -> str:
+        if isinstance(self.error, SendError):
+            return f"{self.error}."
+        cls = type(self.obj)
+        return (
+            f"{type(self.error).__name__}: {self.error}. Create it inside the task, leave it out of what the "
+            f"task captures, or say how to rebuild it with safeexec.register_reducer({cls.__name__}, ...)."
+        )
+
+
+def culprits(roots: Iterable[tuple[str, Any]]) -> Iterator[Culprit]:
+    """The objects that cannot be pickled, each by its shortest path."""
+    queue = collections.deque(roots)
+    seen: dict[int, object] = {}
+    while queue:
+        path, obj = queue.popleft()
+        if id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        try:
+            parts = take_apart(obj)
+        except Exception as error:
+            yield Culprit(path, obj, error)
+            continue
+        if parts.kind == "function":
+            parts.children.append((".__annotations__", obj.__annotations__))
+        queue.extend((path + label, child) for label, child in parts.children if type(child) not in ATOMS)
+
+
+def send_error(roots: Iterable[tuple[str, Any]], error: BaseException) -> SendError:
+    """Turn a failure of the pickler into an error that names the culprit."""
+    roots = list(roots)
+    culprit = None if isinstance(error, RecursionError | MemoryError) else next(culprits(roots), None)
+    if culprit is None:
+        where = " or ".join(path for path, _ in roots)
+        failure = SendError(f"Cannot send {where}: {type(error).__name__}: {error}. Try safeexec.explain().")
+    else:
+        failure = SendError(f"Cannot send {culprit.path}, a {type(culprit.obj).__name__}: {culprit.fix()}")
+    failure.__cause__ = error.with_traceback(None)
+    return failure

@@ -1,0 +1,194 @@
+"""Classes that cannot be imported by name. Each has one counterpart in every process that meets it."""
+
+import contextlib
+import dataclasses
+import enum
+import os
+import threading
+import types
+import weakref
+from typing import Any
+
+from safeexec import _presence, _process
+from safeexec._cache import LRU
+from safeexec._errors import LoadError
+from safeexec._serialize import context, names
+
+_HEAP_TYPE = 1 << 9
+_SIMPLE = (str, int, float, bool, type(None))
+# Made by the interpreter or by a metaclass for each class anew.
+_STRUCTURAL = frozenset({"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__abstractmethods__"})
+
+_lock = threading.RLock()
+_by_token: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+_origins: weakref.WeakKeyDictionary[type, tuple[bytes, bytes | None]] = weakref.WeakKeyDictionary()
+_recently_loaded: LRU[bytes, type] = LRU(256)
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def goes_by_value(cls: type) -> bool:
+    return bool(cls.__flags__ & _HEAP_TYPE) and names.library_name_of(cls) is None
+
+
+def token(cls: type) -> bytes:
+    """What `cls` and its counterparts in other processes are all known by."""
+    with _lock:
+        if cls not in _origins:
+            _origins[cls] = os.urandom(12), _process.token()
+            _by_token[_origins[cls][0]] = cls
+        return _origins[cls][0]
+
+
+def attributes(cls: type) -> dict[str, Any]:
+    hidden = _STRUCTURAL
+    if isinstance(cls, enum.EnumType):
+        sunder = {name for name in vars(cls) if name[:1] == "_" == name[-1:] and name[:2] != "__"}
+        hidden = hidden | set(cls.__members__) | (sunder - {"_missing_"}) | {"__new__", "__new_member__"}
+    return {
+        name: value
+        for name, value in sorted(vars(cls).items())
+        if name not in hidden and type(value) not in (types.MemberDescriptorType, types.GetSetDescriptorType)
+    }
+
+
+def bases(cls: type) -> tuple[Any, ...]:
+    written = vars(cls).get("__orig_bases__", cls.__bases__)
+    return cls.__bases__ if issubclass(cls, tuple) and tuple in cls.__bases__ else tuple(written)
+
+
+def members(cls: type) -> dict[str, Any]:
+    if not isinstance(cls, enum.EnumType):
+        return {}
+    found: dict[str, enum.Enum] = dict(cls.__members__)
+    return {name: member.value for name, member in found.items()}
+
+
+def member_attributes(cls: type) -> dict[str, dict[str, Any]]:
+    """What an enum's `__init__` stored on each member."""
+    return {
+        name: {key: value for key, value in vars(getattr(cls, name)).items() if not key.endswith("_")}
+        for name in members(cls)
+    }
+
+
+def pytree_registration(cls: type) -> tuple[Any, ...] | None:
+    """How `cls` was made a pytree node, unless importing or subclassing will do so again."""
+    if not _presence.imported():
+        return None
+    from safeexec._jax import pytrees
+
+    if not pytrees.is_registered(cls):
+        return None
+    for base in cls.__mro__[1:]:
+        hooked = type(base).__module__ not in ("builtins", "abc") or "__init_subclass__" in vars(base)
+        if hooked and names.is_library(base.__module__) and pytrees.is_registered(base):
+            return None
+    registration = pytrees.registration(cls)
+    if names.is_library(cls.__module__) and not goes_by_value(cls):
+        flatten = registration[0]
+        home = getattr(flatten, "__globals__", {}).get("__name__")
+        if names.is_jax(cls.__module__) or (names.is_library(home) and not names.is_jax(home)):
+            return None
+    return registration
+
+
+def reduce(cls: type) -> tuple[Any, ...]:
+    body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    if "__slots__" in vars(cls):
+        body["__slots__"] = vars(cls)["__slots__"]
+    shape = (token(cls), type(cls), cls.__name__, bases(cls), body | members(cls), _declared_fields(cls))
+    state = (attributes(cls), member_attributes(cls), pytree_registration(cls))
+    return make, shape, state, None, None, fill
+
+
+def _declared_fields(cls: type) -> dict[str, dict[Any, Any]]:
+    """Bases such as equinox's `Module` read the fields and their metadata while the class is created."""
+    if "__dataclass_fields__" not in vars(cls) or not any(map(dataclasses.is_dataclass, cls.__bases__)):
+        hooked = any("__init_subclass__" in vars(base) for base in cls.__mro__[1:-1])
+        if not (hooked and dataclasses.is_dataclass(cls)):
+            return {}
+    declared = vars(cls).get("__annotations__", {})
+    return {
+        field.name: {key: value for key, value in field.metadata.items() if type(value) in _SIMPLE}
+        for field in dataclasses.fields(cls)
+        if field.name in declared
+    }
+
+
+def make(
+    key: bytes,
+    metaclass: type,
+    name: str,
+    parents: tuple[Any, ...],
+    body: dict[str, Any],
+    fields: dict[str, dict[Any, Any]],
+) -> type:
+    """The counterpart known by `key`, created empty if this process has none yet."""
+
+    def create(extra: dict[str, Any]) -> type:
+        def write(scope: dict[str, Any]) -> None:
+            for attribute, value in (body | extra).items():
+                scope[attribute] = value
+
+        return types.new_class(name, parents, {"metaclass": metaclass}, write)
+
+    with _lock:
+        cls = _by_token.get(key)
+        if cls is None:
+            if fields and "__slots__" not in body:
+                stubs = {n: dataclasses.field(kw_only=True, metadata=data) for n, data in fields.items()}
+                # A base may refuse fields that it adds itself, as flax's does.
+                with contextlib.suppress(Exception):
+                    cls = create({"__annotations__": dict.fromkeys(fields, Any), **stubs})
+            cls = cls or create({})
+            _by_token[key], _origins[cls] = cls, (key, None)
+    if _origins[cls][1] is None:
+        _recently_loaded.put(key, cls)
+    return cls
+
+
+def known(key: bytes, name: str) -> type:
+    cls = _by_token.get(key)
+    if cls is None:
+        raise LoadError(f"The class {name} no longer exists in this process. Keep a reference to it.")
+    return cls
+
+
+def fill(cls: type, state: tuple[dict[str, Any], dict[str, dict[str, Any]], Any]) -> None:
+    if _origins[cls][1] == _process.token():
+        return  # The original is never rewritten from a copy.
+    values, by_member, registration = state
+    restore(cls, values)
+    context.current().class_states.append((cls, values))
+    for name, extra in by_member.items():
+        vars(getattr(cls, name)).update(extra)
+    register(cls, registration)
+
+
+def restore(cls: type, values: dict[str, Any]) -> None:
+    """Make `values` the attributes of `cls`, undoing what earlier tasks did to it."""
+    present = attributes(cls)
+    for name in present.keys() - values.keys():
+        with contextlib.suppress(AttributeError, TypeError):
+            type.__delattr__(cls, name)
+    for name, value in values.items():
+        if name not in present or present[name] is not value:
+            type.__setattr__(cls, name, value)
+    if "__abstractmethods__" in vars(cls):
+        abstract = (n for n in dir(cls) if getattr(getattr(cls, n, None), "__isabstractmethod__", False))
+        type.__setattr__(cls, "__abstractmethods__", frozenset(abstract))
+
+
+def register(cls: type, registration: tuple[Any, ...] | None) -> None:
+    if registration is not None:
+        from safeexec._jax import pytrees
+
+        with _lock:
+            pytrees.register(cls, registration)

@@ -1,0 +1,98 @@
+"""Code objects: what they read, and how they travel."""
+
+import dis
+import functools
+import importlib
+import marshal
+import os
+import types
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from safeexec._errors import VersionError
+
+# Later versions of marshal depend on reference counts, so equal code would give unequal bytes.
+_MARSHAL_VERSION = 2
+
+
+class CodeFacts(NamedTuple):
+    marshalled: bytes
+    global_names: tuple[str, ...]
+    all_names: frozenset[str]
+    rebinds: bool  # whether it may assign to a global, or to a variable of an enclosing function
+
+
+_facts: weakref.WeakKeyDictionary[types.CodeType, CodeFacts] = weakref.WeakKeyDictionary()
+
+
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """`code` and all the code defined inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested(constant)
+
+
+def facts(code: types.CodeType) -> CodeFacts:
+    known = _facts.get(code)
+    if known is None:
+        global_names, rebinds = {}, False
+        for step in (step for part in nested(code) for step in dis.get_instructions(part)):
+            if step.opname.endswith(("_GLOBAL", "LOAD_NAME", "_OR_GLOBALS")):
+                global_names[step.argval] = None
+            if step.opname.startswith(("STORE_", "DELETE_")):
+                outer = step.opname.endswith("_DEREF") and step.argval in code.co_freevars
+                rebinds = rebinds or outer or step.opname.endswith("_GLOBAL")
+        rebinds = rebinds or not {"globals", "exec"}.isdisjoint(global_names)
+        all_names = frozenset(name for part in nested(code) for name in part.co_names)
+        known = _facts[code] = CodeFacts(marshal_value(code), tuple(global_names), all_names, rebinds)
+    return known
+
+
+def marshal_value(value: object) -> bytes:
+    return marshal.dumps(value, _MARSHAL_VERSION)  # type: ignore[arg-type]
+
+
+def without_folders(code: types.CodeType) -> types.CodeType:
+    constants = (without_folders(c) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=os.path.basename(code.co_filename), co_consts=tuple(constants))
+
+
+@functools.lru_cache(1024)
+def unmarshal(data: bytes) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    return code
+
+
+def reference(module: str, code: types.CodeType) -> tuple[str, int] | None:
+    """A name for code that is defined in the source of `module`, however deeply."""
+    name = code.co_qualname, _checksum(code)
+    return name if name in _index(module) else None
+
+
+def dereference(module: str, name: tuple[str, int]) -> types.CodeType:
+    if name not in _index(module):
+        raise VersionError(
+            f"{module}.{name[0]} differs here from where it was serialised. Install the same JAX version in "
+            "both places, or store the function with safeexec.freeze(), whose format outlasts upgrades."
+        )
+    return _index(module)[name]
+
+
+@functools.lru_cache(1024)
+def _checksum(code: types.CodeType) -> int:
+    scalars = [c for c in code.co_consts if type(c) in (int, float, bool)]
+    shape = [(part.co_code, part.co_names, part.co_freevars) for part in nested(code)]
+    return zlib.crc32(marshal_value((shape, scalars)))
+
+
+@functools.cache
+def _index(module: str) -> dict[tuple[str, int], types.CodeType]:
+    get_code = getattr(importlib.import_module(module).__loader__, "get_code", None)
+    source = get_code(module) if get_code else None
+    found: dict[tuple[str, int], list[types.CodeType]] = {}
+    for code in nested(source) if source else ():
+        found.setdefault((code.co_qualname, _checksum(code)), []).append(code)
+    return {name: codes[0] for name, codes in found.items() if len(codes) == 1}

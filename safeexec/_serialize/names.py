@@ -1,0 +1,94 @@
+"""Which objects another process can import by name, and which modules are installed libraries."""
+
+import functools
+import importlib
+import os
+import site
+import sys
+import sysconfig
+import types
+from typing import Any
+
+import cloudpickle
+
+from safeexec._cache import LRU
+
+Name = tuple[str, str]
+
+_SCRIPTS = ("__main__", "__mp_main__")
+_searched: LRU[int, tuple[object, Name | None]] = LRU(1024)
+
+
+def resolve(module: str, qualname: str) -> Any:
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def is_importable(module: object) -> bool:
+    if not isinstance(module, str) or module in _SCRIPTS or module not in sys.modules:
+        return False
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return not by_value or not any(f"{module}.".startswith(f"{name}.") for name in by_value)
+
+
+def is_library(module: object) -> bool:
+    """Whether `module` was installed rather than written by the user, so is the same everywhere."""
+    return is_importable(module) and _is_installed(module)
+
+
+def is_jax(module: object) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in ("jax", "jaxlib")
+
+
+@functools.lru_cache(4096)
+def _is_installed(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in ("safeexec", "jax", "jaxlib") or package in sys.builtin_module_names:
+        return True
+    file = getattr(sys.modules[module], "__file__", None) or getattr(sys.modules.get(package), "__file__", "")
+    return isinstance(file, str) and os.path.realpath(file).startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    folders += [entry for entry in sys.path if str(entry).endswith(("site-packages", "dist-packages"))]
+    return tuple({os.path.realpath(folder) + os.sep for folder in folders})
+
+
+def name_of(obj: object) -> Name | None:
+    """The name that `obj` gives itself, if importing that name leads back to it."""
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    if not isinstance(module, str) or not isinstance(qualname, str) or not is_importable(module):
+        return None
+    found: object = sys.modules[module]
+    for part in qualname.split("."):
+        found = getattr(found, part, None)
+    return (module, qualname) if found is obj else None
+
+
+def library_name_of(obj: object) -> Name | None:
+    """Like `name_of`, but also finds a global that a library built from something of another name."""
+    module = getattr(obj, "__module__", None)
+    return name_of(obj) or (_global_in(str(module), obj) if is_library(module) else None)
+
+
+def search(obj: object) -> Name | None:
+    """Find `obj` among the globals of every importable module. Slow the first time for each object."""
+    known = _searched.get(id(obj))
+    if known is None:
+        # Sorted and JAX's own first, so that the name depends little on what else has been imported.
+        modules = sorted(list(sys.modules), key=lambda module: (not module.startswith("jax._src."), module))
+        names = (_global_in(module, obj) for module in modules if is_importable(module))
+        known = obj, next(filter(None, names), None)
+        _searched.put(id(obj), known)
+    return known[1]
+
+
+def _global_in(module: str, obj: object) -> Name | None:
+    holder = sys.modules.get(module)
+    if type(holder) is types.ModuleType:
+        for name, value in list(vars(holder).items()):
+            if value is obj and name != "_":
+                return module, name
+    return None

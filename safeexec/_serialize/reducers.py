@@ -1,0 +1,114 @@
+"""How objects other than functions, classes and compiled wrappers are taken apart."""
+
+import functools
+import os
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from safeexec import _presence
+from safeexec._cache import LRU
+from safeexec._errors import InputError, InputTypeError
+from safeexec._serialize import context, exceptions, functions, names
+
+T = TypeVar("T")
+Reducer = Callable[[Any], Any]
+
+MEMOISED_TYPE = type(functools.cache(abs))
+
+_BUILT_IN = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
+registered: dict[type, Reducer] = {}
+_sentinel_tokens: LRU[int, tuple[object, bytes]] = LRU(4096)
+_sentinels: LRU[bytes, object] = LRU(4096)
+
+
+def register_reducer(cls: type[T], reducer: Callable[[T], Any]) -> None:
+    """Say how instances of exactly `cls` are sent, in tasks, in their results and by `dumps`.
+
+    Args:
+        cls: A class that pickle refuses, or pickles badly.
+        reducer: Takes an instance and returns what its `__reduce__` would.
+    """
+    if not isinstance(cls, type) or not callable(reducer):
+        raise InputTypeError(f"register_reducer() takes a class and a function, not {cls!r} and {reducer!r}.")
+    if cls in _BUILT_IN:
+        raise InputError(f"Pickle does not let {cls.__name__} be overridden. Register a subclass instead.")
+    registered[cls] = reducer
+
+
+def reduce(obj: Any) -> Any:
+    """A reduction where pickle's own would fail or change the meaning, otherwise None."""
+    cls = type(obj)
+    if cls is object:
+        return _by_name(names.search(obj)) or (sentinel, (_sentinel_token(obj),))
+    if cls is MEMOISED_TYPE:
+        size = obj.cache_parameters()
+        return _by_name(names.library_name_of(obj)) or (memoised, (obj.__wrapped__, *size.values()))
+    if cls is functools.cached_property:
+        return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+    if cls is types.ModuleType and names.is_importable(obj.__name__):
+        return module, (obj.__name__,)
+    if isinstance(obj, BaseException):
+        return None if exceptions.has_own_reduction(obj) else exceptions.reduce(obj)
+    home = cls.__module__
+    if names.is_jax(home) and _presence.imported():
+        return _reduce_jax(obj)
+    if cls.__dictoffset__ and cls.__basicsize__ <= _Empty.__basicsize__ and names.is_library(home):
+        # A library's marker, such as `dataclasses.MISSING`, means something only by identity.
+        return None if getattr(obj, "__dict__", True) else _by_name(names.library_name_of(obj))
+    return None
+
+
+class _Empty:
+    pass
+
+
+def _reduce_jax(obj: Any) -> Any:
+    from safeexec._jax import values
+
+    reduction = values.reduce(obj)
+    if reduction is not None:
+        return reduction
+    if values.is_singleton(obj):
+        return _by_name(names.search(obj))
+    if hasattr(obj, "__dict__") and (name := names.library_name_of(obj)):
+        return _by_name(name)
+    if callable(obj) and hasattr(obj, "__dict__") and (own := functions.own_attributes(obj)) is not vars(obj):
+        return context.blank, (type(obj),), own, None, None, context.replace_attributes
+    return None
+
+
+def _by_name(name: names.Name | None) -> Any:
+    return name and (names.resolve, name)
+
+
+def module(name: str) -> types.ModuleType:
+    return __import__(name, fromlist=["__name__"])
+
+
+def memoised(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def _sentinel_token(obj: object) -> bytes:
+    entry = _sentinel_tokens.get(id(obj))
+    token = os.urandom(8) if entry is None else entry[1]
+    _remember(token, obj)
+    return token
+
+
+def _remember(token: bytes, obj: object) -> None:
+    _sentinel_tokens.put(id(obj), (obj, token))
+    _sentinels.put(token, obj)
+
+
+def sentinel(token: bytes) -> object:
+    """The one counterpart of a plain `object()`, so that `is` holds between a task, a jit and a result."""
+    obj = _sentinels.get(token) or object()
+    _remember(token, obj)
+    return obj
+
+
+def by_name(obj: object) -> bool:
+    reduction = reduce(obj)
+    return bool(reduction) and reduction[0] is names.resolve

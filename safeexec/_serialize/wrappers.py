@@ -1,0 +1,85 @@
+"""Wrappers that compile. Each is frozen when first sent and then stays loaded under a key."""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from safeexec import _presence
+from safeexec._compat import numba
+from safeexec._resident import Resident
+from safeexec._serialize import functions
+
+
+class Wrapper(NamedTuple):
+    """A wrapper taken apart: `build(inner, options)` puts it together again."""
+
+    kind: str
+    build: Callable[..., Any]
+    inner: Any
+    options: dict[str, Any]
+    attributes: dict[str, Any]
+
+    def reduce(self) -> tuple[Any, ...]:
+        args = (self.inner, self.options) if self.options else (self.inner,)
+        return (self.build, args, self.attributes or None, None, None, set_attributes)[: 6 if self.attributes else 2]
+
+
+def set_attributes(wrapper: object, attributes: dict[str, Any]) -> None:
+    vars(wrapper).update(attributes)
+
+
+def resident(value: Any, options: dict[str, Any]) -> Resident[Any]:
+    return Resident(value, **options)
+
+
+def kind_of(obj: object) -> str | None:
+    cls = type(obj)
+    if cls is Resident:
+        return "resident"
+    if cls is types.FunctionType:
+        if not (getattr(obj, "__globals__").get("__name__") or "").startswith("jax."):  # noqa: B009
+            return None
+    else:
+        module = cls.__module__ or ""
+        if module.startswith("numba."):
+            return "numba" if numba.is_compiled(obj) else None
+        if not module.startswith(("jax", "safeexec._jax")):
+            return None
+    if not _presence.imported():
+        return None
+    from safeexec._jax import wrappers
+
+    return wrappers.kind_of(obj)
+
+
+def take_apart(obj: Any, kind: str) -> Wrapper:
+    if kind == "resident":
+        return Wrapper(kind, resident, obj.value, {"name": obj.name}, {})
+    if kind == "numba":
+        return Wrapper(kind, *numba.take_apart(obj), {})
+    from safeexec._jax import wrappers
+
+    build, inner, options = wrappers.take_apart(obj, kind)
+    added = {}
+    if kind == "jit":
+        inherited = getattr(inner, "__dict__", {})
+        for name, value in functions.own_attributes(obj).items():
+            if not name.startswith("__") and inherited.get(name, sys) is not value:
+                added[name] = value
+    return Wrapper(kind, build, inner, options, added)
+
+
+def label(obj: Any) -> str:
+    """A short name for a callable, for tables and messages."""
+    if type(obj) is Resident:
+        return obj.name
+    for _ in range(8):
+        name = getattr(obj, "__qualname__", None)
+        if isinstance(name, str) and not name.startswith("<unnamed"):
+            return name.rpartition("<locals>.")[2]
+        inner = getattr(obj, "__wrapped__", None) or getattr(obj, "func", None)
+        if not callable(inner):
+            break
+        obj = inner
+    return type(obj).__name__
