@@ -1,5 +1,6 @@
 """Bounded and weak tables."""
 
+import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -23,6 +24,7 @@ class LRU(Generic[K, V]):
         self._bytes = 0
         # Reentrant, because dropping a value can run a finaliser that comes back here.
         self._lock = threading.RLock()
+        _tables.add(self)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -57,6 +59,18 @@ class LRU(Generic[K, V]):
     def items(self) -> list[tuple[K, V]]:
         with self._lock:
             return [(key, entry[0]) for key, entry in list(self._entries.items())]
+
+
+_tables: weakref.WeakSet[LRU[Any, Any]] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A fork copies a lock as it is, though the thread that held it is gone."""
+    for table in _tables:
+        table._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 class IdentityTable(Generic[V]):

@@ -24,6 +24,10 @@ class LoadError(SafeExecError, pickle.UnpicklingError):
     """Serialised data cannot be turned back into objects here."""
 
 
+class MissingModuleError(LoadError, ModuleNotFoundError):
+    """A task needs a module that its worker cannot import."""
+
+
 class FormatError(LoadError, ValueError):
     """Stored data is truncated, corrupt, or in a format that this release cannot read."""
 
@@ -38,6 +42,14 @@ class WorkerDiedError(SafeExecError, BrokenExecutor):
 
 class RemoteError(SafeExecError):
     """Stands in for a task's exception that cannot be rebuilt on the driver."""
+
+
+class RemoteTraceback(Exception):
+    """Ends the chain of causes of a task's exception, and prints as the worker's traceback."""
+
+
+class ShutdownError(SafeExecError, RuntimeError):
+    """The executor was shut down before the task could run, or while it ran."""
 
 
 class SafeExecWarning(UserWarning):

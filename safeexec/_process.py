@@ -6,6 +6,7 @@ import os
 import platform
 from pathlib import Path
 
+_HOST = platform.node()
 _token = os.urandom(8)
 
 
@@ -23,7 +24,7 @@ os.register_at_fork(after_in_child=_renew)
 
 
 def name() -> str:
-    return f"{platform.node()}:{os.getpid()}"
+    return f"{_HOST}:{os.getpid()}"
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def raw_values() -> list[Any]:
 def snapshot() -> Snapshot:
     """The settings in force on this thread. Plain data, apart from a device or a mesh."""
     names = (*_options(), _DEVICE_COUNT, _MESH, _ENTERED_MESH)
-    return tuple(zip(names, map(_plain, raw_values()), strict=False))
+    return tuple(zip(names, map(_plain, raw_values()), strict=True))
 
 
 def _plain(value: Any) -> Any:
@@ -107,3 +107,7 @@ def adopt_device_count(count: int) -> None:
     """Give this process as many CPU devices as the driver has, if it is not too late."""
     if count > 0 and not compat.backends_started():
         jax.config.update(_DEVICE_COUNT, count)
+
+
+def device_count(settings: Snapshot) -> int:
+    return int(dict(settings)[_DEVICE_COUNT])

@@ -16,7 +16,6 @@ class Arena:
     def __init__(self) -> None:
         self.kept: LRU[bytes, Any] = LRU(256, 2**29)
         self.namespaces: LRU[bytes, dict[str, Any]] = LRU(256)
-        self.baselines: LRU[bytes, bytes] = LRU(512)
 
 
 class Source(Protocol):

@@ -73,6 +73,7 @@ class Freezer:
         self.has_code = False
         self.constants: dict[tuple[Any, ...], tuple[Any, Blob]] = {}
         self._open: list[tuple[object, _Frozen]] = []
+        self._inlined: list[int] = []
         self._seen: dict[int, tuple[object, tuple[Blob, _Frozen] | None]] = {}
 
     def saw_function(self, function: types.FunctionType, held: functions.Captures) -> None:
@@ -91,7 +92,10 @@ class Freezer:
                     raise CycleError
                 return None
         if id(wrapper) not in self._seen:
-            self._seen[id(wrapper)] = wrapper, self._recall(wrapper) or self._freeze(wrapper, kind)
+            made = self._recall(wrapper) or self._freeze(wrapper, kind)
+            self._seen[id(wrapper)] = wrapper, made
+            if made is None:
+                self._inlined.append(id(wrapper))
         found = self._seen[id(wrapper)][1]
         if found is None:
             return None
@@ -110,7 +114,7 @@ class Freezer:
         return found if found and all(watch.holds() for watch in found[1].watches) else None
 
     def _freeze(self, wrapper: object, kind: str) -> tuple[Blob, _Frozen] | None:
-        frozen = _Frozen()
+        frozen, inlined_before = _Frozen(), len(self._inlined)
         self._open.append((wrapper, frozen))
         try:
             with contextlib.suppress(CycleError):
@@ -119,6 +123,9 @@ class Freezer:
                 found = Blob(blobs.digest(data), data, tuple(pickler.blobs.values()), wrappers.label(wrapper))
                 if self.purpose is Purpose.TASK:
                     _frozen.put(wrapper, (found, frozen), len(data))
+                # Those that had to stay inside this stream get blobs of their own when met outside it.
+                while len(self._inlined) > inlined_before:
+                    del self._seen[self._inlined.pop()]
                 return found, frozen
             return None
         finally:

@@ -11,7 +11,6 @@ import cloudpickle
 
 from safeexec import _process
 from safeexec._errors import SendError
-from safeexec._frames import Chunk
 from safeexec._serialize import blobs, classes, code, context, functions, names, reducers, wrappers
 from safeexec._serialize.blobs import Blob
 
@@ -79,7 +78,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         write: Callable[[Any], object] | None = None,
     ) -> None:
         self._chunks: list[bytes] = []
-        self.buffers: list[Chunk] = []
+        self.buffers: list[memoryview] = []
         # Callbacks must not refer to the pickler: a cycle would keep its memo, and every argument, alive.
         collect = functools.partial(_collect_buffer, self.buffers) if out_of_band else None
         super().__init__(_Sink(write or self._chunks.append), PROTOCOL, collect)
@@ -188,7 +187,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return blobs.reduce_constant(array, blob.key)
 
 
-def _collect_buffer(buffers: list[Chunk], buffer: pickle.PickleBuffer) -> bool:
+def _collect_buffer(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     """Leave large buffers out of the stream, so that they are copied once, into the message."""
     raw = buffer.raw()
     if len(raw) < blobs.LARGE_ARRAY_BYTES:

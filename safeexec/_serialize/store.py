@@ -18,6 +18,11 @@ def _limit(variable: str, default: int) -> int:
     return int(value) if value.isdigit() else default
 
 
+def keys_in(frame: memoryview) -> list[bytes]:
+    """A blob's key, then the keys of the blobs that it needs."""
+    return [bytes(frame[start : start + blobs.KEY_BYTES]) for start in range(0, len(frame), blobs.KEY_BYTES)]
+
+
 class Entry:
     """One blob, loaded on first use and at most once."""
 
@@ -64,8 +69,7 @@ class Store:
         received = {}
         with self._lock:
             for keys, data in zip(frames[::2], frames[1::2], strict=True):
-                step = blobs.KEY_BYTES
-                key, *needed = (bytes(keys[start : start + step]) for start in range(0, len(keys), step))
+                key, *needed = keys_in(keys)
                 entry = self._alive.get(key)
                 needs = {name: found for name in needed if (found := self._alive.get(name))}
                 if entry is None and len(needs) == len(needed):

@@ -1,0 +1,1 @@
+"""Getting each task to a worker, and its reply to its future."""

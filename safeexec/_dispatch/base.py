@@ -1,0 +1,93 @@
+"""What all dispatchers have in common."""
+
+import abc
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from safeexec import _frames, _scratch, _wire
+from safeexec._errors import SendError
+from safeexec._frames import Chunk
+from safeexec._futures import TaskFuture
+from safeexec._stats import Ledger
+from safeexec._task import Call, Task
+
+Function = Callable[..., Any]
+
+
+class Dispatcher(abc.ABC):
+    # Whether tasks wait on the driver anyway, so that `map` loses nothing by submitting as it goes.
+    queues_locally = False
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+
+    @property
+    @abc.abstractmethod
+    def workers(self) -> int | None: ...
+
+    @abc.abstractmethod
+    def submit(
+        self, future: TaskFuture[Any], fn: Function, args: Any, kwargs: dict[str, Any], mode: _wire.Mode
+    ) -> None:
+        """See to it that `future` ends, or else raise."""
+
+    @abc.abstractmethod
+    def close(self, *, stop_inner: bool) -> None:
+        """Free everything and wait for that. Every future has ended."""
+
+    def abort(self) -> None:  # noqa: B027
+        """End the running tasks, if they are safeexec's to end."""
+
+
+class RemoteDispatcher(Dispatcher):
+    """Sends tasks as bytes. Starts nothing before the first one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.owner = os.urandom(6)
+        self._scratch: _scratch.Scratch | None = None
+        self._ready: _scratch.Scratch | None = None
+        self._starting = threading.Lock()
+
+    def submit(
+        self, future: TaskFuture[Any], fn: Function, args: Any, kwargs: dict[str, Any], mode: _wire.Mode
+    ) -> None:
+        self.check_open()
+        try:
+            call = Call(fn, args, kwargs)
+        except SendError as error:
+            future.fail(error)
+        else:
+            self.send(future, call, mode)
+
+    def send(self, future: TaskFuture[Any], call: Call, mode: _wire.Mode, batch: Any = None) -> None:
+        chunks = call.request(self.owner, (self._ready or self._start_once()).folder, mode, batch)
+        self.dispatch(Task(future, call, self.hold(chunks), _frames.size(chunks), mode, self.ledger))
+
+    def _start_once(self) -> _scratch.Scratch:
+        with self._starting:
+            if self._ready is None:
+                self._scratch = self._scratch or _scratch.acquire()
+                self.start(self._scratch)
+                self._ready = self._scratch
+            return self._ready
+
+    def release_scratch(self) -> None:
+        with self._starting:
+            scratch, self._scratch = self._scratch, None
+        if scratch is not None:
+            scratch.release()
+
+    def check_open(self) -> None:
+        pass
+
+    def hold(self, chunks: Sequence[Chunk]) -> Any:
+        return b"".join(chunks)
+
+    @abc.abstractmethod
+    def start(self, scratch: _scratch.Scratch) -> None: ...
+
+    @abc.abstractmethod
+    def dispatch(self, task: Task) -> None: ...

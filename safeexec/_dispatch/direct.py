@@ -1,0 +1,102 @@
+"""Executors that choose the worker themselves.
+
+Any worker may meet any program, so programs are left in the scratch folder for those on this host. A worker
+elsewhere reports what it lacks before it runs anything, and the task is sent again with its programs.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from concurrent.futures import BrokenExecutor, Future
+
+from safeexec import _scratch
+from safeexec._backends.base import Backend
+from safeexec._cache import LRU
+from safeexec._dispatch.base import RemoteDispatcher
+from safeexec._errors import ShutdownError
+from safeexec._serialize import blobs
+from safeexec._serialize.blobs import Blob
+from safeexec._task import Task
+from safeexec._worker import run
+
+
+class DirectDispatcher(RemoteDispatcher):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._spooled: LRU[bytes, bool] = LRU(4096, 2**31)
+        self._spooling = threading.Lock()
+
+    @property
+    def workers(self) -> int | None:
+        return getattr(self._backend, "workers", None)
+
+    def start(self, scratch: _scratch.Scratch) -> None:
+        self._folder = scratch.folder
+
+    def dispatch(self, task: Task) -> None:
+        if not all(self._spooled.get(blob.key) for blob in task.blobs):
+            with self._spooling:
+                for blob in blobs.closure(task.blobs):
+                    if not self._spooled.get(blob.key):
+                        self._spool(blob)
+                        task.bytes_sent += len(blob.data)
+        self._hand_over(task)
+
+    def _spool(self, blob: Blob) -> None:
+        path = os.path.join(self._folder, blob.key.hex())
+        draft = f"{path}.{self.owner.hex()}"
+        with contextlib.suppress(OSError):  # On a full disk, workers ask for it instead.
+            try:
+                with open(draft, "wb") as file:
+                    file.writelines(blobs.pack([blob]))
+                os.replace(draft, path)
+            except OSError:
+                os.unlink(draft)
+        for key in self._spooled.put(blob.key, True, len(blob.data)):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self._folder, key.hex()))
+
+    def _hand_over(self, task: Task, *enclosed: bytes) -> None:
+        task.bytes_sent += task.size + sum(map(len, enclosed))
+        inner = self._backend.submit(run, task.request, *enclosed)
+        if not enclosed:
+            task.future.inner = inner
+        inner.add_done_callback(functools.partial(self._finished, [task]))
+
+    def _finished(self, holder: list[Task], inner: Future[bytes]) -> None:
+        task = holder.pop()  # A future keeps its callbacks, which must not keep the request.
+        try:
+            if inner.cancelled():
+                if not task.future.withdraw():
+                    raise ShutdownError("The executor cancelled this task before its program had arrived.")
+                return
+            if (error := inner.exception()) is not None:
+                task.fail(error)
+                return
+            answer = task.read(inner.result())
+            if answer.reply.outcomes is not None:
+                task.settle(answer)
+            elif task.future.start():
+                self._resend(task)
+        except BaseException as error:
+            task.fail(error)
+
+    def _resend(self, task: Task) -> None:
+        try:
+            self._hand_over(task, b"".join(blobs.pack(blobs.closure(task.blobs))))
+        except BrokenExecutor:
+            raise
+        except RuntimeError as error:
+            raise ShutdownError(
+                "The inner executor closed before this task's program reached its worker, so the task did "
+                "not run. Shut down the wrapper instead: it waits."
+            ) from error
+
+    def close(self, *, stop_inner: bool) -> None:
+        try:
+            if stop_inner:
+                self._backend.shutdown(wait=True)
+        finally:
+            self.release_scratch()

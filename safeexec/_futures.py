@@ -1,0 +1,57 @@
+"""The futures that safeexec hands out."""
+
+import contextlib
+import threading
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class TaskFuture(Future[T]):
+    """A future whose cancellation wakes `wait` and `as_completed` at once.
+
+    The standard one wakes them only when a worker reaches the cancelled task.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner: Future[Any] | None = None
+        self._claim = threading.Lock()  # taken for good by whichever comes first, a start or a cancellation
+
+    def cancel(self) -> bool:
+        inner = self.inner
+        if inner is not None and not inner.cancel():
+            return self.cancelled()
+        return self.withdraw()
+
+    def withdraw(self) -> bool:
+        """Cancel, given that no inner executor will run the task."""
+        if self._claim.acquire(blocking=False):
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        return self.cancelled()
+
+    def start(self) -> bool:
+        """Mark as running. False if it was cancelled or has ended."""
+        if self._claim.acquire(blocking=False):
+            return self.set_running_or_notify_cancel()
+        return super().running()
+
+    def running(self) -> bool:
+        inner = self.inner
+        if super().running() or inner is None:
+            return super().running()
+        return not self.done() and (inner.running() or (inner.done() and not inner.cancelled()))
+
+    def succeed(self, value: T) -> None:
+        if self.start():
+            self.inner = None
+            with contextlib.suppress(InvalidStateError):
+                self.set_result(value)
+
+    def fail(self, error: BaseException) -> None:
+        if self.start():
+            self.inner = None
+            with contextlib.suppress(InvalidStateError):
+                self.set_exception(error)

@@ -1,0 +1,169 @@
+"""A call on its way to a worker, and the reply on its way into the future."""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from safeexec import _process, _settings, _wire
+from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError
+from safeexec._frames import Chunk
+from safeexec._futures import TaskFuture
+from safeexec._serialize import anatomy, blobs, store, wrappers
+from safeexec._serialize.freezer import Freezer
+from safeexec._serialize.pickler import Purpose
+from safeexec._stats import Ledger, Usage
+
+
+class Ended(NamedTuple):
+    """How one call of several ended."""
+
+    value: Any
+    error: BaseException | None
+
+
+class Call:
+    """A function and its arguments, pickled as they are now, with the settings now in force."""
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        freezer = Freezer(Purpose.TASK)
+        try:
+            pickler, self.stream = freezer.pickle((fn, args, kwargs), out_of_band=True)
+        except Exception as error:
+            raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
+        self.buffers: Sequence[memoryview] = pickler.buffers
+        self.mutable = pickler.mutable
+        self.settings = _settings.current()
+        self.reducers = _settings.shipped_reducers()
+        self.blobs = list(pickler.blobs.values())
+        if self.settings:
+            self.blobs.append(self.settings.blob)
+        if self.reducers:
+            self.blobs.append(self.reducers)
+        # Results name these classes without describing them, so they must outlive the task.
+        self.classes = freezer.classes
+        self.has_programs = bool(pickler.programs)
+        self.label = program_label(fn, pickler.programs)
+        self.route: Hashable = tuple(pickler.programs) or self.label
+
+    def request(self, owner: bytes, scratch: str | None, mode: _wire.Mode, batch: Any) -> list[Chunk]:
+        header = _wire.Request(
+            _process.token(),
+            owner,
+            scratch,
+            self.settings and self.settings.header,
+            self.reducers and self.reducers.key,
+            [blob.key for blob in self.blobs],
+            [not buffer.readonly for buffer in self.buffers],
+            mode.value,
+            self.mutable,
+        )
+        return _wire.pack(header, [self.stream, pickle.dumps(batch, 5) if batch else b"", *self.buffers])
+
+
+def program_label(fn: object, programs: dict[bytes, str]) -> str:
+    if not programs:
+        return wrappers.label(fn)
+    return f"{next(iter(programs.values()))} {blobs.digest(*programs).hex()[:6]}"
+
+
+class Task:
+    """Owns a request until its future has ended."""
+
+    def __init__(
+        self, future: TaskFuture[Any], call: Call, request: Any, size: int, mode: _wire.Mode, ledger: Ledger
+    ) -> None:
+        self.future = future
+        self.request = request  # in the form that the dispatcher chose
+        self.blobs, self.route, self.has_programs = call.blobs, call.route, call.has_programs
+        self.label = call.label
+        self.bytes_sent = 0
+        self.size = size
+        self.created = time.perf_counter()
+        self.deaths = 0
+        self.was_missed = False
+        self._settings, self._classes = call.settings, call.classes
+        self._mode, self._ledger = mode, ledger
+
+    def read(self, message: Chunk) -> "Answer":
+        versions, header, frames = _wire.unpack(message)
+        if header is None:
+            raise VersionError(
+                f"The driver runs {_wire.versions().decode()} but a worker runs {versions.decode()}. "
+                "Start the workers from the same environment as the driver."
+            )
+        return Answer(_wire.Reply(*header), frames)
+
+    def settle(self, answer: "Answer") -> None:
+        """End the future with the outcome in `answer`, whatever goes wrong on the way."""
+        try:
+            ended = self._load(answer)
+        except BaseException as error:
+            self.fail(error)
+            return
+        self.request = None
+        if self._mode != _wire.Mode.CALL:
+            self.future.succeed((ended, answer.reply.seconds))
+        elif ended[0].error is None:
+            self.future.succeed(ended[0].value)
+        else:
+            self.future.fail(ended[0].error)
+
+    def fail(self, error: BaseException) -> None:
+        self.request = None
+        self.future.fail(error)
+
+    def _load(self, answer: "Answer") -> list[Ended]:
+        reply, settings = answer.reply, self._settings
+        outcomes = reply.outcomes or []
+        waited = max(0.0, time.perf_counter() - self.created - reply.seconds)
+        ran = max(0.0, reply.seconds - reply.build_seconds)
+        usage = Usage(len(outcomes), reply.traces, 0, self.bytes_sent, waited, reply.build_seconds, ran)
+        self._ledger.record(reply.worker, self.label, usage, reply.builds, settings and settings.snapshot)
+        if all(kind == _wire.Outcome.ATOM for kind, _ in outcomes):
+            return [Ended(value, None) for _, value in outcomes]
+        with settings.applied() if settings else contextlib.nullcontext():
+            return [answer.load(kind, content) for kind, content in outcomes]
+
+
+class Answer(NamedTuple):
+    reply: _wire.Reply
+    frames: list[memoryview]
+
+    def load(self, kind: int, content: Any) -> Ended:
+        if kind == _wire.Outcome.ATOM:
+            return Ended(content, None)
+        if kind == _wire.Outcome.FAILURE:
+            return Ended(None, self._exception(_wire.Failure(*content)))
+        try:
+            return Ended(self._unpickle(content), None)
+        except SafeExecError as error:
+            return Ended(None, error)
+        except BaseException as error:
+            failure = LoadError(
+                f"The task succeeded, but its result cannot be loaded on the driver: "
+                f"{type(error).__name__}: {error}. Return plainer data, or install what it needs."
+            )
+            failure.__cause__ = error
+            return Ended(None, failure)
+
+    def _unpickle(self, fields: tuple[Any, ...]) -> Any:
+        start, blob_frames, writable = _wire.Parcel(*fields)
+        middle = start + 1 + blob_frames
+        buffers = _wire.buffers(self.frames[middle : middle + len(writable)], writable)
+        return store.shared().load(self.frames[start], self.frames[start + 1 : middle], buffers)
+
+    def _exception(self, failure: _wire.Failure) -> BaseException:
+        chain: list[BaseException] = []
+        with contextlib.suppress(Exception):
+            for fields in failure.chain:
+                link = self._unpickle(fields)
+                if not isinstance(link, BaseException):
+                    break
+                chain.append(link)
+        chain = chain or [RemoteError(f"{failure.summary} (its class cannot be rebuilt on the driver)")]
+        remote = RemoteTraceback(f"on worker {self.reply.worker}\n{failure.traceback.rstrip()}")
+        for error, cause in zip(chain, [*chain[1:], remote], strict=True):
+            BaseException.__setattr__(error, "__cause__", cause)
+        return chain[0]

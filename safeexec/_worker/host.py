@@ -1,0 +1,167 @@
+"""Readying a worker process, and putting the driver's JAX settings in force there."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from safeexec import _presence, _process, _wire
+from safeexec._compat import cotengra, loky
+from safeexec._errors import VersionError
+from safeexec._worker.imports import when_imported
+
+Snapshot = tuple[tuple[str, Any], ...]
+
+
+class _Host:
+    """JAX's settings are adopted by the whole process while one task runs alone, so that the threads it
+    starts see them, and so that JAX need not be imported before the task does so itself. Tasks that overlap
+    with it get theirs on their own threads.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._prepared = self._jax_ready = False
+        self._tasks = 0
+        self._request: _wire.Request | None = None
+        self._adopted: Snapshot | None = None
+        self._original: tuple[list[Any], Snapshot] | None = None
+        self._matching: tuple[Snapshot, list[Any]] | None = None
+
+    def prepare(self) -> None:
+        if self._prepared:
+            return
+        with _preparing:
+            if not self._prepared:
+                loky.keep_this_worker()
+                # Otherwise a task could not start processes on dask, nor spawn them on loky.
+                multiprocessing.current_process().daemon = False
+                if (multiprocessing.get_start_method(allow_none=True) or "").startswith("loky"):
+                    multiprocessing.set_start_method("spawn", force=True)
+                when_imported(cotengra.PARALLEL_MODULE, cotengra.mark_as_worker)
+                when_imported("jax", self._on_jax)
+                self._prepared = True
+
+    def _on_jax(self) -> None:
+        from safeexec._jax import monitor
+
+        monitor.install()
+        with self._lock:
+            self._jax_ready = True
+            if self._request is not None:
+                self._configure(self._request)
+                self._adopt()
+
+    def _configure(self, request: _wire.Request) -> None:
+        from safeexec._jax import config, shared_cache
+
+        shared_cache.point_at(request.scratch)
+        if request.jax:
+            config.adopt_device_count(request.jax[1])
+
+    def _adopt(self) -> None:
+        from safeexec._jax import config
+
+        if self._adopted is None:
+            return
+        values = config.raw_values()
+        if self._original is None:
+            last = self._matching
+            self._original = values, last[0] if last and last[1] == values else config.snapshot()
+        if self._matching is None or self._matching[0] is not self._adopted or self._matching[1] != values:
+            config.adopt(self._adopted)
+            if config.snapshot() == self._adopted:
+                self._matching = self._adopted, config.raw_values()
+
+    @contextlib.contextmanager
+    def task(self, request: _wire.Request) -> Iterator[None]:
+        with self._lock:
+            self._tasks += 1
+            self._request = request
+            if self._jax_ready:
+                self._configure(request)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._tasks -= 1
+                if self._tasks == 0:
+                    self._request = self._adopted = None
+                    self._restore()
+
+    def _restore(self) -> None:
+        original, self._original = self._original, None
+        if original is not None:
+            from safeexec._jax import config
+
+            if config.raw_values() != original[0]:
+                config.adopt(original[1])
+
+    def settings(self, wanted: Snapshot | None) -> contextlib.AbstractContextManager[None]:
+        with self._lock:
+            alone = self._tasks == 1
+            if alone:
+                self._adopted = wanted
+                if self._jax_ready:
+                    self._adopt()
+            if wanted is None or (wanted is self._adopted and not self._jax_ready):
+                return contextlib.nullcontext()
+            from_process = self._jax_ready and self._matching is not None and self._matching[0] is wanted
+            if alone and from_process:
+                return contextlib.nullcontext()
+        from safeexec._jax import config
+
+        return config.applied(wanted, pinned=not alone)
+
+
+class _Driver:
+    """Stands in for the host when an executor runs tasks in the driver's process, which must not change."""
+
+    def prepare(self) -> None:
+        if _presence.imported():
+            from safeexec._jax import monitor
+
+            monitor.install()
+
+    def task(self, request: _wire.Request) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def settings(self, wanted: Snapshot | None) -> contextlib.AbstractContextManager[None]:
+        if wanted is None:
+            return contextlib.nullcontext()
+        from safeexec._jax import config
+
+        return config.applied(wanted, pinned=True)
+
+
+_host, _preparing = _Host(), threading.Lock()
+
+
+def _renew() -> None:
+    global _host, _preparing
+    _host, _preparing = _Host(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew)
+
+
+@contextlib.contextmanager
+def hosting(request: _wire.Request) -> Iterator[Callable[[Snapshot | None], Any]]:
+    """Yields a function that makes a context in which the given settings hold."""
+    host = _Driver() if request.driver == _process.token() else _host
+    host.prepare()
+    with host.task(request):
+        yield host.settings
+
+
+def check_jax_version(request: _wire.Request) -> None:
+    if request.jax and _presence.imported():
+        driver, worker = request.jax[0], sys.modules["jax"].__version__
+        if driver != worker and driver.split(".")[:2] != worker.split(".")[:2]:
+            raise VersionError(
+                f"The driver has JAX {driver} but worker {_process.name()} has JAX {worker}, and their "
+                f"defaults and formats differ. Install jax=={driver} on the workers."
+            )

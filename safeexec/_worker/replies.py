@@ -1,0 +1,103 @@
+"""Pickling what a task returned or raised."""
+
+import functools
+import pickle
+import traceback
+from collections.abc import Collection
+from typing import Any
+
+from safeexec import _wire
+from safeexec._frames import Chunk
+from safeexec._serialize import anatomy, blobs, exceptions, stored
+from safeexec._serialize.freezer import Freezer
+from safeexec._serialize.pickler import Purpose
+
+_ATOMS = frozenset({type(None), bool, int, float})
+_MAX_CAUSES = 8
+
+
+class Shown:
+    """Takes the place of an exception's unpicklable detail, so that its message stays the same."""
+
+    def __init__(self, value: object) -> None:
+        self._str, self._repr = str(value), repr(value)
+
+    def __str__(self) -> str:
+        return self._str
+
+    def __repr__(self) -> str:
+        return self._repr
+
+
+class _Stripped:
+    """Pickles as the exception that it was made from, less the details that cannot be pickled."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._reduction = exceptions.reduce(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, (cls, args), attributes, *rest = self._reduction
+        kept = {name: _sendable(value) for name, value in attributes.items()}
+        return make, (cls, tuple(map(_sendable, args))), kept, *rest
+
+
+def _sendable(value: object) -> object:
+    try:
+        Freezer(Purpose.RESULT).pickle(value)
+    except Exception:
+        return Shown(value)
+    return value
+
+
+class Outcomes:
+    """The outcomes of one request, and the frames that they point into."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[int, Any]] = []
+        self.frames: list[Chunk] = []
+        self.known_classes: Collection[type] = ()
+        self._reducers: dict[tuple[str, str], Any] | None = None
+
+    def use_reducers(self, data: Chunk) -> None:
+        shipped = pickle.loads(data).items()
+        self._reducers = {name: functools.cache(functools.partial(stored.loads, r)) for name, r in shipped}
+
+    def add_value(self, value: object, *, copy: bool) -> None:
+        if type(value) in _ATOMS:
+            self.entries.append((_wire.Outcome.ATOM.value, value))
+            return
+        try:
+            parcel = self._parcel(value, copy=copy)
+        except Exception as error:
+            # JAX computes asynchronously, so a failed computation can surface only now.
+            failed_to_compute = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
+            self.add_error(error if failed_to_compute else anatomy.send_error([("result", value)], error))
+        else:
+            self.entries.append((_wire.Outcome.VALUE.value, parcel))
+
+    def add_error(self, error: BaseException) -> None:
+        text = "".join(traceback.format_exception(error))
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        chain: list[tuple[Any, ...]] = []
+        link: BaseException | None = error
+        while link is not None and len(chain) < _MAX_CAUSES and (parcel := self._error_parcel(link)):
+            chain.append(parcel)
+            link = link.__cause__
+        self.entries.append((_wire.Outcome.FAILURE.value, tuple(_wire.Failure(chain, summary, text))))
+
+    def _error_parcel(self, error: BaseException) -> tuple[Any, ...] | None:
+        for form in (lambda: error, lambda: _Stripped(error)):
+            try:
+                return self._parcel(form(), copy=True)
+            except Exception:
+                continue
+        return None
+
+    def _parcel(self, value: object, *, copy: bool) -> tuple[Any, ...]:
+        pickler, stream = Freezer(Purpose.RESULT).pickle(
+            value, out_of_band=True, known_classes=self.known_classes, extra_reducers=self._reducers
+        )
+        blob_frames = blobs.to_frames(blobs.closure(pickler.blobs.values())) if pickler.blobs else []
+        parcel = len(self.frames), len(blob_frames), [not buffer.readonly for buffer in pickler.buffers]
+        self.frames += (stream, *blob_frames, *(map(bytes, pickler.buffers) if copy else pickler.buffers))
+        return parcel

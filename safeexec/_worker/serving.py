@@ -1,0 +1,187 @@
+"""Serving one request: find its blobs, load it, call it, and report."""
+
+import contextlib
+import os
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+from safeexec import _activity, _frames, _process, _wire
+from safeexec._errors import LoadError, MissingModuleError, SafeExecError
+from safeexec._frames import Chunk
+from safeexec._serialize import context, store
+from safeexec._worker import host, keeping
+from safeexec._worker.replies import Outcomes
+
+# A batch that runs longer than this hands the rest back, since its calls are slower than was thought.
+_BATCH_SECONDS = 0.1
+
+
+def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
+    started = time.perf_counter()
+    _, header, frames = _wire.unpack(message)
+    if header is None:
+        return _frames.pack([_wire.versions()])
+    request = _wire.Request(*header)
+    activity, outcomes = _activity.Activity(), Outcomes()
+    entries = _find(request, blobs)
+    if entries is not None:
+        outer, _activity.current.activity = _activity.current.activity, activity
+        away = request.driver != _process.token()
+        if away:
+            _activity.running.append(activity)
+        try:
+            with host.hosting(request) as settings:
+                _Job(request, frames, entries, activity, outcomes, settings).run()
+        except BaseException as error:
+            outcomes.add_error(error)
+        finally:
+            _activity.current.activity, activity.before_trace = outer, None
+            if away:
+                _activity.running.remove(activity)
+    reply = _wire.Reply(
+        _process.name(),
+        None if entries is None else outcomes.entries,
+        time.perf_counter() - started,
+        activity.traces,
+        activity.seconds,
+        [tuple(build) for build in activity.builds],
+    )
+    return _wire.pack(reply, outcomes.frames)
+
+
+def _find(request: _wire.Request, blobs: Chunk) -> dict[bytes, store.Entry] | None:
+    """The request's blobs, or None if one is neither here, nor enclosed, nor in the driver's folder."""
+    if not request.keys:
+        return {}
+    cache = store.shared()
+    enclosed = cache.receive(_frames.unpack(blobs)) if len(blobs) else {}
+    entries = {}
+    for key in request.keys:
+        entry = enclosed.get(key) or cache.find(key) or _read_spooled(request.scratch, key)
+        if entry is None:
+            return None
+        entries[key] = entry
+    cache.use(entries, request.owner)
+    return entries
+
+
+def _read_spooled(scratch: str | None, key: bytes) -> store.Entry | None:
+    cache = store.shared()
+    try:
+        with open(os.path.join(scratch or os.devnull, key.hex()), "rb") as file:
+            frames = _frames.unpack(file.read())
+    except OSError:
+        return None
+    needs = [cache.find(needed) or _read_spooled(scratch, needed) for needed in store.keys_in(frames[0])[1:]]
+    return cache.receive(frames).get(key) if all(needs) else None
+
+
+def preload(blobs: bytes, owner: bytes) -> None:
+    """Take in blobs ahead of the request that needs them."""
+    cache = store.shared()
+    if blobs:
+        cache.use(cache.receive(_frames.unpack(blobs)), owner)
+
+
+def release(owner: bytes) -> None:
+    """Free what only the executor `owner` has used."""
+
+    def unowned(entry: store.Entry) -> bool:
+        was_owned = owner in entry.owners
+        entry.owners.discard(owner)
+        return was_owned and not entry.owners
+
+    store.shared().evict(unowned)
+    if not len(store.shared()):
+        keeping.forget()
+
+
+class _Job:
+    def __init__(
+        self,
+        request: _wire.Request,
+        frames: list[memoryview],
+        entries: dict[bytes, store.Entry],
+        activity: _activity.Activity,
+        outcomes: Outcomes,
+        settings: Callable[[host.Snapshot | None], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._request, self._entries = request, entries
+        self._stream, self._batch, *self._buffers = frames
+        self._activity, self._outcomes, self._settings = activity, outcomes, settings
+        self._snapshot: host.Snapshot | None = None
+
+    def run(self) -> None:
+        request = self._request
+        host.check_jax_version(request)
+        if request.jax:
+            self._snapshot = self._guard(self._entries[request.jax[2]].value)
+        if request.reducers:
+            self._outcomes.use_reducers(self._entries[request.reducers].data)
+        if request.mode != _wire.Mode.BATCH:
+            self._load_and_call(None, float("inf"))
+            return
+        calls, deadline = pickle.loads(self._batch), time.perf_counter() + _BATCH_SECONDS
+        # Each call gets a fresh copy of whatever an earlier one could have changed.
+        for group in ([call] for call in calls) if request.mutable else [calls]:
+            self._load_and_call(group, deadline)
+            if time.perf_counter() > deadline:
+                break
+
+    def _load_and_call(self, calls: list[tuple[Any, ...]] | None, deadline: float) -> None:
+        request, arena = self._request, keeping.lease()
+        load = context.Load(self._entries, arena)
+        try:
+            classes = {cls for entry in self._entries.values() for cls in entry.restore_classes()}
+            buffers = _wire.buffers(self._buffers, request.writable, copy=calls is not None)
+            with self._settings(self._snapshot):
+                function, args, kwargs = self._guard(load.run, self._stream, buffers)
+            host.check_jax_version(request)
+            self._outcomes.known_classes = classes | {cls for cls, _ in load.class_states}
+            size = len(self._stream) + sum(len(entry.data) for entry in self._entries.values())
+            keeper = keeping.Keeper(load, size)
+            self._activity.before_trace = keeper.before_trace
+            if calls is None:
+                calls = args if request.mode == _wire.Mode.CHUNK else [args]
+            # Entered again, since a module imported by the load may have changed the settings.
+            with self._settings(self._snapshot):
+                self._call_each(function, calls, kwargs, deadline)
+            keeper.finish()
+        finally:
+            keeping.give_back(arena, load)
+
+    def _call_each(self, function: Any, calls: Any, kwargs: dict[str, Any], deadline: float) -> None:
+        several = self._request.mode != _wire.Mode.CALL
+        for args in calls:
+            try:
+                value = function(*args, **kwargs)
+                if not several:
+                    host.check_jax_version(self._request)
+            except BaseException as error:
+                self._outcomes.add_error(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+            else:
+                self._outcomes.add_value(value, copy=several)
+            if time.perf_counter() > deadline:
+                break
+
+    def _guard(self, load: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return load(*args)
+        except BaseException as error:
+            host.check_jax_version(self._request)
+            if isinstance(error, SafeExecError | KeyboardInterrupt):
+                raise
+            raise _load_error(error) from error
+
+
+def _load_error(error: BaseException) -> BaseException:
+    cause = f"Worker {_process.name()} cannot load this task: {type(error).__name__}: {error}."
+    if isinstance(error, ModuleNotFoundError):
+        return MissingModuleError(
+            f"{cause} Install the module on the workers, or send it along with "
+            "cloudpickle.register_pickle_by_value(module).",
+            name=error.name,
+        )
+    return LoadError(f"{cause} Check that safeexec.loads(safeexec.dumps(...)) of it works in a new process.")

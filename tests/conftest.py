@@ -1,0 +1,43 @@
+import contextlib
+
+import pytest
+from engines import BACKENDS, PROCESS_BACKENDS, opened
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared_executors():
+    """Starting workers and importing JAX in them is slow, so tests that do no harm share them."""
+
+
+    with contextlib.ExitStack() as stack:
+        running = {}
+
+        def get(backend):
+            if backend not in running:
+                running[backend] = stack.enter_context(opened(backend))
+            return running[backend]
+
+        yield get
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def ex(request, shared_executors):
+    """Two workers on each back end."""
+    return shared_executors(request.param)
+
+
+@pytest.fixture(scope="session", params=PROCESS_BACKENDS)
+def remote(request, shared_executors):
+    """Two workers on each back end that pickles."""
+    return shared_executors(request.param)
+
+
+@pytest.fixture(scope="session")
+def pool(shared_executors):
+    return shared_executors("pool")
