@@ -40,7 +40,9 @@ class Ansatz:
                 "For a bare tensor network, use safeexec.quimb.TNOptimizer."
             )
         if not circuit.tag_gate_numbers:
-            raise InputError("quimb cannot set this circuit's parameters: build it with tag_gate_numbers=True.")
+            raise InputError(
+                "quimb cannot set this circuit's parameters: build it with tag_gate_numbers=True."
+            )
         self.circuit = circuit.copy()
         self._state = state_of(circuit)
         self.sites = tuple(self._state.sites)

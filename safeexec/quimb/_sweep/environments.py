@@ -14,7 +14,8 @@ class Environments:
     def __init__(self, stack: Stack, row: int, entries: Array) -> None:
         self._stack, self._tree, self._entries = stack, stack.tree, entries
         self._row = slice(row, row + 1)
-        self.places = stack.places[row]
+        self._places = stack.places[row]
+        self.size = 2 * stack.tree.size
         self._inside = {node: value[self._row] for node, value in stack.constants.items()}
         # Everything but a node's subtree, kept for one chain of nodes that starts at the root.
         self._outside = {stack.tree.root: np.ones((1, 1, 1, 1), complex)}
@@ -22,11 +23,12 @@ class Environments:
     def around(self, gates: Sequence[int]) -> Array:
         """The network without `gates`: an axis for each one's ket entries, then for each bra's."""
         tree = self._tree
-        holes = [leaf for side in zip(*(self.places[gate] for gate in gates), strict=True) for leaf in side]
+        holes = [leaf for side in zip(*(self._places[gate] for gate in gates), strict=True) for leaf in side]
         opened = {leaf: (tree.as_factor(leaf, np.eye(tree.entries[leaf])), [leaf]) for leaf in holes}
         for node in tree.span(holes):
             (left, left_holes), (right, right_holes) = (
-                opened.pop(child, None) or (self._value(child), []) for child in tree.children[node]
+                opened.pop(child) if child in opened else (self._value(child), [])
+                for child in tree.children[node]
             )
             opened[node] = tree.as_factor(node, left[:, None] @ right), left_holes + right_holes
         ((top, (value, order)),) = opened.items()
@@ -37,7 +39,7 @@ class Environments:
 
     def forget(self, gate: int) -> None:
         """Drop whatever was contracted from `gate`."""
-        for leaf in self.places[gate]:
+        for leaf in self._places[gate]:
             self._inside.pop(leaf, None)
             for node in self._tree.above(leaf):
                 if self._inside.pop(node, None) is None:

@@ -1,5 +1,6 @@
 """Limited-memory BFGS as a generator, so that its caller sees every step and decides when to stop."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ from safeexec.quimb._sweep.arrays import Array
 
 Objective = Callable[[Array], tuple[float, Array]]
 
-_BACKTRACKS = 12
+_TRIALS = 12
 
 
 class Curvature:
@@ -38,14 +39,16 @@ class Curvature:
 
     def direction(self, gradient: Array) -> Array:
         if not self._rows:
-            return -0.1 * gradient / np.abs(gradient).max()
+            return gradient / float(np.abs(gradient).max()) * -0.1
         rows = np.array(self._rows)
         steps, changes = self._steps[: len(rows)], self._changes[: len(rows)]
         products = self._products[np.ix_(rows, rows)]
         first, second = np.empty((2, len(rows)))
         first[rows] = dtrtrs(products, (steps @ gradient)[rows])[0]
         middle = self._gain * (gradient - first @ changes)
-        second[rows] = dtrtrs(products, products.diagonal() * first[rows] - (changes @ middle)[rows], trans=1)[0]
+        second[rows] = dtrtrs(
+            products, products.diagonal() * first[rows] - (changes @ middle)[rows], trans=1
+        )[0]
         direction: Array = -middle - second @ steps
         return direction
 
@@ -54,20 +57,34 @@ def descend(objective: Objective, point: Array, curvature: Curvature) -> Iterato
     """Yield points and their values, each lower than the last, until no lower one is found."""
     value, gradient = objective(point)
     while gradient.any():
-        step = curvature.direction(gradient)
-        for _ in range(_BACKTRACKS):
-            slope = gradient @ step
-            if not slope < -4 * np.spacing(abs(value)):
+        found = _line_search(objective, point, value, gradient, curvature.direction(gradient))
+        if found is not None:
+            step, value, new_gradient = found
+            curvature.learn(step, new_gradient - gradient)
+            point, gradient = point + step, new_gradient
+            yield point, value
+        elif not curvature.forget():
+            return
+
+
+def _line_search(
+    objective: Objective, point: Array, value: float, gradient: Array, step: Array
+) -> tuple[Array, float, Array] | None:
+    """A multiple of `step` that lowers the value, with the value and gradient there."""
+    best = None
+    for _ in range(_TRIALS):
+        slope = float(gradient @ step)
+        if not slope < -4 * math.ulp(value):
+            break
+        new_value, new_gradient = objective(point + step)
+        if new_value <= (value + 1e-4 * slope if best is None else best[1]):
+            best = step, new_value, new_gradient
+            if new_gradient @ step > 0.9 * slope:
                 break
-            new_value, new_gradient = objective(point + step)
-            if new_value <= value + 1e-4 * slope:
-                curvature.learn(step, new_gradient - gradient)
-                point, value, gradient = point + step, new_value, new_gradient
-                yield point, value
-                break
+            step = 4 * step  # Still as steep as it was, as when leaving a saddle.
+        elif best is None:
             # To the minimum of the parabola through what is known, within limits.
             step = step * min(0.5, max(0.1, slope / (2 * (slope + value - new_value))))
         else:
-            slope = 0.0
-        if not slope < -4 * np.spacing(abs(value)) and not curvature.forget():
-            return
+            break
+    return best

@@ -32,7 +32,9 @@ class LocalProblem:
             vectors[position] = family.entries(angles[position][None])[0]
         if len(angles) > 1 or not (self._families[0].is_u3 or self._families[0].angles == 1):
             angles = self._polish(angles)
-            vectors = [family.entries(own[None])[0] for family, own in zip(self._families, angles, strict=True)]
+            vectors = [
+                family.entries(own[None])[0] for family, own in zip(self._families, angles, strict=True)
+            ]
         if self._value(vectors) < self._value(entries) - 1e-14:
             return angles, vectors
         return list(start), list(entries)

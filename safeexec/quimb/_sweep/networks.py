@@ -1,7 +1,7 @@
 """Networks of one shape, stacked so that each step of the tree serves all of them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import psutil
@@ -12,7 +12,7 @@ from safeexec.quimb._sweep.tree import Indices, Tree, plan
 
 # A stack stays near the size of a processor cache, and small enough to be a unit of work.
 _STACK_ENTRIES = 2**18
-_MOST_ROWS = 32
+_MOST_ROWS = 16
 
 
 class Stack:
@@ -48,24 +48,35 @@ class Stack:
                     self._holds_ket.add(node)
         self.ket_slots = np.concatenate([np.empty(0, int), *self.kets.values()], axis=None)
 
-    def differentiate(self, entries: Array) -> tuple[complex, Array]:
-        """The sum of the networks, and its derivative by the entry in each of `ket_slots`."""
-        tree, conjugates = self.tree, entries.conj()
-        values = self.constants | {leaf: entries[slots] for leaf, slots in self.kets.items()}
+    def differentiate(self, entries: Array) -> tuple[Array, Array]:
+        """Each network's value, and the derivative by the entry in each of `ket_slots`."""
+        return self.there_and_back(entries, entries.conj(), lambda constant: constant, np.matmul)
+
+    def there_and_back(
+        self,
+        entries: Array,
+        conjugates: Array,
+        load: Callable[[Array], Array],
+        multiply: Callable[[Array, Array], Array],
+    ) -> tuple[Array, Array]:
+        """`differentiate` in any arithmetic, so that a `Tape` can record it."""
+        tree = self.tree
+        values = {node: load(constant) for node, constant in self.constants.items()}
+        values |= {leaf: entries[slots] for leaf, slots in self.kets.items()}
         values |= {leaf: conjugates[slots] for leaf, slots in self.bras.items()}
         for node, left, right in self.steps:
-            values[node] = tree.as_factor(node, values[left] @ values[right])
+            values[node] = tree.as_factor(node, multiply(values[left], values[right]))
 
-        outside = {tree.root: np.ones_like(values[tree.root])}
+        outside = {tree.root: load(np.ones((self.rows, 1, 1, 1), complex))}
         for node, left, right in reversed(self.steps):
             if node in self._holds_ket:
                 around = tree.as_product(node, outside.pop(node))
                 if left in self._holds_ket:
-                    outside[left] = around @ values[right].mT
+                    outside[left] = multiply(around, values[right].mT)
                 if right in self._holds_ket:
-                    outside[right] = values[left].mT @ around
-        slopes = np.concatenate([np.empty(0), *(outside[leaf] for leaf in self.kets)], axis=None)
-        return complex(values[tree.root].sum()), slopes
+                    outside[right] = multiply(values[left].mT, around)
+        slopes = np.concatenate([entries[:0], *(outside[leaf] for leaf in self.kets)], axis=None)
+        return values[tree.root].ravel(), slopes
 
 
 def stack_up(networks: dict[str, list[Leaf]], offsets: Sequence[int]) -> list[Stack]:
@@ -86,15 +97,17 @@ def stack_up(networks: dict[str, list[Leaf]], offsets: Sequence[int]) -> list[St
 
     planned = []
     for signature, names in alike.items():
-        sizes = {i: size for indices, shape, _, _ in signature for i, size in zip(indices, shape, strict=True)}
+        sizes = {
+            i: size for indices, shape, _, _ in signature for i, size in zip(indices, shape, strict=True)
+        }
         tree = plan([indices for indices, *_ in signature], list(sizes.values()))
         # Values and their environments are both held while a network is differentiated.
-        _require_memory(2 * sum(tree.entries), f"Contracting {names[0]}")
+        require_memory(2 * tree.size, f"Contracting {names[0]}")
         planned.append((tree, [networks[name] for name in names]))
 
     stacks = []
     for tree, rows in planned:
-        height = min(max(_STACK_ENTRIES // sum(tree.entries), 1), _MOST_ROWS)
+        height = min(max(_STACK_ENTRIES // tree.size, 1), _MOST_ROWS)
         stacks += [Stack(tree, rows[at : at + height], offsets) for at in range(0, len(rows), height)]
     return stacks
 
@@ -105,7 +118,7 @@ def contract(network: list[Leaf], name: str) -> complex:
     return complex(stack.constants[stack.tree.root].item())
 
 
-def _require_memory(entries: int, action: str) -> None:
+def require_memory(entries: int, action: str) -> None:
     """Refuse work that holds more complex numbers than half of this machine's memory does."""
     needed, allowed = 16 * entries, psutil.virtual_memory().total // 2
     if needed > allowed:

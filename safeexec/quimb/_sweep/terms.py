@@ -29,7 +29,9 @@ def read_terms(terms: Any, sites: Sequence[Hashable]) -> Terms:
     qubit_at = {site: qubit for qubit, site in enumerate(sites)}
     wheres = [key if isinstance(key, tuple) and key not in qubit_at else (key,) for key in given]
     named = {site for where in wheres for site in where}
-    labelled = all(isinstance(s, tuple) or (is_local_ham and not isinstance(s, numbers.Number)) for s in named)
+    labelled = all(
+        isinstance(s, tuple) or (is_local_ham and not isinstance(s, numbers.Number)) for s in named
+    )
     if labelled and named.isdisjoint(qubit_at):
         qubit_at = _number_labels(named, len(sites))
 
@@ -81,7 +83,7 @@ def _hermitian(key: object, operator: Any, qubits: int) -> Array:
 
 def _merge(terms: list[tuple[tuple[int, ...], Array]]) -> Terms:
     merged: Terms = {}
-    hosts = defaultdict(list)
+    hosts: dict[int, list[tuple[int, ...]]] = defaultdict(list)
     for qubits, matrix in sorted(terms, key=lambda term: -len(term[0])):
         host = next((host for host in hosts[qubits[0]] if set(qubits) <= set(host)), None)
         if host is None:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import cotengra
@@ -14,7 +15,7 @@ Path = Sequence[Sequence[int]]
 
 # What a step costs besides its arithmetic, in multiplications: copying an entry, and one trial of
 # the path search for each tensor.
-_ENTRY_COST = 8
+_ENTRY_COST = 2
 _SEARCH_COST = 3_000
 _FEWEST_TRIALS, _MOST_TRIALS = 4, 64
 
@@ -42,41 +43,45 @@ class Tree:
         self.root = self.leaves + len(path) - 1
         self.children = {self.leaves + step: (left, right) for step, (left, right) in enumerate(path)}
         self.parent = {child: node for node, pair in self.children.items() for child in pair}
-        self.cost = 0
-
-        def extent(indices: Sequence[int]) -> int:
-            return math.prod(sizes[index] for index in indices)
-
-        indices = list(inputs)
+        self.multiplications = 0
+        self._sizes, self._indices = sizes, list(inputs)
         uses = Counter(index for tensor in inputs for index in tensor)
-        products = dict.fromkeys(range(self.leaves), (1, 1, 1))
-        factors: dict[int, tuple[list[int], list[int], list[int]]] = {self.root: ([], [], [])}
-        for node, (left, right) in self.children.items():
-            shared = [index for index in indices[left] if index in indices[right]]
+        self._factors: dict[int, tuple[list[int], list[int], list[int]]] = {self.root: ([], [], [])}
+        for left, right in self.children.values():
+            shared = set(self._indices[left]).intersection(self._indices[right])
             uses.subtract(shared)
-            summed = [index for index in shared if uses[index] == 1]
-            kept = [index for index in shared if uses[index] > 1]
-            rows = [index for index in indices[left] if index not in shared]
-            columns = [index for index in indices[right] if index not in shared]
-            factors[left], factors[right] = (kept, rows, summed), (kept, summed, columns)
-            products[node] = extent(kept), extent(rows), extent(columns)
-            indices.append((*kept, *rows, *columns))
-            self.cost += extent(indices[node]) * (extent(summed) + _ENTRY_COST)
+            summed = [index for index in self._indices[left] if index in shared and uses[index] == 1]
+            kept = [index for index in sorted(shared) if uses[index] > 1]
+            rows = [index for index in self._indices[left] if index not in shared]
+            columns = [index for index in self._indices[right] if index not in shared]
+            self._factors[left], self._factors[right] = (kept, rows, summed), (kept, summed, columns)
+            self._indices.append((*kept, *rows, *columns))
+            self.multiplications += self._extent(kept + rows + summed + columns)
 
-        self.entries = [extent(tensor) for tensor in indices]
-        self._layouts = []
-        for node, tensor in enumerate(indices):
-            wanted = [index for part in factors[node] for index in part]
-            self._layouts.append(
+        self.entries = [self._extent(tensor) for tensor in self._indices]
+        self.size = sum(self.entries)
+        self.cost = self.multiplications + _ENTRY_COST * self.size
+
+    def _extent(self, indices: Sequence[int]) -> int:
+        return math.prod([self._sizes[index] for index in indices])
+
+    @cached_property
+    def _layouts(self) -> list[_Layout]:
+        layouts = []
+        for node, tensor in enumerate(self._indices):
+            wanted = [index for part in self._factors[node] for index in part]
+            left, right = (self._factors[child] for child in self.children.get(node, (self.root,) * 2))
+            layouts.append(
                 _Layout(
-                    product=(-1, *products[node]),
-                    axes=(-1, *(sizes[index] for index in tensor)),
+                    product=(-1, *map(self._extent, (left[0], left[1], right[2]))),
+                    axes=(-1, *(self._sizes[index] for index in tensor)),
                     order=(0, *(1 + tensor.index(index) for index in wanted)),
-                    ordered_axes=(-1, *(sizes[index] for index in wanted)),
+                    ordered_axes=(-1, *(self._sizes[index] for index in wanted)),
                     inverse=(0, *(1 + wanted.index(index) for index in tensor)),
-                    factor=(-1, *map(extent, factors[node])),
+                    factor=(-1, *map(self._extent, self._factors[node])),
                 )
             )
+        return layouts
 
     def as_factor(self, node: int, value: Array) -> Array:
         _, axes, order, _, _, factor = self._layouts[node]

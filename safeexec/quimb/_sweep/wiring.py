@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,8 @@ class Wiring:
     def _cancels(self, number: int, arrays: Sequence[Array]) -> bool:
         block = self._blocks[number]
         sizes = {index: size for leaf in block for index, size in zip(leaf.indices, leaf.shape, strict=True)}
-        inputs, outputs = [], []
+        inputs: list[object] = []
+        outputs: list[object] = []
         for index in sizes:
             holders = self._holders[index]
             if holders[0] == holders[-1] and index not in self._open:
@@ -73,7 +75,7 @@ class Wiring:
         if math.prod(sizes[index] for index in inputs + outputs) > _LARGEST_CHECKED or len(sizes) > 50:
             return False
         labels = {index: label for label, index in enumerate(sizes)}
-        operands = [
+        operands: list[Any] = [
             operand
             for leaf, array in zip(block, arrays, strict=True)
             for operand in (array.reshape(leaf.shape), [labels[index] for index in leaf.indices])

@@ -1,0 +1,67 @@
+"""Following a search: its losses, progress bar, callback and checkpoint, and Ctrl-C."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from safeexec._progress import Progress
+from safeexec.quimb._sweep.checkpoint import Checkpoint
+from safeexec.quimb._sweep.problem import Problem
+from safeexec.quimb._sweep.result import SweepResult
+from safeexec.quimb._sweep.search import Search
+from safeexec.quimb._sweep.state import State
+from safeexec.quimb._sweep.variables import Variables
+
+_SECONDS_BETWEEN_SAVES = 2.0
+
+
+def follow(
+    search: Search,
+    problem: Problem,
+    variables: Variables,
+    *,
+    max_sweeps: int,
+    callback: Callable[[SweepResult], object] | None,
+    checkpoint: Checkpoint | None,
+    progbar: bool,
+) -> SweepResult:
+    """Run `search` from the checkpoint, or else from the start, until something ends it."""
+    if checkpoint and (stored := checkpoint.load()):
+        state, losses = stored
+    else:
+        state = State(variables.start, search.objective(variables.start)[0])
+        losses = [problem.loss(state.objective)]
+    saved_at = -np.inf
+
+    def save() -> None:
+        nonlocal saved_at
+        if checkpoint:
+            checkpoint.save(state, losses)
+            saved_at = time.monotonic()
+
+    save()  # A path that cannot be written fails now, not after the work.
+    saved_at, interrupted = -np.inf, False
+    try:
+        with Progress("sweep", max_sweeps, enabled=progbar) as progress:
+            if state.sweeps:
+                progress.advance(state.sweeps)
+            for new in search.run(state, max_sweeps):
+                is_update, swept = new.updates > state.updates, new.sweeps - state.sweeps
+                if is_update:
+                    losses.append(problem.loss(new.objective))
+                state = new
+                if swept or time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
+                    save()
+                progress.advance(swept, f"loss {losses[-1]:.9g}")
+                answer = callback(SweepResult(variables, state, losses)) if is_update and callback else None
+                if answer is True or answer is np.True_:
+                    interrupted = True
+                    break
+    except KeyboardInterrupt:
+        interrupted = True
+    finally:
+        save()
+    return SweepResult(
+        variables, state, losses, converged=search.has_converged(state), interrupted=interrupted
+    )

@@ -1,0 +1,142 @@
+"""The order of work: passes over the groups, global steps after each, and a few restarts."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from safeexec.quimb._sweep.arrays import Array
+from safeexec.quimb._sweep.dispatch import Dispatcher
+from safeexec.quimb._sweep.lbfgs import Curvature, descend
+from safeexec.quimb._sweep.problem import Problem
+from safeexec.quimb._sweep.segments import Group, Segment, into_rounds, into_segments
+from safeexec.quimb._sweep.state import State
+from safeexec.quimb._sweep.variables import Variables
+
+Step = tuple[Array, float]
+
+# Global steps after the first pass and after later ones, and the steps that L-BFGS remembers.
+_FIRST_STEPS, _LATER_STEPS, _MEMORY = 100, 300, 60
+# Global steps end early once this many in a row gain a tenth of the tolerance.
+_PATIENCE = 25
+
+_EARLY_RESTARTS = 2
+# How far from zero the angles of each late restart lie. A random start beats a converged run only if
+# every part of it is lucky at once, so large circuits get none.
+_LATE_SPREADS = (0.1, 0.3, 0.1, 1.0)
+_MOST_VARIABLES_TO_RESTART = 300
+
+
+class Search:
+    def __init__(
+        self,
+        problem: Problem,
+        variables: Variables,
+        groups: Sequence[Group],
+        dispatcher: Dispatcher,
+        tol: float,
+    ) -> None:
+        self._problem, self._variables, self._dispatcher, self._tol = problem, variables, dispatcher, tol
+        self._segments = into_segments(groups)
+        self._rounds = into_rounds(problem, self._segments)
+        # A gate outside every light cone keeps its angles, in restarts too.
+        self._live = np.ones(len(variables.start), bool)
+        for gate in range(len(variables.own)):
+            self._live[problem.gates.angles[gate]] = bool(problem.cones([gate]))
+        is_small = self._live.sum() <= _MOST_VARIABLES_TO_RESTART
+        self._restarts = _EARLY_RESTARTS + len(_LATE_SPREADS) * bool(is_small)
+
+    def objective(self, point: Array) -> tuple[float, Array]:
+        value, gradient = self._dispatcher.objective(self._variables.angles(point))
+        return value, self._variables.gradient(point, gradient)
+
+    def has_converged(self, state: State) -> bool:
+        return self._has_stalled(state) and (self._is_perfect(state) or state.restarts >= self._restarts)
+
+    def run(self, state: State, max_sweeps: int) -> Iterator[State]:
+        """Yield the state after each update, restart and sweep."""
+        while state.sweeps < max_sweeps and not self.has_converged(state):
+            if self._is_restart_due(state):
+                point, value = self._restart(state.restarts)
+                state = state._replace(restarts=state.restarts + 1)
+                if value < state.objective - self._negligible(state.objective):
+                    state = state._replace(
+                        point=point, objective=value, updates=state.updates + 1, fall=math.inf
+                    )
+                yield state
+                continue
+            before = state.objective
+            steps = _LATER_STEPS if state.sweeps else _FIRST_STEPS
+            for point, value in self._sweep(state.point, before, steps):
+                state = state._replace(point=point, objective=value, updates=state.updates + 1)
+                yield state
+            state = state._replace(sweeps=state.sweeps + 1, fall=before - state.objective)
+            yield state
+
+    def _negligible(self, objective: float) -> float:
+        problem = self._problem
+        size = min(abs(objective), abs(objective - problem.offset))
+        return self._tol * size + (self._tol**2 / 100 + 1e-14) * problem.scale
+
+    def _has_stalled(self, state: State) -> bool:
+        return state.fall <= self._negligible(state.objective)
+
+    def _is_perfect(self, state: State) -> bool:
+        return self._problem.is_fit and state.objective <= self._tol**2 + 1e-12
+
+    def _is_restart_due(self, state: State) -> bool:
+        is_early = state.sweeps > 0 and state.restarts < _EARLY_RESTARTS and not self._is_perfect(state)
+        return is_early or self._has_stalled(state)
+
+    def _sweep(self, point: Array, value: float, steps: int) -> Iterator[Step]:
+        step = point, value
+        for step in self._pass(self._rounds, point, value):
+            yield step
+        yield from self._global_steps(step[0], steps)
+
+    def _pass(self, rounds: Sequence[Sequence[Segment]], point: Array, value: float) -> Iterator[Step]:
+        for segments in rounds:
+            for update in self._dispatcher.updates(segments, self._variables.angles(point)):
+                point = point.copy()
+                for gate, angles in zip(update.group, update.angles, strict=True):
+                    point[self._problem.gates.angles[gate]] = angles
+                value = update.after if self._problem.is_fit else value + (update.after - update.before)
+                yield point, value
+
+    def _global_steps(self, start: Array, steps: int) -> Iterator[Step]:
+        recent: deque[float] = deque(maxlen=_PATIENCE)
+        for point, value in itertools.islice(
+            descend(self.objective, start, Curvature(len(start), _MEMORY)), steps
+        ):
+            yield point, value
+            if len(recent) == _PATIENCE and recent[0] - value <= self._negligible(value) / 10:
+                return
+            recent.append(value)
+
+    def _restart(self, number: int) -> Step:
+        """Descend from another start, out of sight: only an end below the current loss is an update."""
+        start = self._variables.start
+        noise = np.random.default_rng(number).normal(size=len(start)) * self._live
+        zero = np.where(self._live, 0.0, start)
+        in_turn = [[segment] for segment in self._segments]
+        if number == 0:
+            # Random angles order distant parts of a chain in conflicting ways, which no local move
+            # repairs. From zero angles, one pass lays a single pattern; the noise leaves its saddle.
+            point = _last(self._pass(in_turn, zero, 0.0), zero) + 0.05 * noise
+        elif number == 1:
+            point = start  # Where global L-BFGS alone would go.
+        else:
+            near_zero = zero + _LATE_SPREADS[number - _EARLY_RESTARTS] * noise
+            point = _last(self._pass(in_turn, near_zero, 0.0), near_zero)
+        point = _last(
+            self._global_steps(point, _FIRST_STEPS if number < _EARLY_RESTARTS else _LATER_STEPS), point
+        )
+        return point, self.objective(point)[0]
+
+
+def _last(steps: Iterator[Step], point: Array) -> Array:
+    for reached, _ in steps:
+        point = reached
+    return point

@@ -1,0 +1,18 @@
+"""Where a run stands."""
+
+import math
+from typing import NamedTuple
+
+from safeexec.quimb._sweep.arrays import Array
+
+
+class State(NamedTuple):
+    """Replaced whole and never changed, so that Ctrl-C cannot leave a point with another's loss."""
+
+    point: Array
+    objective: float
+    updates: int = 0
+    sweeps: int = 0
+    restarts: int = 0
+    # How far the objective fell in the latest sweep.
+    fall: float = math.inf
