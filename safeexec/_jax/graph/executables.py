@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +35,8 @@ class Lowering:
         self.jitted = jax.jit(function, keep_unused=True)
         self._lowered = self.jitted.lower(*arguments)
         text = self._lowered.as_text()
-        if "_python_" in text and "_callback" in text:
+        # The text names a callback only by number, so it would not tell two programs apart.
+        if re.search(r"custom_call @\w*callback", text):
             raise NoShortcut("it calls back into Python")
         self.digest = hashlib.sha256(f"{self._lowered.in_tree}{text}".encode()).hexdigest()
 

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from safeexec._jax.graph.contraction import contract
+
 FLOATING = frozenset(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
 _MULTI_DEVICE = frozenset({"shard_map", "sharding_constraint", "xla_pmap"})
 
@@ -141,8 +143,12 @@ class _Reader:
         if name in _MULTI_DEVICE:
             raise NoShortcut("it spans several devices")
         results = [(var.aval.shape, var.aval.dtype) for var in equation.outvars]
+        apply = partial(_bind, equation)
         if name == "dot_general":
-            inputs = [self._widen(value, results[0][1]) for value in inputs]
+            ((shape, dtype),) = results
+            inputs = [self._widen(value, dtype) for value in inputs]
+            if inputs[0].dtype == inputs[1].dtype == dtype and dtype in FLOATING:
+                apply = partial(contract, params["dimension_numbers"], params["precision"], shape)
 
         # Merging literals by value would make the graph's shape depend on a scanned number. Beside one and
         # the same varying operand that takes a rare coincidence, and it lets terms share their common work.
@@ -162,7 +168,7 @@ class _Reader:
             hash(signature)
         except TypeError:
             signature = object()
-        node = Node(name, params, signature, partial(_bind, equation), inputs)
+        node = Node(name, params, signature, apply, inputs)
         return self._add(node, operands, results)
 
     def _widen(self, value: Value, dtype: Any) -> Value:

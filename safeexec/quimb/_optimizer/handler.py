@@ -3,7 +3,7 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -62,6 +62,10 @@ class Handler:
         self._terms: list[Value] | None = None
         self._assignments: dict[Wanted, list[programs.Assignment]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its programs again, which finds them compiled."""
+        return vars(self) | {"_settings": None, "_terms": None, "_assignments": {}, "failure": None}
+
     def value(self, arrays: Any) -> Any:
         return self._evaluate(Wanted.VALUE, _flatten(arrays))[0]
 
@@ -75,7 +79,7 @@ class Handler:
     def _evaluate(self, wanted: Wanted, vector: Vector, tangent: Vector | None = None) -> tuple[Any, Vector]:
         self.failure = None
         try:
-            with jax.default_device(self.device) if self.device else contextlib.nullcontext():
+            with jax.default_device(jax.devices(self.device)[0]) if self.device else contextlib.nullcontext():
                 if config.raw_values() != self._settings:
                     self._forget()
                 if wanted in self._assignments:
@@ -134,28 +138,36 @@ class Handler:
         return results
 
     def _build(self, wanted: Wanted, variables: list[Window], workers: int) -> list[programs.Assignment]:
-        # Asked first, so that the workers start JAX while this process traces.
-        probes = [self.executor.submit(jax.default_backend) for _ in range(workers if self.executor else 0)]
+        if self.executor is None:
+            groups = partition.among_programs(self._traced(variables))
+            with self._progress(f"Compiling the {wanted.value}", len(groups)) as progress:
+                with _optional():
+                    lowered = [programs.lower(terms, variables, wanted) for terms in groups]
+                return [programs.compile_here(lowered, self._store, progress.advance)]
+
+        probes = [jax.export.default_export_platform] * workers
+        for probe in probes:
+            self.executor.submit(probe)  # not awaited: the workers start JAX while this process traces
+        shares = partition.among_workers(self._traced(variables), workers)
+        platforms = sorted(set(run_pure(self.executor, probes)))
+        assignments = []
+        with _optional():
+            for number, share in enumerate(shares):
+                lowered = [
+                    programs.lower(terms, variables, wanted) for terms in partition.among_programs(share)
+                ]
+                assignments.append(programs.export(number, lowered, self._store, platforms))
+        return assignments
+
+    def _traced(self, variables: list[Window]) -> list[Value]:
         if self._terms is None:
             with self._progress("Tracing the losses", len(self._problem.losses)) as progress:
                 self._terms = self._problem.trace(variables, progress.advance)
-        shares = [partition.among_programs(share) for share in partition.among_workers(self._terms, workers)]
-        if self.executor is None:
-            with self._progress(f"Compiling the {wanted.value}", len(shares[0])) as progress:
-                with _optional():
-                    lowered = [programs.lower(terms, variables, wanted) for terms in shares[0]]
-                return [programs.compile_here(lowered, self._store, progress.advance)]
-        with _optional():
-            return [
-                programs.export(
-                    n, [programs.lower(terms, variables, wanted) for terms in share], self._store, ["cpu"]
-                )
-                for n, share in enumerate(shares)
-            ]
+        return self._terms
 
 
 @contextlib.contextmanager
-def _optional() -> Any:
+def _optional() -> Iterator[None]:
     """Regrouping a graph can ask of an operation what it does not offer, such as a batching rule."""
     try:
         yield

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import jax
 from quimb.tensor.optimize import JaxHandler, convert_raw_arrays
 from quimb.utils import tree_map
 
@@ -28,6 +29,10 @@ def _checked(loss_fn: Loss | Iterable[Loss]) -> Loss | list[Loss]:
                 "Pass arrays through loss_constants and other values through loss_kwargs."
             )
     return losses if isinstance(loss_fn, Iterable) else loss_fn
+
+
+def _as_constant(value: Any) -> Any:
+    return value if isinstance(value, jax.Array) else convert_raw_arrays(value, Handler.to_constant)
 
 
 class TNOptimizer(OptimizerBase):
@@ -114,10 +119,12 @@ class TNOptimizer(OptimizerBase):
     def _pose(self) -> None:
         if not self.d:
             raise InputError("There is nothing to optimise. Check tags, shared_tags and constant_tags.")
-        constants = tree_map(partial(convert_raw_arrays, f=self.handler.to_constant), self.loss_constants)
+        constants = tree_map(_as_constant, self.loss_constants)
         losses = self.loss_fn if isinstance(self.loss_fn, list) else [self.loss_fn]
-        bound = [partial(loss, **(constants | self.loss_kwargs)) for loss in losses]
-        problem = Problem(self._tagged_target, self.vectorizer.ref_tree, self.norm_fn, bound)
+        layout = self.vectorizer.ref_tree
+        problem = Problem(
+            self._tagged_target, layout, self.norm_fn, losses, constants, dict(self.loss_kwargs)
+        )
         self.handler.pose(problem, self.vectorizer)
 
     def optimize_nlopt(self, *args: Any, **kwargs: Any) -> Any:

@@ -50,7 +50,9 @@ class Problem:
     #: The variables' pytree, with an `ArrayInfo` for each array.
     layout: Any
     norm_fn: Callable[[Any], Any]
-    losses: Sequence[Callable[[Any], Any]]
+    losses: Sequence[Callable[..., Any]]
+    constants: dict[str, Any]
+    options: dict[str, Any]
 
     def _inject(self, arrays: Sequence[Any]) -> Any:
         variables = tree_unflatten(arrays, self.layout, lambda leaf: isinstance(leaf, ArrayInfo))
@@ -58,13 +60,17 @@ class Problem:
         target = self.target if isinstance(self.target, qtn.TensorNetwork) else _copy(self.target)
         return inject_variables(variables, target)
 
+    def _keywords(self) -> dict[str, Any]:
+        # A parametrised constant remembers its data, which must not be a tracer of an earlier trace.
+        return {**_copy(self.constants), **self.options}
+
     def terms(self) -> list["Problem"]:
         return [replace(self, losses=[loss]) for loss in self.losses]
 
     def __call__(self, arrays: Sequence[Any], constants: Sequence[Any]) -> Any:
         """The sum of the losses, computed just as quimb does."""
         arrays = [jax.numpy.asarray(array) for array in arrays]
-        return sum(loss(self.norm_fn(self._inject(arrays))) for loss in self.losses)
+        return sum(loss(self.norm_fn(self._inject(arrays)), **self._keywords()) for loss in self.losses)
 
     def trace(self, windows: Sequence[Window], on_term: Callable[[], object]) -> list[Value]:
         """Trace all losses at once, building the gates and applying `norm_fn` only once."""
@@ -75,11 +81,12 @@ class Problem:
             return self.norm_fn(target)
 
         def all_losses(*arrays: Any) -> list[Any]:
-            target = prepare(arrays)
+            target, keywords = prepare(arrays), self._keywords()
             reusable = _is_plain_tree(target)
             values = []
             for remaining, loss in zip(reversed(range(len(self.losses))), self.losses, strict=True):
-                values.append(jax.numpy.asarray(loss(_copy(target) if reusable and remaining else target)))
+                own = _copy(target) if reusable and remaining else target
+                values.append(jax.numpy.asarray(loss(own, **keywords)))
                 if remaining and not reusable:
                     target = prepare(arrays)
                 on_term()

@@ -1,0 +1,81 @@
+"""The problems that `tnoptimizer.py` times. Each takes an optimiser class and its options."""
+
+import functools
+
+import ising
+import numpy as np
+import quimb
+import quimb.tensor as qtn
+from autoray import do
+
+DEFAULTS = {"autodiff_backend": "jax", "progbar": False}
+
+
+def cut_weight(state, zz, *, edge, cone):
+    inside = state.select(cone, "any")
+    return do("real", (inside.gate(zz, edge) | inside.H).contract(all, optimize="greedy"))
+
+
+def qaoa(cls, qubits=8, rounds=2, **options):
+    """MaxCut on a Moebius ladder, with one term for each edge and two shared angles for each round."""
+    edges = [(site, (site + 1) % qubits) for site in range(qubits)]
+    edges += [(site, site + qubits // 2) for site in range(qubits // 2)]
+    circuit = qtn.Circuit(qubits, gate_opts={"contract": False})
+    for site in range(qubits):
+        circuit.h(site)
+    angles = np.random.default_rng(1).uniform(0.1, 1.0, (rounds, 2))
+    for layer, (gamma, beta) in enumerate(angles):
+        for edge in edges:
+            circuit.apply_gate("RZZ", gamma, *edge, parametrize=True, tags=f"GAMMA{layer}")
+        for site in range(qubits):
+            circuit.apply_gate("RX", beta, site, parametrize=True, tags=f"BETA{layer}")
+    terms = [functools.partial(cut_weight, edge=e, cone=circuit.get_reverse_lightcone_tags(e)) for e in edges]
+    tags = [f"{name}{layer}" for layer in range(rounds) for name in ("GAMMA", "BETA")]
+    constants = {"zz": quimb.pauli("Z") & quimb.pauli("Z")}
+    return cls(
+        circuit.psi, terms, tags=tags, shared_tags=tags, loss_constants=constants, **DEFAULTS | options
+    )
+
+
+def bond_energy(state, coupling, *, bond):
+    bra = state.H
+    energy = (state.gate(coupling, bond) | bra).contract(all, optimize="greedy")
+    return energy / (state | bra).contract(all, optimize="greedy")
+
+
+def peps(cls, side=3, bond_dim=3, **options):
+    """The Heisenberg model on a square lattice, contracted exactly, with one term for each bond."""
+    state = qtn.PEPS.rand(side, side, bond_dim, seed=1, dtype="float32")
+    terms = [functools.partial(bond_energy, bond=bond) for bond in state.gen_bond_coos()]
+    constants = {"coupling": np.asarray(quimb.ham_heis(2).real, "float32")}
+    return cls(state, terms, loss_constants=constants, **DEFAULTS | options)
+
+
+def chain_energy(state, hamiltonian):
+    bra, operator, ket = qtn.tensor_network_align(state.H, hamiltonian, state)
+    energy = (bra | operator | ket).contract(all, optimize="greedy")
+    return energy / (state.H | state).contract(all, optimize="greedy")
+
+
+def mps(cls, sites=32, bond_dim=16, **options):
+    """The Heisenberg chain as one loss, which leaves no work to share between terms."""
+    state = qtn.MPS_rand_state(sites, bond_dim, seed=1, dtype="float32")
+    constants = {"hamiltonian": qtn.MPO_ham_heis(sites).astype("float32")}
+    return cls(state, chain_energy, loss_constants=constants, **DEFAULTS | options)
+
+
+def heavy(cls, **options):
+    """Twelve terms of large contractions, whose step is long enough to be worth sharing out."""
+    return peps(cls, side=3, bond_dim=6, **options)
+
+
+PROBLEMS = {
+    f"ising-{qubits}x{depth}": functools.partial(ising.optimizer, qubits=qubits, depth=depth)
+    for qubits in (4, 16, 32)
+    for depth in (2, 3)
+} | {
+    "ising-10x3": functools.partial(ising.optimizer, qubits=10, depth=3),
+    "qaoa": qaoa,
+    "peps": peps,
+    "mps": mps,
+}
