@@ -39,9 +39,9 @@ class Store:
     def from_environment(cls) -> "Store":
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         directory = os.environ.get("SAFEEXEC_CACHE_DIR") or Path(caches, "safeexec")
-        limit = os.environ.get("SAFEEXEC_CACHE_BYTES") or str(_DEFAULT_LIMIT)
+        limit = os.environ.get("SAFEEXEC_CACHE_DIR_BYTES") or str(_DEFAULT_LIMIT)
         if not limit.isdecimal():
-            raise InputError(f"SAFEEXEC_CACHE_BYTES is {limit!r}. Set it to a whole number of bytes.")
+            raise InputError(f"SAFEEXEC_CACHE_DIR_BYTES is {limit!r}. Set it to a whole number of bytes.")
         return cls(Path(directory).absolute(), int(limit))
 
     def holds(self, key: str) -> bool:
