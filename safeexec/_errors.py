@@ -16,6 +16,10 @@ class InputTypeError(SafeExecError, TypeError):
     """An argument is of the wrong kind."""
 
 
+class UnsupportedTransformError(SafeExecError, NotImplementedError):
+    """A frozen program cannot be transformed in that way."""
+
+
 class SendError(SafeExecError, pickle.PicklingError):
     """An object cannot be serialised."""
 

@@ -1,10 +1,11 @@
 """Every private name of JAX that safeexec relies on."""
 
+import dataclasses
 import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax._src import mesh as _mesh
 from jax._src import sharding_impls as _sharding_impls
 from jax._src import tree_util as _tree_util
 from jax._src import xla_bridge as _xla_bridge
+from jax._src.interpreters import mlir as _mlir
 from jaxlib import _jax
 
 JIT_TYPE: type = _jax.PjitFunction
@@ -230,3 +232,88 @@ def cache_key_in_progress() -> str | None:
     """The persistent cache's key for the program about to be looked up there."""
     key = _locals_of("compile_or_get_cached").get("cache_key")
     return key if isinstance(key, str) else None
+
+
+# Export
+
+_OLDEST_STABLEHLO = "1.17.0"
+
+
+def registered_pytree_classes() -> list[type]:
+    return list(_tree_util._registry)
+
+
+def shape_constraints(dimension: Any) -> list[str]:
+    return [constraint.debug_str for constraint in dimension.scope._explicit_constraints]
+
+
+def shaped_array(shape: tuple[Any, ...], dtype: Any, weak_type: bool = False) -> Any:
+    return _core.ShapedArray(shape, dtype, weak_type=weak_type)
+
+
+def module_text(bytecode: bytes) -> str:
+    """Portable StableHLO bytecode as text, without source locations."""
+    with _mlir.make_ir_context():
+        module = _jax.mlir.deserialize_portable_artifact(bytecode)
+        return str(module.operation.get_asm(enable_debug_info=False)).strip()
+
+
+def module_bytecode(text: str) -> bytes:
+    """If it can be, in the StableHLO version of the oldest supported JAX, so that every one can read it."""
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import stablehlo
+
+    def serialise(version: str) -> bytes:
+        return bytes(_jax.mlir.serialize_portable_artifact(ir.Module.parse(text), version, True))
+
+    with _mlir.make_ir_context():
+        try:
+            return serialise(_OLDEST_STABLEHLO)
+        except jax.errors.JaxRuntimeError:
+            return serialise(stablehlo.get_current_version())
+
+
+def main_matches(bytecode: bytes, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+    """Whether the module's `main` takes and returns arrays of these shapes and dtypes."""
+    from jaxlib.mlir import ir
+
+    def written(aval: Any) -> str:
+        sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in aval.shape)
+        return f"tensor<{sizes}{_mlir.dtype_to_ir_type(aval.dtype)}>"
+
+    with _mlir.make_ir_context(), ir.Location.unknown():
+        module = _jax.mlir.deserialize_portable_artifact(bytecode)
+        main: Any = ir.SymbolTable(module.operation)["main"]
+        found = [list(map(str, side)) for side in (main.type.inputs, main.type.results)]
+        return found == [list(map(written, side)) for side in (inputs, outputs)]
+
+
+def flat_exported(
+    bytecode: bytes, inputs: Sequence[Any], outputs: Sequence[Any], platform: str, convention: int
+) -> Any:
+    """An `Exported` for one device, whose arguments and results are flat and all in use."""
+    polymorphic = not all(isinstance(size, int) for aval in inputs for size in aval.shape)
+    fields = {
+        "fun_name": "program",
+        "in_tree": jax.tree.structure(((0,) * len(inputs), {})),
+        "in_avals": tuple(inputs),
+        "out_tree": jax.tree.structure([0] * len(outputs)),
+        "out_avals": tuple(outputs),
+        "_has_named_shardings": True,
+        "_in_named_shardings": (None,) * len(inputs),
+        "_out_named_shardings": (None,) * len(outputs),
+        "in_shardings_hlo": (None,) * len(inputs),
+        "out_shardings_hlo": (None,) * len(outputs),
+        "nr_devices": 1,
+        "platforms": (platform,),
+        "ordered_effects": (),
+        "unordered_effects": (),
+        "disabled_safety_checks": (),
+        "mlir_module_serialized": bytecode,
+        "calling_convention_version": convention,
+        "module_kept_var_idx": tuple(range(len(inputs))),
+        "uses_global_constants": polymorphic or b"dynamic_" in bytecode,
+        "_get_vjp": None,
+    }
+    wanted = {field.name for field in dataclasses.fields(jax.export.Exported)}
+    return jax.export.Exported(**{name: value for name, value in fields.items() if name in wanted})

@@ -15,9 +15,7 @@ def kind_of(obj: object) -> str | None:
         return "jit"
     if isinstance(obj, types.FunctionType):
         return "pmap" if compat.is_pmap(obj) else None
-    if isinstance(obj, jax.stages.Compiled | jax.stages.Lowered):
-        return "executable"
-    return "program" if type(obj).__module__.startswith("safeexec._jax.program") and callable(obj) else None
+    return "executable" if isinstance(obj, jax.stages.Compiled | jax.stages.Lowered) else None
 
 
 def take_apart(obj: Any, kind: str) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
@@ -25,10 +23,7 @@ def take_apart(obj: Any, kind: str) -> tuple[Callable[..., Any], Any, dict[str, 
         return jit, *compat.jit_parts(obj)
     if kind == "pmap":
         return pmap, *compat.pmap_parts(obj)
-    if kind == "executable":
-        return executables.load, *executables.take_apart(obj)
-    build, (data,) = obj.__reduce__()
-    return build, data, {}
+    return executables.load, *executables.take_apart(obj)
 
 
 def jit(function: Any, options: dict[str, Any] | None = None) -> Any:

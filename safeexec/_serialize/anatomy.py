@@ -17,6 +17,7 @@ class Parts(NamedTuple):
     kind: str
     children: list[tuple[str, Any]]
     name: names.Name | None = None  # set if the object travels by reference
+    attributes: frozenset[str] = frozenset()  # the labels that are the names in an object's state
 
 
 def take_apart(obj: Any) -> Parts:
@@ -31,7 +32,7 @@ def take_apart(obj: Any) -> Parts:
     if cls in (set, frozenset):
         return Parts(cls.__name__, [("{...}", item) for item in obj])
     if cls in reducers.registered:
-        return _from_reduction(obj, reducers.registered[cls](obj))
+        return from_reduction(obj, reducers.registered[cls](obj))
     kind = wrappers.kind_of(obj)
     if kind or issubclass(cls, type | types.FunctionType):
         name = names.library_name_of(obj)
@@ -42,11 +43,13 @@ def take_apart(obj: Any) -> Parts:
         return Parts("module", [], (obj.__name__, ""))
     if cls is types.MethodType:
         return Parts("method", [(".__func__", obj.__func__), (".__self__", obj.__self__)])
+    if cls is types.CodeType:
+        return Parts("code", [])
     if cls is functools.partial:
         return Parts("partial", [(f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords")])
     reducer = pickler.Pickler.dispatch_table.get(cls)
     reduction = reducers.reduce(obj) or (reducer(obj) if reducer else obj.__reduce_ex__(pickler.PROTOCOL))
-    return _from_reduction(obj, reduction)
+    return from_reduction(obj, reduction)
 
 
 def by_value(obj: Any, kind: str | None) -> Parts:
@@ -69,24 +72,25 @@ def _items(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
         yield f"[{key!r}]" if type(key) in ATOMS or type(key) is tuple else f".values()[{index}]", value
 
 
-def _from_reduction(obj: Any, reduction: Any) -> Parts:
+def from_reduction(obj: Any, reduction: Any) -> Parts:
     if isinstance(reduction, str):
         return Parts("reference", [], (getattr(obj, "__module__", None) or type(obj).__module__, reduction))
     build, args, state, items, pairs, _ = (*reduction, None, None, None, None)[:6]
     if build is names.resolve:
         return Parts("reference", [], args)
-    attributes = {id(value): f".{name}" for name, value in getattr(obj, "__dict__", {}).items()}
+    held = getattr(obj, "__dict__", {}).items()
+    attributes = {id(value): f".{name}" for name, value in held if type(value) not in ATOMS}
     attributes[id(type(obj))] = ".__class__"
     children = [] if build is getattr(copyreg, "__newobj__") else [(".__reduce__()[0]", build)]  # noqa: B009
     for index, arg in enumerate(args):
         children.append((attributes.get(id(arg), f".__reduce__()[1][{index}]"), arg))
     halves = state if type(state) is tuple and len(state) == 2 else (state,)
     if all(half is None or (type(half) is dict and all(type(k) is str for k in half)) for half in halves):
-        children += [(f".{name}", half[name]) for half in halves if half for name in sorted(half)]
+        named = {f".{name}": half[name] for half in halves if half for name in sorted(half)}
     else:
-        children.append((".__getstate__()", state))
-    children += [(f"[{index}]", item) for index, item in enumerate(items or ())]
-    return Parts("object", children + list(_items(pairs or ())))
+        named = {".__getstate__()": state}
+    children += [*named.items(), *((f"[{index}]", item) for index, item in enumerate(items or ()))]
+    return Parts("object", children + list(_items(pairs or ())), None, frozenset(named))
 
 
 class Culprit(NamedTuple):

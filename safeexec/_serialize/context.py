@@ -76,7 +76,7 @@ def kept(key: bytes, build: Callable[..., Any], *args: Any) -> Any:
 
 
 def blank(cls: type[Any]) -> Any:
-    return cls.__new__(cls)
+    return object.__new__(cls)
 
 
 def replace_attributes(obj: object, attributes: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ def _is_plain_instance(obj: object) -> bool:
     cls = type(obj)
     return (
         cls.__hash__ is object.__hash__
-        and cls.__new__ is object.__new__
+        and (cls.__new__ is object.__new__ or reducers.is_jax_decorator(obj))
         and cls.__dictoffset__ != 0
         and all(getattr(cls, hook) is getattr(object, hook) for hook in _PICKLING_HOOKS)
         and not any(hasattr(cls, hook) for hook in ("__setstate__", "__del__", "__getnewargs__"))

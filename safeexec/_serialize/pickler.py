@@ -110,7 +110,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind := wrappers.kind_of(obj):
             return self._reduce_wrapper(obj, kind)
         if cls is types.FunctionType:
-            return reference(obj) or self.reduce_function(obj)
+            by_name = reference(obj)
+            return self.reduce_function(obj) if by_name is None else by_name
         if blobs.is_large_array(obj):
             return self.reduce_large_array(obj)
         reduction = reducers.reduce(obj)

@@ -42,8 +42,7 @@ def reduce(obj: Any) -> Any:
     if cls is object:
         return _by_name(names.search(obj)) or (sentinel, (_sentinel_token(obj),))
     if cls is MEMOISED_TYPE:
-        size = obj.cache_parameters()
-        return _by_name(names.library_name_of(obj)) or (memoised, (obj.__wrapped__, *size.values()))
+        return _by_name(names.library_name_of(obj)) or reduce_memoised(obj)
     if cls is functools.cached_property:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if cls is types.ModuleType and names.is_importable(obj.__name__):
@@ -73,9 +72,16 @@ def _reduce_jax(obj: Any) -> Any:
         return _by_name(names.search(obj))
     if hasattr(obj, "__dict__") and (name := names.library_name_of(obj)):
         return _by_name(name)
-    if callable(obj) and hasattr(obj, "__dict__") and (own := functions.own_attributes(obj)) is not vars(obj):
-        return context.blank, (type(obj),), own, None, None, context.replace_attributes
+    if is_jax_decorator(obj):
+        return context.blank, (type(obj),), functions.own_attributes(obj), None, None, context.replace_attributes
     return None
+
+
+def is_jax_decorator(obj: object) -> bool:
+    """Such as `custom_vjp`: only attributes, but with a `__new__` that pickle cannot call."""
+    cls = type(obj)
+    written_in_python = all(base is object or "__module__" in vars(base) for base in cls.__mro__)
+    return names.is_jax(cls.__module__) and written_in_python and "__wrapped__" in getattr(obj, "__dict__", ())
 
 
 def _by_name(name: names.Name | None) -> Any:
@@ -84,6 +90,10 @@ def _by_name(name: names.Name | None) -> Any:
 
 def module(name: str) -> types.ModuleType:
     return __import__(name, fromlist=["__name__"])
+
+
+def reduce_memoised(obj: Any) -> tuple[Any, ...]:
+    return memoised, (obj.__wrapped__, *obj.cache_parameters().values())
 
 
 def memoised(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:

@@ -22,7 +22,8 @@ class Wrapper(NamedTuple):
 
     def reduce(self) -> tuple[Any, ...]:
         args = (self.inner, self.options) if self.options else (self.inner,)
-        return (self.build, args, self.attributes or None, None, None, set_attributes)[: 6 if self.attributes else 2]
+        state = (self.attributes, None, None, set_attributes) if self.attributes else ()
+        return self.build, args, *state
 
 
 def set_attributes(wrapper: object, attributes: dict[str, Any]) -> None:
@@ -42,6 +43,8 @@ def kind_of(obj: object) -> str | None:
             return None
     else:
         module = cls.__module__ or ""
+        if module == "safeexec._program":
+            return "program"
         if module.startswith("numba."):
             return "numba" if numba.is_compiled(obj) else None
         if not module.startswith(("jax", "safeexec._jax")):
@@ -56,6 +59,9 @@ def kind_of(obj: object) -> str | None:
 def take_apart(obj: Any, kind: str) -> Wrapper:
     if kind == "resident":
         return Wrapper(kind, resident, obj.value, {"name": obj.name}, {})
+    if kind == "program":
+        build, (archive, samples) = obj.__reduce__()
+        return Wrapper(kind, build, archive, samples, {})
     if kind == "numba":
         return Wrapper(kind, *numba.take_apart(obj), {})
     from safeexec._jax import wrappers

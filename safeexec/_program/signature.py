@@ -1,0 +1,91 @@
+"""What a program takes and returns, and the way between that and flat arrays."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from safeexec._errors import InputError
+from safeexec._jax import compat, module
+from safeexec._program import leaves, trees
+from safeexec._program.leaves import Leaf
+
+FIELDS = ("arguments", "static", "results", "constraints")
+
+
+class Signature:
+    """Made from the JSON values of `FIELDS`."""
+
+    def __init__(self, fields: dict[str, Any], samples: trees.Samples) -> None:
+        self.fields = {name: fields[name] for name in FIELDS}
+        self.samples = samples
+        scope = jax.export.SymbolicScope(tuple(fields["constraints"]))
+        self.inputs = [Leaf.parse(text, scope) for text in trees.leaves(fields["arguments"])]
+        self.outputs = [Leaf.parse(text, scope) for text in trees.leaves(fields["results"])]
+        self._static = {int(position): json.dumps(value) for position, value in fields["static"].items()}
+        self._arity = len(fields["arguments"])
+        self._outline = trees.outline(fields["arguments"])
+        self._last: tuple[Any, Any, list[str]] | None = None
+
+    def flatten(self, args: Sequence[Any]) -> tuple[list[Any], Any]:
+        """The arguments as checked arrays, and the structure that the results will have."""
+        if self._static and len(args) == self._arity + len(self._static):
+            for position, frozen in self._static.items():
+                if json.dumps(trees.encode_value(args[position])) != frozen:
+                    raise InputError(
+                        f"Static argument {position} was frozen as {frozen}, not {args[position]!r}. Freeze a "
+                        "Program for each value."
+                    )
+            args = [arg for position, arg in enumerate(args) if position not in self._static]
+        values, structure = jax.tree.flatten(list(args))
+        last = self._last
+        if last is None or last[0] != structure:
+            paths = [f"args{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(list(args))]
+            last = self._last = structure, self._result_structure(structure), paths
+        sizes: dict[str, Any] = {}
+        triples = zip(values, self.inputs, last[2], strict=True)
+        return [leaves.conform(value, leaf, sizes, path) for value, leaf, path in triples], last[1]
+
+    def _result_structure(self, structure: Any) -> Any:
+        samples = dict(self.samples)
+        given = trees.outline(trees.encode(structure, iter("*" * structure.num_leaves), samples))
+        if given != self._outline:
+            raise InputError(
+                f"The Program takes arguments with the pytree structure {self._outline}, not {given}. Pass "
+                "them by position, built like the examples that it was frozen with."
+            )
+        return trees.decode(self.fields["results"], samples)
+
+    def unflatten(self, structure: Any, arrays: Sequence[Any]) -> Any:
+        return structure.unflatten([leaf.from_raw(x) for leaf, x in zip(self.outputs, arrays, strict=True)])
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Signature, module.Module]:
+    static: set[int] = set()
+    if type(function) is compat.JIT_TYPE:
+        # The other options are about dispatch and placement, which are the caller's business.
+        function, options = compat.jit_parts(function)
+        count = len(examples)
+        static = {index % count for index in options.get("static_argnums", ()) if -count <= index < count}
+    values, structure = jax.tree.flatten([arg for index, arg in enumerate(examples) if index not in static])
+    inputs = [Leaf.of(value) for value in values]
+    traced: list[tuple[Any, list[Leaf]]] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        dynamic = iter(structure.unflatten([leaf.from_raw(x) for leaf, x in zip(inputs, arrays, strict=True)]))
+        result = function(*(arg if index in static else next(dynamic) for index, arg in enumerate(examples)))
+        results, result_structure = jax.tree.flatten(result)
+        traced.append((result_structure, [Leaf.of(value) for value in results]))
+        return [leaf.to_raw(value) for leaf, value in zip(traced[-1][1], results, strict=True)]
+
+    frozen = module.export(flat, [leaf.aval() for leaf in inputs])
+    result_structure, outputs = traced[0]
+    samples: trees.Samples = {}
+    fields = {
+        "arguments": trees.encode(structure, map(str, inputs), {}),
+        "static": {str(index): trees.encode_value(examples[index]) for index in sorted(static)},
+        "results": trees.encode(result_structure, map(str, outputs), samples),
+        "constraints": leaves.constraints(inputs),
+    }
+    return Signature(fields, samples), frozen

@@ -1,0 +1,204 @@
+"""A digest of what an object means, which pickled bytes are too unsteady to give."""
+
+import dataclasses
+import hashlib
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Iterable
+from typing import Any
+
+from safeexec._serialize import anatomy, blobs, code, names, reducers, wrappers
+
+_MEANINGFUL_FLAGS = (
+    inspect.CO_VARARGS
+    | inspect.CO_VARKEYWORDS
+    | inspect.CO_GENERATOR
+    | inspect.CO_COROUTINE
+    | inspect.CO_ASYNC_GENERATOR
+)
+# These say where a definition stands, or describe it to people and type checkers.
+_INCIDENTAL = frozenset(
+    f".__{name}__"
+    for name in (
+        *("module", "qualname", "name", "doc", "firstlineno", "static_attributes"),
+        *("annotations", "type_params", "parameters", "orig_bases"),
+    )
+)
+
+
+def fingerprint(obj: object) -> str:
+    """A digest that is the same after a round trip and in other processes of this Python minor version.
+
+    It covers code, constants, defaults, captured values, jit options and the user's helper functions.
+    Installed libraries count by name alone.
+
+    Raises:
+        SafeExecError: Some part cannot be serialised. The message gives the path to it.
+    """
+    try:
+        return _Walk([], {}).digest(obj).hex()
+    except Exception as error:
+        raise anatomy.send_error([("obj", obj)], error) from error
+
+
+def _hash(tag: str, parts: Iterable[bytes]) -> bytes:
+    hasher = hashlib.sha256(tag.encode() + b"\0")
+    for part in parts:
+        hasher.update(b"%d:" % len(part))
+        hasher.update(part)
+    return hasher.digest()
+
+
+@dataclasses.dataclass
+class _OpenWrapper:
+    obj: object
+    in_cycle: bool = False
+
+
+class _Walk:
+    """Each wrapper is pickled as a stream of its own, so each gets a walk of its own."""
+
+    def __init__(self, wrappers: list[_OpenWrapper], finished: dict[int, tuple[object, bytes]]) -> None:
+        self._wrappers, self._finished_wrappers = wrappers, finished
+        self._depths: dict[int, int] = {}
+        self._finished: dict[int, tuple[object, bytes]] = {}
+        self._imported = False
+
+    def digest(self, obj: Any) -> bytes:
+        if type(obj) in anatomy.ATOMS:
+            return type(obj).__name__.encode() + code.marshal_value(obj)
+        address = id(obj)
+        if address in self._finished:
+            return self._finished[address][1]
+        if address in self._depths:
+            return b"up %d" % (len(self._depths) - self._depths[address])
+        if kind := wrappers.kind_of(obj):
+            return self._wrapper(obj, kind)
+        # A tuple inside a cycle may be one object here and two equal ones after a round trip.
+        if type(obj) is tuple:
+            return _hash("tuple", map(self.digest, obj))
+        self._depths[address] = len(self._depths)
+        try:
+            self._finished[address] = obj, self._examine(obj)
+        finally:
+            del self._depths[address]
+        return self._finished[address][1]
+
+    def _wrapper(self, obj: Any, kind: str) -> bytes:
+        name = names.library_name_of(obj)
+        if name and names.is_library(name[0]):
+            return self.digest(name)
+        if id(obj) in self._finished_wrappers:
+            return self._finished_wrappers[id(obj)][1]
+        for depth, outer in enumerate(reversed(self._wrappers)):
+            if outer.obj is obj:
+                for each in self._wrappers:
+                    each.in_cycle = True
+                return b"wrapper %d up" % depth
+        if kind == "program":
+            return _hash(kind, [obj.text.encode()])
+        walk = _Walk(self._wrappers, self._finished_wrappers)
+        walk._imported = self._imported or name is not None
+        self._wrappers.append(opened := _OpenWrapper(obj))
+        try:
+            found = walk._parts(anatomy.by_value(obj, kind))
+        finally:
+            self._wrappers.pop()
+        if not opened.in_cycle:
+            self._finished_wrappers[id(obj)] = obj, found
+        return found
+
+    def _examine(self, obj: Any) -> bytes:
+        cls = type(obj)
+        if cls is types.CodeType:
+            return self._code(obj)
+        if cls is object or cls is typing.TypeVar:
+            return cls.__name__.encode()
+        if cls not in reducers.registered and (found := self._array(obj)):
+            return found
+        if cls is dataclasses.Field:
+            return _hash("field", [self.digest(getattr(obj, name)) for name in _FIELD_PARTS])
+        try:
+            parts = anatomy.take_apart(obj)
+        except Exception:
+            if not self._imported:
+                raise
+            return cls.__name__.encode()  # It is never sent, since what holds it is imported.
+        if parts.name is None:
+            return self._parts(parts, obj)
+        if names.is_library(parts.name[0]) or not isinstance(obj, _DEFINITIONS):
+            return self.digest(parts.name)
+        imported, self._imported = self._imported, True
+        try:
+            if cls is reducers.MEMOISED_TYPE:
+                return self._parts(anatomy.from_reduction(obj, reducers.reduce_memoised(obj)))
+            return self._parts(anatomy.by_value(obj, None), obj)
+        finally:
+            self._imported = imported
+
+    def _parts(self, parts: anatomy.Parts, obj: Any = None) -> bytes:
+        if parts.kind in ("set", "frozenset"):
+            return _hash(parts.kind, sorted(self.digest(item) for _, item in parts.children))
+        digests = []
+        if parts.kind == "class":
+            digests.append(obj.__name__.encode())
+        elif parts.kind == "function":
+            digests += self._function(obj, parts)
+        describes = parts.kind in ("class", "function") or (callable(obj) and hasattr(obj, "__wrapped__"))
+        for label, child in parts.children:
+            if not (describes and label in _INCIDENTAL):
+                # Labels of other parts can depend on which objects happen to be identical.
+                named = parts.kind != "dict" and (parts.kind != "object" or label in parts.attributes)
+                digests += (label.encode() if named else b"", self.digest(child))
+        return _hash(parts.kind, digests)
+
+    def _function(self, function: types.FunctionType, parts: anatomy.Parts) -> list[bytes]:
+        home = function.__globals__.get("__name__")
+        digests = [self._code(function.__code__), self.digest(home if names.is_library(home) else None)]
+        used = sorted(code.facts(function.__code__).all_names)
+        imported, self._imported = self._imported, True
+        # `helpers.f(x)` reads `f` as surely as `f(x)` does.
+        modules = [child for _, child in parts.children if _is_users_module(child)]
+        for module in modules:
+            for name in (name for name in used if name in vars(module)):
+                value = vars(module)[name]
+                digests.append(self.digest(value))
+                if _is_users_module(value) and value not in modules:
+                    modules.append(value)
+        self._imported = imported
+        return digests
+
+    def _code(self, body: types.CodeType) -> bytes:
+        counts = body.co_argcount, body.co_posonlyargcount, body.co_kwonlyargcount
+        variables = body.co_names, body.co_varnames, body.co_freevars, body.co_cellvars
+        shape = body.co_code, body.co_exceptiontable, body.co_flags & _MEANINGFUL_FLAGS, counts, variables
+        return _hash("code", [code.marshal_value(shape), self.digest(body.co_consts)])
+
+    def _array(self, obj: Any) -> bytes | None:
+        numpy = sys.modules.get("numpy")
+        if numpy is None:
+            return None
+        tag = "numpy"
+        if names.is_jax(type(obj).__module__):
+            from safeexec._jax import values
+
+            if not values.is_array(obj):
+                return None
+            obj, tag = numpy.asarray(obj), f"jax {obj.weak_type}"
+        if type(obj) is not numpy.ndarray:
+            return None
+        if obj.dtype.hasobject:
+            content = self.digest(obj.tolist())
+        else:
+            content = hashlib.sha256(blobs.array_bytes(numpy.ascontiguousarray(obj))).digest()
+        return _hash(tag, [repr((obj.dtype, obj.shape)).encode(), content])
+
+
+_DEFINITIONS = (type, types.FunctionType, reducers.MEMOISED_TYPE)
+_FIELD_PARTS = ("name", "default", "default_factory", "init", "compare", "kw_only", "metadata")
+
+
+def _is_users_module(obj: object) -> bool:
+    return type(obj) is types.ModuleType and not names.is_library(obj.__name__)

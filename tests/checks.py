@@ -1,0 +1,77 @@
+"""Assertions and small tools that several test files share."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import probes
+
+TESTS = Path(__file__).parent
+
+
+def assert_same(actual, expected):
+    """Equal in pytree structure, dtype and, to rounding, value."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for left, right in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert getattr(left, "dtype", type(left)) == getattr(right, "dtype", type(right))
+        if isinstance(right, jax.Array) and jax.dtypes.issubdtype(right.dtype, jax.dtypes.prng_key):
+            left, right = jax.random.key_data(left), jax.random.key_data(right)
+        left, right = np.asarray(left), np.asarray(right)
+        assert left.shape == right.shape
+        if right.dtype.kind in "fc":
+            tolerance = 50 * np.finfo(right.dtype).eps
+            np.testing.assert_allclose(left, right, rtol=tolerance, atol=tolerance)
+        else:
+            np.testing.assert_array_equal(left, right)
+
+
+def start_script(source, folder, *args, name="script.py", env=(), launcher=(), **options):
+    """Start `source` as a user's script. It can import the modules of this folder."""
+    (folder / name).write_text(textwrap.dedent(source))
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [*launcher, sys.executable, name, *map(str, args)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": path} | dict(env),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def run_script(source, folder, *args, timeout=200, **options):
+    """Run `source` as a user's script and return what it printed."""
+    with start_script(source, folder, *args, **options) as process:
+        try:
+            output, errors = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors
+    return output
+
+
+def until(condition, seconds=60):
+    """Wait for `condition()` to be true, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return value
+
+
+def on_every_worker(ex, task, folder):
+    """Run `task` once on each of two workers, by holding one until the other has started."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    futures = [ex.submit(lambda name=name: (probes.hold(folder, name), task())[1]) for name in "ab"]
+    try:
+        until(lambda: len(probes.holders(folder)) == 2 or any(future.done() for future in futures))
+    finally:
+        probes.release(folder)
+    return [future.result() for future in futures]

@@ -1,0 +1,272 @@
+"""Calls that go wrong on raw executors. Each maker returns a function and its arguments, all made afresh."""
+
+import abc
+import dataclasses
+import enum
+import functools
+import typing
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+X = np.float32([0.5, -1.0, 2.0])
+SAMPLES = {}
+
+
+def sample(maker):
+    SAMPLES[maker.__name__] = maker
+    return maker
+
+
+@sample
+def static_and_donated_arguments():
+    def f(x, n, *, mode):
+        return x**n if mode == "power" else x
+
+    jitted = jax.jit(f, static_argnums=1, static_argnames="mode", donate_argnums=0)
+    return lambda x: jitted(jnp.array(x), 3, mode="power"), X
+
+
+@sample
+def jits_at_depth():
+    inner = jax.jit(lambda x: x + 1)
+    outer = jax.jit(lambda x: inner(x) * 2)
+    return functools.partial(lambda table, g, x: g(table["f"][0](x)), {"f": [outer]}), inner, X
+
+
+@sample
+def transforms_over_and_under():
+    loss = jax.checkpoint(jax.jit(lambda x: jnp.sin(x) ** 2), policy=jax.checkpoint_policies.dots_saveable)
+    return jax.vmap(jax.jit(jax.value_and_grad(loss))), X
+
+
+@sample
+def jacobians():
+    return jax.jit(jax.jacfwd(jax.jacrev(lambda x: jnp.prod(x)))), X
+
+
+@sample
+def custom_derivatives():
+    @jax.custom_vjp
+    def clipped(x):
+        return x
+
+    clipped.defvjp(lambda x: (clipped(x), None), lambda _, g: (jnp.clip(g, -1, 1),))
+    steep = jax.custom_jvp(jax.jit(lambda x: x))
+    steep.defjvps(lambda t, out, x: 7 * t)
+    return jax.jit(jax.grad(lambda x: 5 * clipped(steep(x)))), 1.0
+
+
+@sample
+def pmap():
+    return jax.pmap(lambda x, n: jax.lax.psum(x, "i") * n, "i", static_broadcasted_argnums=1), X[None], 3
+
+
+@sample
+def device_and_shardings():
+    device = jax.devices()[0]
+    mesh = jax.sharding.Mesh(np.array([device]), ("d",))
+    sharding = jax.NamedSharding(mesh, jax.P("d"))
+    mapped = jax.shard_map(lambda x: 2 * x, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    jitted = jax.jit(mapped, in_shardings=sharding, out_shardings=sharding)
+    return lambda x: jax.device_put(jitted(x), device), X
+
+
+@sample
+def library_objects():
+    parts = jnp.cumsum, jax.nn.relu, jax.nn.silu, jnp.add.reduce, jax.lax.sin_p.bind, jnp.float16
+    return lambda x: [part(x) for part in parts], X
+
+
+@sample
+def weak_types_keys_and_odd_dtypes():
+    def f(weak, key, half):
+        return weak * half, jax.random.split(key), jax.jit(lambda: 2.0)()
+
+    return f, jnp.asarray(2.0), jax.random.key(3, impl="rbg"), jnp.ones(2, jnp.bfloat16)
+
+
+@sample
+def recursive_jits():
+    @functools.partial(jax.jit, static_argnames="n")
+    def even(x, n=3):
+        return x if n == 0 else odd(x + 1, n - 1)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def odd(x, n):
+        return -x if n == 0 else even(2 * x, n=n - 1)
+
+    return lambda x: (even(x), odd(x, 2)), X
+
+
+@sample
+def jitted_method():
+    class Base(abc.ABC):
+        @abc.abstractmethod
+        def scale(self): ...
+
+    class Model(Base):
+        def __init__(self):
+            super().__init__()
+            self.weights = X
+
+        def scale(self):
+            return 3.0
+
+        @functools.cached_property
+        def offset(self):
+            return 1.0
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def apply(self, x):
+            return self.scale() * self.weights * x + Model.other(x)
+
+        other = staticmethod(jax.jit(lambda x: -x))
+
+    return Model().apply, X
+
+
+@sample
+def registered_pytrees():
+    @functools.partial(jax.tree_util.register_dataclass, data_fields=["x"], meta_fields=["name"])
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Point:
+        x: float
+        name: str = "p"
+
+    @jax.tree_util.register_pytree_node_class
+    class Box:
+        def __init__(self, item):
+            self.item = item
+
+        def tree_flatten(self):
+            return (self.item,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, items):
+            return cls(*items)
+
+    class Keyed:
+        def __init__(self, item):
+            self.item = item
+
+    jax.tree_util.register_pytree_with_keys(
+        Keyed,
+        lambda k: ([(jax.tree_util.GetAttrKey("item"), k.item)], None),
+        lambda _, items: Keyed(*items),
+        lambda k: ([k.item], None),
+    )
+
+    class Row(typing.NamedTuple):
+        left: typing.Any
+        right: typing.Any = None
+
+    def f(tree):
+        return jax.tree.map_with_path(lambda path, x: x * len(jax.tree_util.keystr(path)), tree)
+
+    return jax.jit(f), Row(Point(X), [Box(X), Keyed(X)])
+
+
+@sample
+def enums_and_sentinels():
+    class Mode(enum.Enum):
+        UP = 1.0
+        DOWN = -1.0
+
+        def apply(self, x):
+            return self.value * x
+
+    absent = object()
+    jitted = jax.jit(lambda x, mode, y: mode.apply(x) if y is absent else x, static_argnums=(1, 2))
+    return jitted, X, Mode.DOWN, absent
+
+
+@sample
+def equinox_module():
+    import equinox as eqx
+
+    class Net(eqx.Module):
+        layer: eqx.nn.Linear
+        power: int = eqx.field(static=True, default=2)
+
+        def __call__(self, x):
+            return jnp.sum(self.layer(x) ** self.power)
+
+    model = Net(eqx.nn.Linear(3, 2, key=jax.random.key(0)))
+    return eqx.filter_jit(eqx.filter_grad(lambda m, x: m(x))), model, X
+
+
+@sample
+def flax_linen_module():
+    from flax import linen, struct
+
+    class Net(linen.Module):
+        width: int = 2
+
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(self.width)(x)
+
+    class State(struct.PyTreeNode):
+        params: dict
+        steps: int = struct.field(pytree_node=False, default=2)
+
+    net = Net()
+    step = jax.jit(lambda s, x: s.replace(params=Net(s.steps).apply(s.params, x) + net.apply(s.params, x)))
+    return step, State(net.init(jax.random.key(0), X)), X
+
+
+@sample
+def flax_nnx_module():
+    from flax import nnx
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.layer = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.layer(x)
+
+    return nnx.jit(lambda model, x: model(x)), Net(), X
+
+
+@sample
+def memoised_helpers():
+    @functools.lru_cache
+    def multiplier(n):
+        return jax.jit(lambda x: n * x) if n < 3 else multiplier(n - 1)
+
+    return lambda x: multiplier(4)(x), X
+
+
+@sample
+def numba_functions():
+    import numba
+
+    square = numba.njit(lambda x: x * x)
+    total = numba.njit("float32(float32[:])")(lambda x: square(x).sum())
+    halve = numba.vectorize(lambda x: x // 2)
+    return lambda x: (total(x), halve(np.arange(4))), X
+
+
+@sample
+def closures_that_share_a_variable():
+    count = 0
+
+    def bump():
+        nonlocal count
+        count += 1
+
+    def read():
+        return count
+
+    return (lambda: -read() + (bump(), read())[1],)
+
+
+@sample
+def scan_inside_the_task():
+    def body(carry, x):
+        return carry * x + 1, carry
+
+    return lambda xs: jax.lax.scan(body, 1.0, xs), X
