@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import quimb.tensor as qtn
 
-from safeexec import SafeExecError
+import safeexec
 from safeexec._errors import SafeExecWarning
 from safeexec._jax.graph.store import Store
 from safeexec.quimb import TNOptimizer
@@ -70,31 +70,44 @@ def test_a_scan_over_fields_compiles_once(scan):
 
 
 SCRIPT = """
-import json, counting, ising, jax.numpy as jnp, numpy as np
+import json, os, sys, counting, ising, jax.numpy as jnp, numpy as np
 from safeexec.quimb import TNOptimizer
 
-circuit = ising.optimizer(TNOptimizer, qubits=3, depth=1)
-lapack = TNOptimizer([np.diag([1.0, 2.0])], lambda a: jnp.linalg.svd(a[0])[1].sum(), progbar=False)
+losses = []
 with counting.compiles() as compiled:
-    print(json.dumps([[ising.step(optimizer)[0] for optimizer in (circuit, lapack)], len(compiled)]))
+    for os.environ["SAFEEXEC_CACHE_DIR"] in sys.argv[1:]:
+        lapack = TNOptimizer([np.diag([1.0, 2.0])], lambda a: jnp.linalg.svd(a[0])[1].sum(), progbar=False)
+        losses = [ising.step(o)[0] for o in (lapack, ising.optimizer(TNOptimizer, qubits=2, depth=1))]
+print(json.dumps([losses, compiled.count("jit(program)")]))
 """
 
 
-def test_a_second_run_compiles_nothing(directory):
-    def run():
+def test_later_runs_compile_nothing(directory):
+    def run(*directories):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        return json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment))
+        command = [sys.executable, "-c", SCRIPT, *directories]
+        return json.loads(subprocess.check_output(command, env=environment))
 
-    losses, compiles = run()
+    losses, compiles = run(directory)
     assert compiles == 2
-    assert run() == [losses, 0]
     assert [path.stat().st_mode & 0o077 for path in (directory, *directory.iterdir())] == [0, 0, 0]
 
+    # A program that was loaded must be stored whole, and not as JAX would serialise it again.
+    other = directory.with_name("other")
+    assert run(directory, other) == [losses, 0]
+    assert {path.read_bytes() for path in other.iterdir()} == {
+        path.read_bytes() for path in directory.iterdir()
+    }
 
-def test_workers_use_the_cache(directory, pool):
-    with pytest.warns(SafeExecWarning, match="A step takes"):
-        new([partial(energy, operator=X)] * 2, executor=pool, bounds=(-1, 1), optimizer="adam").optimize(4)
-    assert list(directory.iterdir())
+
+def test_new_workers_compile_nothing(pool):
+    def loss(state):
+        return energy(state, X) ** 3
+
+    expected = ising.step(new(loss, executor=pool))[0]
+    with safeexec.pool(1) as fresh:
+        assert ising.step(new(loss, executor=fresh))[0] == expected
+        assert fresh.stats().compiles == 0
 
 
 def test_cache_false_writes_nothing(directory):
@@ -142,5 +155,5 @@ def test_an_unusable_directory_costs_only_a_warning(directory, spoil):
 
 def test_a_bad_limit_is_named(monkeypatch):
     monkeypatch.setenv("SAFEEXEC_CACHE_DIR_BYTES", "1GB")
-    with pytest.raises(SafeExecError, match="SAFEEXEC_CACHE_DIR_BYTES is '1GB'"):
+    with pytest.raises(safeexec.SafeExecError, match="SAFEEXEC_CACHE_DIR_BYTES is '1GB'"):
         new(energy)

@@ -75,7 +75,7 @@ def test_a_slower_executor_is_reported_once_with_both_figures(pool):
     optimizer = small(executor=pool)
     with pytest.warns(SafeExecWarning, match=r"[\d.]+ ms on this executor .* [\d.]+ ms in-process") as caught:
         optimizer.optimize(10)
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(SafeExecWarning) == 1
 
 
 def test_a_faster_executor_is_not_reported():

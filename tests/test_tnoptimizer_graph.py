@@ -1,5 +1,7 @@
 """Regrouping a graph never changes its value or derivatives. The oracle is JAX on the loss as written."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,13 +38,13 @@ def assert_same_as_jax(loss, arrays, *, hessp=False):
         return vectorizer.pack([np.conj(array) for array in cotangents], "expected").copy()
 
     value, gradient = optimizer.vectorized_value_and_grad(point)
-    expected, cotangents = jax.value_and_grad(loss)([jnp.asarray(array) for array in arrays])
+    expected, cotangents = jax.jit(jax.value_and_grad(loss))(arrays)
     assert np.isfinite(gradient).all()
-    assert value == pytest.approx(expected, rel=1e-9, abs=1e-12)
+    assert value == pytest.approx(float(expected), rel=1e-9, abs=1e-12)
     np.testing.assert_allclose(gradient, as_vector(cotangents), rtol=1e-8, atol=1e-10)
     if hessp:
         direction = np.random.default_rng(1).normal(size=point.size)
-        _, product = jax.jvp(jax.grad(loss), (arrays,), (vectorizer.unpack(direction),))
+        _, product = jax.jit(partial(jax.jvp, jax.grad(loss)))((arrays,), (vectorizer.unpack(direction),))
         actual = optimizer.vectorized_hessp(point, direction)
         np.testing.assert_allclose(actual, as_vector(product), rtol=1e-8, atol=1e-10)
 

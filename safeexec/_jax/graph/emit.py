@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from safeexec._jax.graph import tape
@@ -46,7 +45,7 @@ class SumOfTerms:
         self._operands = {step: list(map(self._request, self._needs(step))) for step in self._steps}
         self._totals = list(map(self._request, self._by_source(terms, by_shape=True)))
         self._tapes: dict[Step, tuple[int, int, int]] = {}
-        #: How a source's array is cut up: the requests, their lengths, and the constant that lists their rows.
+        #: How a source's array is cut up: the requests, their lengths, and the constant listing their rows.
         self._cuts: dict[Source, tuple[list[Request], list[int], int | None]] = {}
         for step in self._steps:
             self._plan_outputs(step)

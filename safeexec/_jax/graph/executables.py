@@ -5,8 +5,8 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import serialize_executable
@@ -16,7 +16,21 @@ from safeexec._jax import compat, machine
 from safeexec._jax.graph.nodes import NoShortcut
 from safeexec._jax.graph.store import Store
 
-_loaded: LRU[str, Any] = LRU(max_entries=256)
+
+class _Entry(NamedTuple):
+    compiled: Any
+    #: An executable that was itself loaded serialises without its machine code, and then fails when run.
+    serialise: Callable[[], bytes] | None
+
+
+def _note_jax_cache_hit(event: str, **details: object) -> None:
+    if event == "/jax/compilation_cache/cache_hits":
+        _thread.found_in_jax_cache = True
+
+
+jax.monitoring.register_event_listener(_note_jax_cache_hit)
+_thread = threading.local()
+_loaded: LRU[str, _Entry] = LRU(max_entries=256)
 # Two threads with the same program take the same lock, and the second finds it compiled.
 _locks = [threading.Lock() for _ in range(64)]
 
@@ -45,21 +59,30 @@ class Lowering:
         setting = jax.__version__, machine.signature(device.platform), device.id, os.environ.get("XLA_FLAGS")
         key = hashlib.sha256(f"{self.digest}{setting}".encode()).hexdigest()
         with _locks[hash(key) % len(_locks)]:
-            compiled = _loaded.get(key) or (store and self._load(store.read(key), device))
-            fresh = not compiled
-            compiled = compiled or self._lowered.compile()
-            _loaded.put(key, compiled)
-            if store and (fresh or not store.holds(key)):
+            entry = _loaded.get(key) or self._load(store.read(key) if store else None, device)
+            missing = entry is None or (store is not None and not store.holds(key))
+            entry = entry or self._compile()
+            _loaded.put(key, entry)
+            if store and missing and entry.serialise:
+                # Not every back end can serialise.
                 with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
-                    store.write(key, serialize_executable.serialize(compiled)[0])  # not every back end can
-        return compiled
+                    store.write(key, entry.serialise())
+        return entry.compiled
 
-    def _load(self, payload: bytes | None, device: Any) -> Any:
+    def _compile(self) -> _Entry:
+        _thread.found_in_jax_cache = False
+        compiled = self._lowered.compile()
+        if _thread.found_in_jax_cache:
+            return _Entry(compiled, None)
+        return _Entry(compiled, lambda: serialize_executable.serialize(compiled)[0])
+
+    def _load(self, payload: bytes | None, device: Any) -> _Entry | None:
         if payload is None:
             return None
         compat.initialise_lapack()
         trees = self._lowered.in_tree, self._lowered.out_tree
         try:
-            return serialize_executable.deserialize_and_load(payload, *trees, device.client, [device])
+            compiled = serialize_executable.deserialize_and_load(payload, *trees, device.client, [device])
         except Exception:  # whatever is wrong with the entry, compiling replaces it
             return None
+        return _Entry(compiled, lambda: payload)

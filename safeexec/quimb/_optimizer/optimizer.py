@@ -1,5 +1,6 @@
 """The subclass of quimb's optimiser."""
 
+import importlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -132,7 +133,12 @@ class TNOptimizer(OptimizerBase):
         if not isinstance(self.handler, Handler):
             return super().optimize_nlopt(*args, **kwargs)
         self.handler.failure = None
-        result = super().optimize_nlopt(*args, **kwargs)
+        try:
+            result = super().optimize_nlopt(*args, **kwargs)
+        except getattr(importlib.import_module("nlopt"), "runtime_error", ()):
+            # How nlopt reports a line search that stalls at rounding level. quimb means to stop quietly
+            # there, but expects the RuntimeError of older releases.
+            result = self.get_tn_opt()
         if self.handler.failure is not None:
             raise self.handler.failure
         return result
