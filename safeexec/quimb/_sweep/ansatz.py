@@ -43,7 +43,7 @@ class Ansatz:
             raise InputError(
                 "quimb cannot set this circuit's parameters: build it with tag_gate_numbers=True."
             )
-        self.circuit = circuit.copy()
+        self.circuit, self.gates = circuit.copy(), circuit.gates
         self._state = state_of(circuit)
         self.sites = tuple(self._state.sites)
         self.outputs = [self._state.site_ind(site) for site in self.sites]
@@ -59,7 +59,7 @@ class Ansatz:
             (self._initial if number is None else self._by_gate[number]).append(tensor)
 
         self.tensors: dict[int, Any] = {}
-        for number, gate in enumerate(circuit.gates):
+        for number, gate in enumerate(self.gates):
             if gate.parametrize:
                 self.tensors[number] = self._parametrised_tensor(number)
             elif not gate.special:
@@ -91,8 +91,7 @@ class Ansatz:
 
     def rebuilt(self, values: dict[Any, Array]) -> Any:
         """A new circuit, with the values of these gate numbers and parameter names."""
-        gates = self.circuit.gates
-        raw = {n: values[n] for n in values if isinstance(n, int) and isinstance(gates[n].params, str)}
+        raw = {n: values[n] for n in values if isinstance(n, int) and isinstance(self.gates[n].params, str)}
         circuit = copy.deepcopy(self.circuit) if raw else self.circuit.copy()
         circuit.set_params({key: value for key, value in values.items() if key not in raw})
         if raw:  # `set_params` fails on a gate that was given as a bare PArray.
@@ -107,12 +106,18 @@ class Ansatz:
         return [numbers.get(id(tensor), -1) for tensor in self._state]
 
     def _describe(self, number: int) -> str:
-        gate = self.circuit.gates[number]
+        gate = self.gates[number]
         return f"Gate {number} ({gate.tag or 'raw'} on qubits {gate.qubits})"
 
     def _parametrised_tensor(self, number: int) -> Any:
+        tag = self.circuit.gate_tag(number)
+        if len(self._state.tag_map.get(tag, ())) > 1:
+            raise InputError(
+                f"{self._describe(number)} shares the tag {tag!r} with other tensors, so quimb cannot set "
+                "its parameters. Drop that tag from psi0, and do not use gate_propagate_tags=True."
+            )
         tensors = self._by_gate[number]
-        if len(tensors) != 1 or not isinstance(tensors[0], qtn.PTensor):
+        if not tensors or not isinstance(tensors[0], qtn.PTensor):
             raise InputError(
                 f"{self._describe(number)} lost its parameters when quimb contracted it with another gate. "
                 "Apply it and its neighbours with contract=False."
@@ -127,7 +132,7 @@ class Ansatz:
         return tensors[0]
 
     def _require_unitary(self, number: int, array: Any) -> None:
-        side = 2 ** len(self.circuit.gates[number].qubits)
+        side = 2 ** len(self.gates[number].qubits)
         matrix = as_complex(array)
         if matrix.size != side**2 or not is_isometry(matrix.reshape(side, side)):
             raise InputError(

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-import safeexec
 from safeexec._errors import InputError, InputTypeError
+from safeexec._executor import wrap
 from safeexec.quimb._sweep.ansatz import Ansatz
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.dispatch import Dispatcher
@@ -125,9 +125,11 @@ def _require_count(name: str, value: Any, *, least: int) -> None:
 
 @contextlib.contextmanager
 def _borrowed(executor: Any) -> Iterator[Any]:
-    wrapped = None if executor is None else safeexec.wrap(executor, owns=False)
+    if executor is None:
+        yield None
+        return
+    wrapped = wrap(executor, owns=False)
     try:
         yield wrapped
     finally:
-        if wrapped is not None and wrapped is not executor:
-            wrapped.shutdown(wait=False)
+        wrapped.shutdown(wait=False)  # Ctrl-C should not wait for tasks whose results nobody wants.

@@ -44,7 +44,7 @@ def choose_gates(ansatz: Ansatz, tags: Any, groups: Any) -> list[list[int]]:
         raise InputError(f"The circuit has no free parameter to optimise. {advice}")
 
     # Qubit by qubit, so that consecutive gates share most of their light cones.
-    gates, qubit_at = ansatz.circuit.gates, {site: qubit for qubit, site in enumerate(ansatz.sites)}
+    gates, qubit_at = ansatz.gates, {site: qubit for qubit, site in enumerate(ansatz.sites)}
     return [
         sorted(one, key=lambda n: (min(qubit_at.get(s, 0) for s in gates[n].qubits), n)) for one in chosen
     ]

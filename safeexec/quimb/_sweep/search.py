@@ -53,7 +53,8 @@ class Search:
         return value, self._variables.gradient(point, gradient)
 
     def has_converged(self, state: State) -> bool:
-        return self._has_stalled(state) and (self._is_perfect(state) or state.restarts >= self._restarts)
+        is_perfect = self._problem.is_fit and state.objective <= self._tol**2 + 1e-14
+        return is_perfect or (self._has_stalled(state) and state.restarts >= self._restarts)
 
     def run(self, state: State, max_sweeps: int) -> Iterator[State]:
         """Yield the state after each update, restart and sweep."""
@@ -83,12 +84,8 @@ class Search:
     def _has_stalled(self, state: State) -> bool:
         return state.fall <= self._negligible(state.objective)
 
-    def _is_perfect(self, state: State) -> bool:
-        return self._problem.is_fit and state.objective <= self._tol**2 + 1e-12
-
     def _is_restart_due(self, state: State) -> bool:
-        is_early = state.sweeps > 0 and state.restarts < _EARLY_RESTARTS and not self._is_perfect(state)
-        return is_early or self._has_stalled(state)
+        return (state.sweeps > 0 and state.restarts < _EARLY_RESTARTS) or self._has_stalled(state)
 
     def _sweep(self, point: Array, value: float, steps: int) -> Iterator[Step]:
         step = point, value

@@ -15,9 +15,10 @@ import numpy as np
 from safeexec.quimb._sweep.arrays import Array
 from safeexec.quimb._sweep.networks import Stack
 
-# Multiplications: in an average step from which `matmul` is faster, and in one tape.
-_LARGE_STEP = 256
-_TAPE_LENGTH = 2**16
+# Counted in a tape's multiplications: what a `matmul` costs to call, what it adds for each row of a
+# stack, and the length of a tape.
+_CALL_COST, _ROW_COST = 300, 40
+_TAPE_LENGTH = 2**17
 
 
 class _Recording(NamedTuple):
@@ -100,7 +101,7 @@ def bundle(stacks: Sequence[Stack], entries: int) -> list[Stack | Tape]:
     tapes: list[list[Stack]] = []
     room = 0
     for stack in stacks:
-        if stack.tree.multiplications * stack.rows > _LARGE_STEP * 8 * len(stack.steps):
+        if stack.tree.multiplications * stack.rows > len(stack.steps) * (_CALL_COST + _ROW_COST * stack.rows):
             large.append(stack)
             continue
         if room <= 0:

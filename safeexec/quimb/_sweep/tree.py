@@ -17,7 +17,8 @@ Path = Sequence[Sequence[int]]
 # the path search for each tensor.
 _ENTRY_COST = 2
 _SEARCH_COST = 3_000
-_FEWEST_TRIALS, _MOST_TRIALS = 4, 64
+_HOPELESS_COST = 2**70
+_FEWEST_TRIALS, _MOST_TRIALS = 4, 32
 
 
 class _Layout(NamedTuple):
@@ -125,5 +126,7 @@ def plan(inputs: Sequence[Indices], sizes: Sequence[int]) -> Tree:
         return Tree(inputs, sizes, finder.ssa_path(inputs, (), dict(enumerate(sizes))))
 
     best = min(Tree(inputs, sizes, in_order), search(_FEWEST_TRIALS), key=lambda tree: tree.cost)
+    if best.cost > _HOPELESS_COST:
+        return best
     trials = min(best.cost // (_SEARCH_COST * count) * _FEWEST_TRIALS, _MOST_TRIALS)
     return min(best, search(trials), key=lambda tree: tree.cost) if trials > _FEWEST_TRIALS else best

@@ -76,7 +76,8 @@ class Variables:
         return [np.array(gates[number].params, dtype=float) for number in numbers]
 
     def _tied_angles(self, named: Array) -> Array:
-        return np.hstack(self._evaluate(self._unpack(named, self.names), self._tied))
+        angles: Array = np.hstack(self._evaluate(self._unpack(named, self.names), self._tied))
+        return angles
 
     def _jacobian(self, named: Array) -> Array:
         steps = _STEP * np.eye(len(named))
