@@ -146,7 +146,8 @@ def table(results, clock):
                 continue
             stock, ours = figures["stock"], figures[name]
             bound = ">" if "stopped_at" in stock else ""
-            cells = [row + (", rerun with the cache" if name == "cached" else "")]
+            label = row + (", rerun with the cache" if name == "cached" else "")
+            cells = [label + (f" (quimb over the cap at {stock['stopped_at']})" if bound else "")]
             for figure, scale in (("first", 1), ("step", 1e3)):
                 theirs, mine = stock[figure][clock] * scale, ours[figure][clock] * scale
                 cells += [f"{bound}{theirs:.1f}", f"{mine:.1f}", f"{bound}{theirs / mine:.1f}x"]

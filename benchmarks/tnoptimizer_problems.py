@@ -65,8 +65,8 @@ def mps(cls, sites=32, bond_dim=16, **options):
 
 
 def heavy(cls, **options):
-    """Twelve terms of large contractions, whose step is long enough to be worth sharing out."""
-    return peps(cls, side=3, bond_dim=6, **options)
+    """Terms with large contractions, so that a step is long enough to be worth sharing out."""
+    return qaoa(cls, qubits=12, **options)
 
 
 PROBLEMS = {

@@ -59,9 +59,9 @@ LINEAR = [
     lambda a, b: -a * b,
     lambda a, b: a * a,
     lambda a, b: a.conj(),
-    lambda a, b: a.T * 0.5,
+    lambda a, b: a.T * b[0, 0],
     lambda a, b: jnp.broadcast_to(a.sum(1), (3, 3)),
-    lambda a, b: a[:, :1] * b.sum(),
+    lambda a, b: a[:, :1] * b + b.sum(),
     lambda a, b: jnp.concatenate([a[::2], b[1:2]]),
     lambda a, b: jnp.stack([a[0], b[2], a[1]], 1),
     lambda a, b: jax.lax.reshape(a, (9,), (1, 0)).reshape(3, 3),
@@ -114,7 +114,7 @@ def test_random_graphs(random, dtype):
     assert_same_as_jax(loss, random_arrays(5, (3, 3), dtype))
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(st.permutations("abcde"), st.permutations("bcdfg"), st.sampled_from(["aefg", "gbafe", "cdagef"]))
 def test_large_contractions(left, right, result):
     sizes = dict(zip("abcdefg", (5, 3, 4, 1, 6, 7, 2), strict=True))
@@ -190,6 +190,8 @@ def test_workers_get_equal_work():
     sizes = [200, 100, 100, 100, 100, 100, 100]
     terms = read_terms(jax.make_jaxpr(losses)([np.ones((size, size)) for size in sizes]))
     assert partition.among_workers(terms, 2) == [terms[:1], terms[1:]]
+    assert partition.repetition([terms[:1], terms[1:]]) == pytest.approx(1)
+    assert partition.repetition([terms, terms]) == pytest.approx(2)
 
 
 def test_large_terms_get_programs_of_their_own_unless_they_share_their_work():

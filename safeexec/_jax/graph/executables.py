@@ -37,7 +37,7 @@ _locks = [threading.Lock() for _ in range(64)]
 
 def default_device() -> Any:
     """The device on which JAX would put a new array here."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 

@@ -143,7 +143,7 @@ class _Reader:
         if name in _MULTI_DEVICE:
             raise NoShortcut("it spans several devices")
         results = [(var.aval.shape, var.aval.dtype) for var in equation.outvars]
-        apply = partial(_bind, equation)
+        apply: Callable[..., Sequence[Any]] = partial(_bind, equation)
         if name == "dot_general":
             ((shape, dtype),) = results
             inputs = [self._widen(value, dtype) for value in inputs]
@@ -182,5 +182,7 @@ class _Reader:
         known = self._nodes.setdefault((node.signature, *operands), node)
         if known is node:
             varies = any(value.varies for value in node.inputs)
-            node.outputs = [Value(*result, varies, node, index) for index, result in enumerate(results)]
+            node.outputs = [
+                Value(shape, dtype, varies, node, at) for at, (shape, dtype) in enumerate(results)
+            ]
         return known.outputs

@@ -62,6 +62,13 @@ def among_workers(terms: Sequence[Value], workers: int) -> list[list[Value]]:
     return [[terms[index] for index in sorted(share.members)] for share in shares if share.members]
 
 
+def repetition(shares: Sequence[Sequence[Value]]) -> float:
+    """How many times more work `shares` do apart than together, since each repeats what they have in common."""
+    apart = [_weigh(share, _nanoseconds) for share in shares]
+    together = sum({node: weight for weights in apart for node, weight in weights.items()}.values())
+    return sum(sum(weights.values()) for weights in apart) / together if together else 1.0
+
+
 def among_programs(terms: Sequence[Value]) -> list[list[Value]]:
     """Split `terms` into programs of bounded size, except where that would repeat most of a term's work."""
     weights = _weigh(terms, _fraction_of_program)

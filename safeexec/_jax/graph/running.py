@@ -106,7 +106,7 @@ class ExportedCode:
     def executable(self, store: Store | None) -> Executable:
         exported = jax.export.deserialize(bytearray(self.serialised))
         types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in exported.in_avals]
-        arguments, _ = exported.in_tree.unflatten(types)
+        arguments, _ = jax.tree.unflatten(exported.in_tree, types)
         executable: Executable = Lowering(exported.call, arguments).executable(store)
         return executable
 
@@ -144,7 +144,7 @@ class Share:
         warm = bool(self.executables)
         if not warm:
             self.executables = [code.executable(self.store) for code in self.codes]
-        started = time.perf_counter()
+        started = time.perf_counter(), time.process_time()
         loss, derivative = 0.0, np.zeros_like(vector)
         for executable, wiring in zip(self.executables, wirings, strict=True):
             variables = [window.read(vector) for window in wiring.windows]
@@ -153,7 +153,10 @@ class Share:
             loss += np.asarray(term).item()
             for window, cotangent in zip(wiring.windows, cotangents, strict=False):
                 window.add(derivative, cotangent)
-        return Result(loss, derivative, time.perf_counter() - started if warm else None)
+        seconds = time.perf_counter() - started[0]
+        if jax.default_backend() == "cpu":  # waiting for a core that another worker holds is not computing
+            seconds = min(seconds, time.process_time() - started[1])
+        return Result(loss, derivative, seconds if warm else None)
 
 
 def evaluate_resident(

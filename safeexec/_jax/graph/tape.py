@@ -160,7 +160,7 @@ def _forward_row(table: Any, index: Any, buffer: Any) -> Any:
 def _backward_row(table: Any, last: Any, buffer: Any, index: Any, cotangents: Any) -> Any:
     row = take(table, last - index)
     incoming = _conjugate_marked(row, take(cotangents, row[0]))
-    return _accumulate(cotangents, row[1:3], incoming * take(buffer, row[2:0:-1]))
+    return _accumulate(cotangents, row[1:3], incoming[None] * take(buffer, row[2:0:-1]))
 
 
 def _forward(buffer: Any, table: Any, length: Any) -> Any:

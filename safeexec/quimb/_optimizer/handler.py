@@ -118,7 +118,7 @@ class Handler:
         variables = windows_of(self._vectorizer.infos)
         workers = 1 if self.executor is None else max(1, self.executor._max_workers)
         assignments, obstacle = None, None
-        if self.jit_fn and not jax.config.jax_disable_jit:
+        if self.jit_fn and not jax.config.values["jax_disable_jit"]:
             try:
                 assignments = self._build(wanted, variables, workers)
             except NoShortcut as error:
@@ -157,6 +157,7 @@ class Handler:
                     programs.lower(terms, variables, wanted) for terms in partition.among_programs(share)
                 ]
                 assignments.append(programs.export(number, lowered, self._store, platforms))
+        self._overhead.repetition = partition.repetition(shares)
         return assignments
 
     def _traced(self, variables: list[Window]) -> list[Value]:

@@ -50,6 +50,7 @@ class TNOptimizer(OptimizerBase):
     """
 
     handler: Any = None
+    bounds: Any
 
     def __init__(
         self,

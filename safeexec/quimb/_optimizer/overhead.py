@@ -14,13 +14,15 @@ class OverheadCheck:
     """Compares the first warm steps with the time that their programs ran. The best of each sheds noise."""
 
     def __init__(self) -> None:
+        #: The workers' total work as a multiple of what one process would do.
+        self.repetition = 1.0
         self._timings: list[tuple[float, float]] = []
 
     def note(self, step_seconds: float, results: Sequence[Result]) -> None:
         computing = [result.seconds for result in results if result.seconds is not None]
         if len(self._timings) == _STEPS_TIMED or len(computing) < len(results):
             return
-        self._timings.append((step_seconds, sum(computing)))
+        self._timings.append((step_seconds, sum(computing) / self.repetition))
         remote, local = map(min, zip(*self._timings, strict=True))
         if len(self._timings) == _STEPS_TIMED and remote > _MARGIN * local:
             warnings.warn(

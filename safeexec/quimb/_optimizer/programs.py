@@ -73,7 +73,7 @@ def compile_here(
 
     threads = ThreadPoolExecutor(min(loky.cpu_count(), _MOST_COMPILE_THREADS))
     try:
-        executables = list(threads.map(compile_one, programs))
+        executables = list((threads.map if len(programs) > 1 else map)(compile_one, programs))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
     return _assign(Resident(Share(0, [], store, executables)), [program.wiring for program in programs])
