@@ -22,7 +22,7 @@ class Scratch:
             bufsize=0,
             start_new_session=True,
         )
-        with contextlib.suppress(OSError):  # Without it, workers only share less.
+        with contextlib.suppress(OSError):
             os.mkdir(self.folder, 0o700)
 
     def guard(self, group: int) -> None:

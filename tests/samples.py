@@ -75,14 +75,14 @@ def device_and_shardings():
 
 @sample
 def library_objects():
-    parts = jnp.cumsum, jax.nn.relu, jax.nn.silu, jnp.add.reduce, jax.lax.sin_p.bind, jnp.float16
+    parts = jnp.cumsum, jax.nn.relu, jax.nn.silu, jnp.add.reduce, jax.lax.neg_p.bind, jnp.float16
     return lambda x: [part(x) for part in parts], X
 
 
 @sample
 def weak_types_keys_and_odd_dtypes():
     def f(weak, key, half):
-        return weak * half, jax.random.split(key), jax.jit(lambda: 2.0)()
+        return weak * half, jax.random.split(key), jnp.sin(weak)
 
     return f, jnp.asarray(2.0), jax.random.key(3, impl="rbg"), jnp.ones(2, jnp.bfloat16)
 

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import time
 import warnings
 
 import jax
@@ -34,8 +35,6 @@ def test_a_hundred_steps(backend, tmp_path):
     log = TraceLog(tmp_path)
     programs = terms(log, 4)
     with opened(backend) as ex:
-        if backend == "dask":  # Workers that are still importing JAX would skew the first step.
-            on_every_worker(ex, lambda: jax.devices() and None, tmp_path)
         assert step(ex, programs) == [1.5, 4.5, 7.5, 10.5]
         first = ex.stats()
         for _ in range(99):
@@ -44,18 +43,19 @@ def test_a_hundred_steps(backend, tmp_path):
     log.assert_once_per_process()
     assert last.tasks - first.tasks == 396
     assert last.traces == log.counts().total()
+    assert last.traces == first.traces or backend in ("loky", "spawn")
     assert first.compiles == last.compiles == 4
     assert last.bytes_sent - first.bytes_sent < 396 * 700
 
 
 def test_workers_that_meet_a_program_at_once_compile_it_once(remote, tmp_path):
     log = TraceLog(tmp_path)
-    (program,) = terms(log, 1)
+    program = jax.jit(lambda x: log() or x * 1234.5)
     before = remote.stats()
-    on_every_worker(remote, lambda: program(X + 1, ), tmp_path)
+    on_every_worker(remote, lambda: program(X), tmp_path)
     after = remote.stats()
     assert after.traces - before.traces == len(log.counts()) == 2
-    assert after.compiles - before.compiles <= 1
+    assert after.compiles - before.compiles == 1
 
 
 def test_equal_jits_made_afresh_are_one_program(remote, tmp_path):
@@ -152,7 +152,7 @@ def test_an_idle_worker_takes_over_from_a_holder_that_stays_busy(tmp_path):
 def test_loky_keeps_a_worker_that_has_grown():
     def grow():
         probes.ballast = [*getattr(probes, "ballast", ()), np.ones(25_000_000)]
-        __import__("time").sleep(0.6)  # loky looks once a second
+        time.sleep(0.6)  # loky looks once a second
         return os.getpid()
 
     with opened("loky", workers=1) as ex:

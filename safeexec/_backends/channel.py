@@ -17,7 +17,7 @@ from safeexec._frames import Chunk
 _HEADER = struct.Struct("<qq")
 _WORTH_MAPPING = 1 << 20
 # Each segment and each mapping holds a file descriptor, and those are few.
-_MAX_OPEN = min(1024, max(256, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
+_MAX_OPEN = min(128, max(256, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
 _open: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

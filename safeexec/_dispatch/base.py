@@ -1,7 +1,9 @@
 """What all dispatchers have in common."""
 
 import abc
+import contextlib
 import os
+import shutil
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,7 +50,7 @@ class RemoteDispatcher(Dispatcher):
         super().__init__()
         self.owner = os.urandom(6)
         self._scratch: _scratch.Scratch | None = None
-        self._ready: _scratch.Scratch | None = None
+        self.folder = ""  # this executor's part of the scratch folder, once it has started
         self._starting = threading.Lock()
 
     def submit(
@@ -63,21 +65,25 @@ class RemoteDispatcher(Dispatcher):
             self.send(future, call, mode)
 
     def send(self, future: TaskFuture[Any], call: Call, mode: _wire.Mode, batch: Any = None) -> None:
-        chunks = call.request(self.owner, (self._ready or self._start_once()).folder, mode, batch)
+        chunks = call.request(self.owner, self.folder or self._start_once(), mode, batch)
         self.dispatch(Task(future, call, self.hold(chunks), _frames.size(chunks), mode, self.ledger))
 
-    def _start_once(self) -> _scratch.Scratch:
+    def _start_once(self) -> str:
         with self._starting:
-            if self._ready is None:
+            if not self.folder:
                 self._scratch = self._scratch or _scratch.acquire()
                 self.start(self._scratch)
-                self._ready = self._scratch
-            return self._ready
+                folder = os.path.join(self._scratch.folder, self.owner.hex())
+                with contextlib.suppress(OSError):  # Without it, workers only share less.
+                    os.mkdir(folder)
+                self.folder = folder
+            return self.folder
 
     def release_scratch(self) -> None:
         with self._starting:
             scratch, self._scratch = self._scratch, None
         if scratch is not None:
+            shutil.rmtree(self.folder, ignore_errors=True)
             scratch.release()
 
     def check_open(self) -> None:
@@ -86,8 +92,8 @@ class RemoteDispatcher(Dispatcher):
     def hold(self, chunks: Sequence[Chunk]) -> Any:
         return b"".join(chunks)
 
-    @abc.abstractmethod
-    def start(self, scratch: _scratch.Scratch) -> None: ...
+    def start(self, scratch: _scratch.Scratch) -> None:
+        pass
 
     @abc.abstractmethod
     def dispatch(self, task: Task) -> None: ...

@@ -10,7 +10,6 @@ import os
 import threading
 from concurrent.futures import BrokenExecutor, Future
 
-from safeexec import _scratch
 from safeexec._backends.base import Backend
 from safeexec._cache import LRU
 from safeexec._dispatch.base import RemoteDispatcher
@@ -32,9 +31,6 @@ class DirectDispatcher(RemoteDispatcher):
     def workers(self) -> int | None:
         return getattr(self._backend, "workers", None)
 
-    def start(self, scratch: _scratch.Scratch) -> None:
-        self._folder = scratch.folder
-
     def dispatch(self, task: Task) -> None:
         if not all(self._spooled.get(blob.key) for blob in task.blobs):
             with self._spooling:
@@ -45,8 +41,8 @@ class DirectDispatcher(RemoteDispatcher):
         self._hand_over(task)
 
     def _spool(self, blob: Blob) -> None:
-        path = os.path.join(self._folder, blob.key.hex())
-        draft = f"{path}.{self.owner.hex()}"
+        path = os.path.join(self.folder, blob.key.hex())
+        draft = f"{path}.draft"
         with contextlib.suppress(OSError):  # On a full disk, workers ask for it instead.
             try:
                 with open(draft, "wb") as file:
@@ -56,7 +52,7 @@ class DirectDispatcher(RemoteDispatcher):
                 os.unlink(draft)
         for key in self._spooled.put(blob.key, True, len(blob.data)):
             with contextlib.suppress(OSError):
-                os.unlink(os.path.join(self._folder, key.hex()))
+                os.unlink(os.path.join(self.folder, key.hex()))
 
     def _hand_over(self, task: Task, *enclosed: bytes) -> None:
         task.bytes_sent += task.size + sum(map(len, enclosed))

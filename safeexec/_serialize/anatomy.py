@@ -43,6 +43,8 @@ def take_apart(obj: Any) -> Parts:
         return Parts("module", [], (obj.__name__, ""))
     if cls is types.MethodType:
         return Parts("method", [(".__func__", obj.__func__), (".__self__", obj.__self__)])
+    if cls is types.BuiltinMethodType and not isinstance(obj.__self__, types.ModuleType | None):
+        return Parts("method", [(".__name__", obj.__name__), (".__self__", obj.__self__)])
     if cls is types.CodeType:
         return Parts("code", [])
     if cls is functools.partial:

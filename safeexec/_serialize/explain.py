@@ -103,7 +103,7 @@ class _Survey:
             node.how, node.important = "by value, kept on the workers", True
             if kind in ("jit", "pmap", "numba"):
                 node.what += describe_options(wrappers.take_apart(obj, kind).options)
-            children = children[:1]
+            children = children if kind == "library jit" else children[:1]
         elif parts.kind == "function" and not names.is_jax(functions.captures(obj).library):
             node.size = len(code.facts(obj.__code__).marshalled)
         if depth < sys.getrecursionlimit() // 4:

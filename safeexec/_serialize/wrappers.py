@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safeexec import _presence
 from safeexec._compat import numba
 from safeexec._resident import Resident
-from safeexec._serialize import functions
+from safeexec._serialize import context, functions, names
 
 
 class Wrapper(NamedTuple):
@@ -48,7 +48,7 @@ def kind_of(obj: object) -> str | None:
         if module.startswith("numba."):
             return "numba" if numba.is_compiled(obj) else None
         if not module.startswith(("jax", "safeexec._jax")):
-            return None
+            return "library jit" if callable(obj) and _is_library_jit(obj) else None
     if not _presence.imported():
         return None
     from safeexec._jax import wrappers
@@ -56,9 +56,20 @@ def kind_of(obj: object) -> str | None:
     return wrappers.kind_of(obj)
 
 
+def _is_library_jit(obj: object) -> bool:
+    """A decorator that holds a jit, such as flax's `nnx.jit`. The jit may know it by identity."""
+    held = getattr(obj, "__dict__", {})
+    if "__wrapped__" not in held or not names.is_library(type(obj).__module__):
+        return False
+    own = (value for value in held.values() if value is not held["__wrapped__"])
+    return any(names.is_jax(type(value).__module__) and kind_of(value) == "jit" for value in own)
+
+
 def take_apart(obj: Any, kind: str) -> Wrapper:
     if kind == "resident":
         return Wrapper(kind, resident, obj.value, {"name": obj.name}, {})
+    if kind == "library jit":
+        return Wrapper(kind, context.blank, type(obj), {}, functions.own_attributes(obj))
     if kind == "program":
         build, (archive, samples) = obj.__reduce__()
         return Wrapper(kind, build, archive, samples, {})

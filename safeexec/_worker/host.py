@@ -81,7 +81,7 @@ class _Host:
         with self._lock:
             self._tasks += 1
             self._request = request
-            if self._jax_ready:
+            if self._jax_ready and self._tasks == 1:
                 self._configure(request)
         try:
             yield

@@ -1,0 +1,204 @@
+"""`dumps`, `loads`, `spec` and `fingerprint`."""
+
+import functools
+import pickle
+import struct
+import sys
+import threading
+from pathlib import Path
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_same, run_script
+from counting import compiles
+from samples import SAMPLES, X
+
+import safeexec
+from safeexec import SafeExecError, dumps, fingerprint, loads, spec
+
+GOLDEN = Path(__file__).with_name("golden")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_round_trips_keep_answer_and_fingerprint(name):
+    function, *args = call = SAMPLES[name]()
+    before, data = fingerprint(call), dumps(call)
+    assert b"TRACEBACK" not in data
+    twice = loads(dumps(loads(data)))
+    assert fingerprint(twice) == fingerprint(loads(data)) == before
+    assert_same(twice[0](*twice[1:]), function(*args))
+    if name != "closures_that_share_a_variable":
+        assert fingerprint(call) == before
+
+
+def test_fingerprints_hold_in_another_process_with_another_hash_seed(tmp_path):
+    calls = {name: maker() for name, maker in SAMPLES.items()}
+    tags = {"alpha", "beta", "gamma", ("delta", 1)}
+    calls["sets"] = jax.jit(lambda x: x * len(tags) * ("a" in {"a", "b", "c"}))
+    (tmp_path / "data").write_bytes(pickle.dumps({name: dumps(call) for name, call in calls.items()}))
+    script = """
+        import pickle, safeexec, samples
+        for name, data in pickle.load(open("data", "rb")).items():
+            made = samples.SAMPLES[name]() if name in samples.SAMPLES else safeexec.loads(data)
+            print(name, safeexec.fingerprint(safeexec.loads(data)), safeexec.fingerprint(made))
+    """
+    lines = run_script(script, tmp_path, env={"PYTHONHASHSEED": "123"}).splitlines()
+    assert lines == [f"{name} {fingerprint(call)} {fingerprint(call)}" for name, call in calls.items()]
+
+
+SOURCE = """
+import jax, jax.numpy as jnp
+OFFSET = 1
+def helper(x, power=2):
+    return jnp.sin(jnp.cos(x)) ** power
+def make(scale):
+    return jax.jit(lambda x, n=3: scale * helper(x) + OFFSET + n)
+f = make(2.0)
+"""
+
+
+def define(source, file="first.py"):
+    scope = {"__name__": "__main__"}
+    exec(compile(source, file, "exec"), scope)
+    return scope["f"]
+
+
+def test_moving_a_definition_changes_nothing(tmp_path, monkeypatch):
+    (tmp_path / "moved_module.py").write_text("\n" * 5 + SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    first = define(SOURCE)
+    for moved in (define("\n\n# comment" + SOURCE, "second.py"), __import__("moved_module").f):
+        assert fingerprint(moved) == fingerprint(first)
+        assert spec(moved) == spec(first)
+        assert hash(spec(moved)) == hash(spec(first))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("** power", "** power + 1.0"),
+        ("jnp.cos", "jnp.tan"),
+        ("OFFSET = 1", "OFFSET = 1.0"),
+        ("OFFSET = 1", "OFFSET = True"),
+        ("power=2", "power=3"),
+        ("n=3", "n=4"),
+        ("make(2.0)", "make(2)"),
+        ("make(2.0)", "make(jnp.float32(2))"),
+        ("+ n)", "+ n, static_argnums=1)"),
+        ("+ n)", "+ n, donate_argnums=0)"),
+        ("+ n)", "+ n, keep_unused=True)"),
+        ("+ n)", "+ n, compiler_options={'xla_cpu_enable_fast_math': True})"),
+    ],
+)
+def test_any_change_of_meaning_changes_the_fingerprint(old, new):
+    first, changed = define(SOURCE), define(SOURCE.replace(old, new))
+    assert fingerprint(changed) != fingerprint(first)
+    assert spec(changed) != spec(first)
+
+
+def test_helpers_in_the_users_own_modules_count(tmp_path, monkeypatch):
+    (tmp_path / "own_helpers.py").write_text("import threading\nLOCK = threading.Lock()\nk = 1\nf = lambda: LOCK and k")
+    monkeypatch.syspath_prepend(tmp_path)
+    helpers = __import__("own_helpers")
+    jitted = jax.jit(lambda: helpers.f())
+    before = fingerprint(jitted)
+    helpers.k = 2
+    assert fingerprint(jitted) != before
+
+
+def test_a_spec_is_frozen_when_made_and_rebuilds_a_real_jit():
+    weights = np.float32([1, 2])
+    jitted = jax.jit(lambda x, n: weights * x**n, static_argnums=1)
+    frozen = spec(jitted)
+    weights[:] = 0
+    assert frozen != spec(jitted)
+    rebuilt = pickle.loads(pickle.dumps(frozen)).rebuild()
+    assert type(rebuilt) is type(jitted)
+    assert_same(rebuilt(2.0, 3), jnp.float32([8, 16]))
+    assert {frozen: "found"}[spec(rebuilt)] == "found"
+    with pytest.raises(TypeError, match="Apply jax.jit last"):
+        spec(jax.grad(jitted))
+
+
+def test_loading_again_does_not_compile_again():
+    data = dumps([jax.jit(lambda x: x * 17.25)])
+    first = loads(data)
+    first[0](X)
+    with compiles() as names:
+        second = loads(data)
+        second[0](X)
+    assert names == []
+    assert second is not first
+
+
+def documented(x):
+    """By reference."""
+    return x
+
+
+@pytest.mark.parametrize("function", [lambda x: x, lambda x: jnp.sin(jnp.cos(x)) * X[0], documented, jnp.sin])
+def test_a_jit_costs_at_most_200_bytes_more_than_its_function(function):
+    assert len(dumps(jax.jit(function))) <= len(cloudpickle.dumps(function)) + 200
+
+
+@pytest.mark.parametrize("transform", [jax.grad, jax.value_and_grad, jax.vmap, jax.checkpoint, jax.hessian])
+def test_jaxs_code_and_file_paths_are_not_copied(transform):
+    data = dumps(jax.jit(transform(lambda x: x * x)))
+    for foreign in (b"TRACEBACK", b"__tracebackhide__", b"site-packages", str(GOLDEN.parent).encode()):
+        assert foreign not in data
+    assert len(data) < 2500
+
+
+def test_what_cannot_be_stored_says_why():
+    lock, lowered = threading.Lock(), jax.jit(abs).lower(1.0)
+    for function in (dumps, fingerprint):
+        with pytest.raises(SafeExecError, match=r"obj\[0\]\.__closure__\['lock'\]"):
+            function([jax.jit(lambda: lock)])
+    for stage in (lowered, lowered.compile(), jax.jit(abs).trace(1.0)):
+        with pytest.raises(SafeExecError, match="Send the jit"):
+            dumps(stage)
+
+
+def test_damaged_data_is_refused():
+    whole = dumps(jax.jit(lambda x: x + 1))
+    truncated = [whole[:size] for size in range(len(whole))]
+    flipped = [whole[:i] + bytes([whole[i] ^ 4]) + whole[i + 1 :] for i in range(len(whole))]
+    for data in [*truncated, *flipped, whole + b"\0", pickle.dumps(1)]:
+        with pytest.raises(SafeExecError, match=r"truncated|corrupt"):
+            loads(data)
+    with pytest.raises(SafeExecError, match="Upgrade safeexec"):
+        loads(whole[:4] + struct.pack("<H", 2) + whole[6:])
+    with pytest.raises(TypeError, match="bytes"):
+        loads("text")
+
+
+def golden_object():
+    names = ["static_and_donated_arguments", "jitted_method", "registered_pytrees", "enums_and_sentinels"]
+    names += ["memoised_helpers", "closures_that_share_a_variable", "weak_types_keys_and_odd_dtypes", "pmap"]
+    calls = {name: SAMPLES[name]() for name in names}
+    large, error = np.arange(20_000, dtype=np.float32), KeyError("key")
+    calls["data"] = (jax.jit(lambda: large.sum() + len(error.args)),)
+    calls["spec"] = functools.partial(lambda s, x: s.rebuild()(x), spec(jax.jit(lambda x: -x))), X
+    calls["program"] = safeexec.freeze(lambda x: x + 1, X), X
+    return calls
+
+
+@pytest.mark.parametrize("minor", [11, 13])
+def test_golden_files_of_format_1(minor):
+    data = (GOLDEN / f"dumps-1-python3.{minor}.bin").read_bytes()
+    if minor != sys.version_info.minor:
+        with pytest.raises(SafeExecError, match=rf"Python 3\.{minor}.*Python 3\.{sys.version_info.minor}"):
+            loads(data)
+        return
+    stored = loads(data)
+    for name, (function, *args) in golden_object().items():
+        loaded, expected = stored[name][0](*stored[name][1:]), function(*args)
+        assert_same(jax.tree.leaves(loaded), jax.tree.leaves(expected))
+
+
+def test_data_without_bytecode_opens_on_any_python():
+    loaded = loads((GOLDEN / "dumps-1-data.bin").read_bytes())
+    assert_same(loaded["sine"](loaded["x"]), jnp.sin(X))
