@@ -232,6 +232,19 @@ def test_a_gate_from_a_users_own_function():
     assert circuit.gates[3].array.params == [0.3]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_users_gate_that_does_not_exist_at_every_angle():
+    def rotation(values):
+        cosine, sine = values / np.hypot(*values)
+        return np.array([[cosine, -sine], [sine, cosine]])
+
+    circuit = qtn.Circuit(2)
+    circuit.apply_gate_raw(PArray(rotation, [1.0, 0.2]), [0])
+    circuit.apply_gate_raw(PArray(lambda x: quimb.Ry(np.sqrt(9 - x[0] ** 2) * 2), [1.0]), [1])
+    result = check(circuit, {0: quimb.pauli("X"), 1: quimb.pauli("Z")}, max_sweeps=100)
+    assert result.loss == pytest.approx(-2)
+
+
 @pytest.mark.parametrize("expression", ["2 * gamma", "gamma ** 2 + beta"])
 def test_named_parameters_stay_tied(expression):
     circuit = qtn.Circuit(4)

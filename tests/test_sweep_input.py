@@ -47,7 +47,7 @@ def with_shared_tag():
 def too_wide():
     circuit = qtn.Circuit(64, gate_contract=False)
     circuit.ry(0.3, 0, parametrize=True)
-    for stride in (1, 27, 11, 45, 7, 19, 37, 23, 5, 29, 13, 41, 3, 51):
+    for stride in (1, 27, 11, 45, 7, 19, 37, 23, 5, 29):
         for pair in (np.arange(64) * stride % 64).reshape(-1, 2):
             circuit.cz(*map(int, (pair + stride) % 64))
     return circuit

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec._executor import wrap
+from safeexec._executor import _whole_number, wrap
 from safeexec.quimb._sweep.ansatz import Ansatz
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.dispatch import Dispatcher
@@ -67,9 +67,9 @@ def sweep(
         raise InputError(
             "Give either terms, to minimise an energy, or target=, to fit a state, and not both."
         )
-    _require_count("max_sweeps", max_sweeps, least=0)
+    _whole_number("max_sweeps", max_sweeps, least=0)
     if group_size is not None:
-        _require_count("group_size", group_size, least=1)
+        _whole_number("group_size", group_size, least=1)
     if not isinstance(tol, numbers.Real):
         raise InputTypeError(f"tol must be a number, not {tol!r}.")
     if not 0 <= tol < math.inf:
@@ -114,13 +114,6 @@ def sweep(
             checkpoint=store,
             progbar=progbar,
         )
-
-
-def _require_count(name: str, value: Any, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InputTypeError(f"{name} must be a whole number, not {value!r}.")
-    if int(value) < least:
-        raise InputError(f"{name} must be at least {least}, not {value}.")
 
 
 @contextlib.contextmanager

@@ -49,11 +49,13 @@ def _best_along(family: Family, form: Array, angles: Array, direction: Array) ->
         return values
 
     samples = losses(_SAMPLES)
+    if not np.isfinite(samples).all():  # A user's gate need not exist at every angle.
+        return angles
     noise = 1e-13 * np.abs(form).max()
     slope = _ORDERS * (_TO_COEFFICIENTS @ samples)
     slope[np.abs(slope) <= 10 * noise] = 0
     # The candidates are evaluated, so a user's gate with other frequencies cannot raise the loss.
     shifts = np.array([0, *sorted(2 * np.angle(np.roots(slope[::-1])), key=abs)])
     values = losses(shifts)
-    best: Array = angles + shifts[np.argmax(values <= values.min() + noise)] * direction
+    best: Array = angles + shifts[np.argmax(values <= np.nanmin(values) + noise)] * direction
     return best

@@ -10,7 +10,7 @@ from quimb.tensor.circuit import ry_gate_param_gen, rz_gate_param_gen, su4_gate_
 from safeexec.quimb._sweep.arrays import Array
 
 # Central differences with this step are good to about 1e-11, and need nothing compiled.
-_STEP = 2.0**-17
+STEP = 2.0**-17
 
 
 class Family:
@@ -21,7 +21,7 @@ class Family:
         self.is_u3 = function is u3_gate_param_gen and example.shape == (3,)
         self.angles = example.size
         self._shape = example.shape
-        steps = _STEP * np.eye(self.angles)
+        steps = STEP * np.eye(self.angles)
         self._stencil = np.concatenate([np.zeros((1, self.angles)), steps, -steps])
 
         self._stacked = _stacked_su4 if function is su4_gate_param_gen else function
@@ -47,7 +47,7 @@ class Family:
         """The entries, and their derivatives by point, angle and entry."""
         nearby = (points[:, None] + self._stencil).reshape(-1, self.angles)
         values = self.entries(nearby).reshape(len(points), -1, self.size)
-        return values[:, 0], (values[:, 1 : 1 + self.angles] - values[:, 1 + self.angles :]) / (2 * _STEP)
+        return values[:, 0], (values[:, 1 : 1 + self.angles] - values[:, 1 + self.angles :]) / (2 * STEP)
 
 
 def _stacked_su4(angles: Array) -> Array:

@@ -114,23 +114,25 @@ class Search:
 
     def _restart(self, number: int) -> Step:
         """Descend from another start, out of sight: only an end below the current loss is an update."""
-        start = self._variables.start
-        noise = np.random.default_rng(number).normal(size=len(start)) * self._live
-        zero = np.where(self._live, 0.0, start)
-        in_turn = [[segment] for segment in self._segments]
+        point = self._variables.start
+        noise = np.random.default_rng(number).normal(size=len(point)) * self._live
+        zero = np.where(self._live, 0.0, point)
         if number == 0:
             # Random angles order distant parts of a chain in conflicting ways, which no local move
             # repairs. From zero angles, one pass lays a single pattern; the noise leaves its saddle.
-            point = _last(self._pass(in_turn, zero, 0.0), zero) + 0.05 * noise
-        elif number == 1:
-            point = start  # Where global L-BFGS alone would go.
-        else:
-            near_zero = zero + _LATE_SPREADS[number - _EARLY_RESTARTS] * noise
-            point = _last(self._pass(in_turn, near_zero, 0.0), near_zero)
-        point = _last(
-            self._global_steps(point, _FIRST_STEPS if number < _EARLY_RESTARTS else _LATER_STEPS), point
-        )
+            point = self._pass_in_turn(zero) + 0.05 * noise
+        elif number >= _EARLY_RESTARTS:
+            point = self._pass_in_turn(zero + _LATE_SPREADS[number - _EARLY_RESTARTS] * noise)
+        # Restart 1 keeps the given angles, and goes where global L-BFGS alone would.
+        steps = _FIRST_STEPS if number < _EARLY_RESTARTS else _LATER_STEPS
+        point = _last(self._global_steps(point, steps), point)
         return point, self.objective(point)[0]
+
+    def _pass_in_turn(self, point: Array) -> Array:
+        entries, _ = self._problem.gates.linearise(self._variables.angles(point))
+        if not np.isfinite(entries).all():  # A user's gate or expression need not exist at these angles.
+            return self._variables.start
+        return _last(self._pass([[segment] for segment in self._segments], point, 0.0), point)
 
 
 def _last(steps: Iterator[Step], point: Array) -> Array:

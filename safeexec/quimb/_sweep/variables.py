@@ -7,8 +7,7 @@ import numpy as np
 
 from safeexec.quimb._sweep.ansatz import Ansatz
 from safeexec.quimb._sweep.arrays import Array
-
-_STEP = 2.0**-17
+from safeexec.quimb._sweep.gates import STEP
 
 
 class Variables:
@@ -80,7 +79,7 @@ class Variables:
         return angles
 
     def _jacobian(self, named: Array) -> Array:
-        steps = _STEP * np.eye(len(named))
+        steps = STEP * np.eye(len(named))
         return np.array([self._tied_angles(named + h) - self._tied_angles(named - h) for h in steps]) / (
-            2 * _STEP
+            2 * STEP
         )
