@@ -63,7 +63,7 @@ def among_workers(terms: Sequence[Value], workers: int) -> list[list[Value]]:
 
 
 def repetition(shares: Sequence[Sequence[Value]]) -> float:
-    """How many times more work `shares` do apart than together, since each repeats what they have in common."""
+    """How many times more work `shares` do apart than together: each repeats what they have in common."""
     apart = [_weigh(share, _nanoseconds) for share in shares]
     together = sum({node: weight for weights in apart for node, weight in weights.items()}.values())
     return sum(sum(weights.values()) for weights in apart) / together if together else 1.0
