@@ -8,6 +8,17 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def _cancel_inner(inner: Future[Any]) -> bool:
+    """When a process pool breaks, Python 3.11 and loky trip over a cancelled future and leave the rest hanging."""
+
+    def set_exception(error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            type(inner).set_exception(inner, error)
+
+    getattr(inner, "__dict__", {})["set_exception"] = set_exception
+    return inner.cancel()
+
+
 class TaskFuture(Future[T]):
     """A future whose cancellation wakes `wait` and `as_completed` at once.
 
@@ -21,7 +32,7 @@ class TaskFuture(Future[T]):
 
     def cancel(self) -> bool:
         inner = self.inner
-        if inner is not None and not inner.cancel():
+        if inner is not None and not _cancel_inner(inner):
             return self.cancelled()
         return self.withdraw()
 

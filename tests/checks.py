@@ -31,12 +31,12 @@ def assert_same(actual, expected):
             np.testing.assert_array_equal(left, right)
 
 
-def start_script(source, folder, *args, name="script.py", env=(), launcher=(), **options):
+def start_script(source, folder, *args, name="script.py", env=(), launcher=(), flags=(), **options):
     """Start `source` as a user's script. It can import the modules of this folder."""
     (folder / name).write_text(textwrap.dedent(source))
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
-        [*launcher, sys.executable, name, *map(str, args)],
+        [*launcher, sys.executable, *flags, name, *map(str, args)],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": path} | dict(env),
         stdout=subprocess.PIPE,

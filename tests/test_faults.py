@@ -137,7 +137,9 @@ def test_many_threads_and_a_cache_too_small(backend, monkeypatch):
 
 
 DRIVER = """
-    import concurrent.futures, re, subprocess, sys, numpy, probes, safeexec
+    import concurrent.futures, re, signal, subprocess, sys, numpy, safeexec
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 
     def task(name, ballast):
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
@@ -175,7 +177,6 @@ def test_an_interrupted_or_killed_driver_leaves_nothing(style, number, tmp_path)
     temporary = tmp_path / "tmp"
     temporary.mkdir()
     options = {"env": {"TMPDIR": str(temporary)}, "start_new_session": True}
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
     with start_script(DRIVER, tmp_path, style, **options) as driver:
         family = [psutil.Process(driver.pid)]
         try:

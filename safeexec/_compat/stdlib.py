@@ -5,7 +5,7 @@ from typing import Any
 
 
 def max_workers(executor: object) -> int | None:
-    count = getattr(executor, "_max_workers", None)
+    count = getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None)  # mpi4py's
     return count if isinstance(count, int) else None
 
 

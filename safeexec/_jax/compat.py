@@ -143,6 +143,15 @@ def pmap_parts(mapped: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     return mapped.__wrapped__, options
 
 
+def settle_shard_map_cells(labelled: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """`shard_map` fills in its default axes at the first call. Give them as they will be from then on."""
+    cells = dict(labelled)
+    axes, mesh = ".__closure__['axis_names']", cells.get(".__closure__['mesh']")
+    if mesh is not None and axes in cells and not cells[axes]:
+        cells[axes] = frozenset(mesh.axis_names)
+    return list(cells.items())
+
+
 def execution_devices(compiled: Any) -> list[Any]:
     return list(compiled._executable._unloaded_executable.device_list)
 

@@ -3,6 +3,7 @@
 import collections
 import copyreg
 import functools
+import pickle
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ def take_apart(obj: Any) -> Parts:
         return Parts("method", [(".__name__", obj.__name__), (".__self__", obj.__self__)])
     if cls is types.CodeType:
         return Parts("code", [])
+    if cls is pickle.PickleBuffer:
+        return Parts("buffer", [])
     if cls is functools.partial:
         return Parts("partial", [(f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords")])
     reducer = pickler.Pickler.dispatch_table.get(cls)

@@ -14,7 +14,7 @@ from safeexec._cache import LRU
 from safeexec._errors import LoadError
 from safeexec._serialize import context, names
 
-_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _SIMPLE = (str, int, float, bool, type(None))
 # Made by the interpreter or by a metaclass for each class anew.
 _STRUCTURAL = frozenset({"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__abstractmethods__"})
@@ -33,8 +33,12 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+def is_written_in_python(cls: type) -> bool:
+    return bool(cls.__flags__ & _HEAP_TYPE) and not cls.__flags__ & _IMMUTABLE_TYPE
+
+
 def goes_by_value(cls: type) -> bool:
-    return bool(cls.__flags__ & _HEAP_TYPE) and names.library_name_of(cls) is None
+    return is_written_in_python(cls) and names.library_name_of(cls) is None
 
 
 def token(cls: type) -> bytes:

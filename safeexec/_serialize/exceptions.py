@@ -3,7 +3,7 @@
 import types
 from typing import Any
 
-_HEAP_TYPE = 1 << 9
+from safeexec._serialize.classes import is_written_in_python
 
 
 def _builtin_base(cls: type[BaseException]) -> Any:
@@ -11,7 +11,7 @@ def _builtin_base(cls: type[BaseException]) -> Any:
 
 
 def _is_builtin(cls: type) -> bool:
-    return cls.__module__ == "builtins" or not cls.__flags__ & _HEAP_TYPE
+    return cls.__module__ == "builtins" or not is_written_in_python(cls)
 
 
 def has_own_reduction(error: BaseException) -> bool:

@@ -3,13 +3,14 @@
 import dataclasses
 import hashlib
 import inspect
+import pickle
 import sys
 import types
 import typing
 from collections.abc import Iterable
 from typing import Any
 
-from safeexec._serialize import anatomy, blobs, code, names, reducers, wrappers
+from safeexec._serialize import anatomy, blobs, classes, code, names, reducers, wrappers
 
 _MEANINGFUL_FLAGS = (
     inspect.CO_VARARGS
@@ -38,7 +39,7 @@ def fingerprint(obj: object) -> str:
         SafeExecError: Some part cannot be serialised. The message gives the path to it.
     """
     try:
-        return _Walk([], {}).digest(obj).hex()
+        return _Graph().digest(obj).hex()
     except Exception as error:
         raise anatomy.send_error([("obj", obj)], error) from error
 
@@ -51,20 +52,47 @@ def _hash(tag: str, parts: Iterable[bytes]) -> bytes:
     return hasher.digest()
 
 
-@dataclasses.dataclass
-class _OpenWrapper:
-    obj: object
-    in_cycle: bool = False
+class _Graph:
+    """Wrappers and classes are hashed one by one, each seeing the others as of the round before.
+
+    A round trip may unroll a cycle among them, or join a copy to an original, and this is blind to both.
+    """
+
+    def __init__(self) -> None:
+        self._nodes: dict[int, tuple[Any, bool]] = {}
+        self._previous: dict[int, bytes] = {}
+        self.arrays: dict[int, tuple[object, bytes]] = {}
+
+    def edge(self, node: Any, imported: bool) -> bytes:
+        self._nodes.setdefault(id(node), (node, imported))
+        return b"node " + self._previous.get(id(node), b"")
+
+    def digest(self, root: object) -> bytes:
+        while True:
+            top, current = _Walk(self, imported=False).digest(root), {}
+            while pending := [address for address in self._nodes if address not in current]:
+                for address in pending:
+                    node, imported = self._nodes[address]
+                    current[address] = _Walk(self, imported=imported).node(node)
+            distinct = set(current.values())
+            if len(distinct) == len(set(self._previous.values())):
+                return _hash("graph", [top, *sorted(distinct)])
+            self._previous = current
 
 
 class _Walk:
-    """Each wrapper is pickled as a stream of its own, so each gets a walk of its own."""
+    """`imported` says that what is being read is not sent, so need not be picklable."""
 
-    def __init__(self, wrappers: list[_OpenWrapper], finished: dict[int, tuple[object, bytes]]) -> None:
-        self._wrappers, self._finished_wrappers = wrappers, finished
+    def __init__(self, graph: _Graph, *, imported: bool) -> None:
+        self._graph, self._imported = graph, imported
         self._depths: dict[int, int] = {}
         self._finished: dict[int, tuple[object, bytes]] = {}
-        self._imported = False
+
+    def node(self, obj: Any) -> bytes:
+        kind = wrappers.kind_of(obj)
+        if kind == "program":
+            return _hash(kind, [obj.text.encode()])
+        return self._parts(anatomy.by_value(obj, kind), obj)
 
     def digest(self, obj: Any) -> bytes:
         if type(obj) in anatomy.ATOMS:
@@ -74,8 +102,8 @@ class _Walk:
             return self._finished[address][1]
         if address in self._depths:
             return b"up %d" % (len(self._depths) - self._depths[address])
-        if kind := wrappers.kind_of(obj):
-            return self._wrapper(obj, kind)
+        if wrappers.kind_of(obj) or isinstance(obj, type):
+            return self._reference(obj)
         # A tuple inside a cycle may be one object here and two equal ones after a round trip.
         if type(obj) is tuple:
             return _hash("tuple", map(self.digest, obj))
@@ -86,37 +114,27 @@ class _Walk:
             del self._depths[address]
         return self._finished[address][1]
 
-    def _wrapper(self, obj: Any, kind: str) -> bytes:
+    def _reference(self, obj: Any) -> bytes:
         name = names.library_name_of(obj)
+        if isinstance(obj, type) and not classes.is_written_in_python(obj):
+            return self.digest((obj.__module__, obj.__qualname__))
         if name and names.is_library(name[0]):
             return self.digest(name)
-        if id(obj) in self._finished_wrappers:
-            return self._finished_wrappers[id(obj)][1]
-        for depth, outer in enumerate(reversed(self._wrappers)):
-            if outer.obj is obj:
-                for each in self._wrappers:
-                    each.in_cycle = True
-                return b"wrapper %d up" % depth
-        if kind == "program":
-            return _hash(kind, [obj.text.encode()])
-        walk = _Walk(self._wrappers, self._finished_wrappers)
-        walk._imported = self._imported or name is not None
-        self._wrappers.append(opened := _OpenWrapper(obj))
-        try:
-            found = walk._parts(anatomy.by_value(obj, kind))
-        finally:
-            self._wrappers.pop()
-        if not opened.in_cycle:
-            self._finished_wrappers[id(obj)] = obj, found
-        return found
+        return self._graph.edge(obj, self._imported or name is not None)
 
     def _examine(self, obj: Any) -> bytes:
         cls = type(obj)
         if cls is types.CodeType:
             return self._code(obj)
+        if cls is pickle.PickleBuffer:
+            return _hash("buffer", [obj.raw()])
         if cls is object or cls is typing.TypeVar:
             return cls.__name__.encode()
+        if id(obj) in self._graph.arrays:
+            return self._graph.arrays[id(obj)][1]
         if cls not in reducers.registered and (found := self._array(obj)):
+            if not obj.dtype.hasobject:
+                self._graph.arrays[id(obj)] = obj, found
             return found
         if cls is dataclasses.Field:
             return _hash("field", [self.digest(getattr(obj, name)) for name in _FIELD_PARTS])
@@ -157,6 +175,10 @@ class _Walk:
     def _function(self, function: types.FunctionType, parts: anatomy.Parts) -> list[bytes]:
         home = function.__globals__.get("__name__")
         digests = [self._code(function.__code__), self.digest(home if names.is_library(home) else None)]
+        if names.is_jax(home):
+            from safeexec._jax import compat
+
+            parts.children[:] = compat.settle_shard_map_cells(parts.children)
         used = sorted(code.facts(function.__code__).all_names)
         imported, self._imported = self._imported, True
         # `helpers.f(x)` reads `f` as surely as `f(x)` does.
@@ -196,7 +218,7 @@ class _Walk:
         return _hash(tag, [repr((obj.dtype, obj.shape)).encode(), content])
 
 
-_DEFINITIONS = (type, types.FunctionType, reducers.MEMOISED_TYPE)
+_DEFINITIONS = (types.FunctionType, reducers.MEMOISED_TYPE)
 _FIELD_PARTS = ("name", "default", "default_factory", "init", "compare", "kw_only", "metadata")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeexec._cache import IdentityTable
-from safeexec._serialize import blobs, code, functions, wrappers
+from safeexec._serialize import blobs, code, functions, names, wrappers
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.identity import CycleError, Identities
 from safeexec._serialize.pickler import Pickler, Purpose
@@ -77,7 +77,7 @@ class Freezer:
         self._seen: dict[int, tuple[object, tuple[Blob, _Frozen] | None]] = {}
 
     def saw_function(self, function: types.FunctionType, held: functions.Captures) -> None:
-        if self._open and self.purpose is Purpose.TASK:
+        if self._open and self.purpose is Purpose.TASK and not names.is_jax(held.library):
             self._open[-1][1].watches.append(_Watch(function, held))
 
     def saw_class(self, cls: type) -> None:

@@ -1,0 +1,159 @@
+"""safeexec beside the raw executors and joblib:  python benchmarks/executors.py [NAME ...]
+
+Contestants take turns, round after round, and each figure is the median over the rounds.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import platform
+import statistics
+import sys
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import ising
+import jax
+import jax.numpy as jnp
+import joblib
+import loky
+import numpy as np
+from distributed import Client, LocalCluster
+
+import safeexec
+
+WORKERS = 2
+
+
+@contextlib.contextmanager
+def raw(name):
+    if name == "dask":
+        loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+        with LocalCluster(n_workers=WORKERS, threads_per_worker=1, **loopback) as cluster, Client(cluster) as c:
+            yield c
+    elif name == "loky":
+        with loky.ProcessPoolExecutor(WORKERS) as executor:
+            yield executor
+    else:
+        with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as executor:
+            yield executor
+
+
+def run_all(executor, function, calls):
+    """Submit every call and collect the results, in the quickest way that the executor offers."""
+    if isinstance(executor, Client):
+        return executor.gather([executor.submit(function, *args, pure=False) for args in calls])
+    return [future.result() for future in [executor.submit(function, *args) for args in calls]]
+
+
+def medians(contestants, rounds, warm_up=2):
+    seconds = {name: [] for name in contestants}
+    for _ in range(warm_up + rounds):
+        for name, contestant in contestants.items():
+            started = time.perf_counter()
+            contestant()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
+
+
+def report(what, ours, peer, theirs, target):
+    line = f"| {what} | {ours * 1e3:.3g} ms | {peer} | {theirs * 1e3:,.3f} ms | {theirs / ours:,.2f} | {target} |"
+    print(line, flush=True)
+
+
+def vqe():
+    """quimb's own TNOptimizer at 4 qubits, depth 2: eight terms, so eight tasks a step."""
+    serial = functools.partial(ising.step, ising.optimizer())
+    for name in ("loky", "dask"):
+        with raw(name) as inner, safeexec.wrap(inner) as ex:
+            step = functools.partial(ising.step, ising.optimizer(executor=ex))
+            empty = functools.partial(run_all, inner, int, [()] * 8)
+            times = medians({"wrapped": step, "serial": serial, "empty": empty}, rounds=60, warm_up=40)
+            floor = times["serial"] + times["empty"]
+            report(f"VQE step, {name}", times["wrapped"], "8 raw empty tasks + serial step", floor, 0.5)
+            before = ex.stats().bytes_sent
+            step()
+            sent = (ex.stats().bytes_sent - before) // 8
+            if name == "loky":
+                with raw(name) as other:
+                    unwrapped = functools.partial(ising.step, ising.optimizer(executor=other))
+                    times = medians({"wrapped": step, "raw": unwrapped}, rounds=3, warm_up=1)
+                report("VQE step, loky", times["wrapped"], "raw loky", times["raw"], 200)
+    print(f"A warm VQE task sends {sent} bytes, of which {ising.optimizer().d * 8} are parameter values.")
+
+
+def network():
+    """One gradient step of a network with two hidden layers, one task at a time."""
+
+    def loss(layers, x, y):
+        for weights, bias in layers[:-1]:
+            x = jnp.tanh(x @ weights + bias)
+        return jnp.mean((x @ layers[-1][0] + layers[-1][1] - y) ** 2)
+
+    @jax.jit
+    def train(layers, x, y):
+        return jax.tree.map(lambda p, g: p - 0.1 * g, layers, jax.grad(loss)(layers, x, y))
+
+    random = functools.partial(np.random.default_rng(0).random, dtype=np.float32)
+    layers = [(random(shape), random(shape[1])) for shape in ((16, 32), (32, 32), (32, 1))]
+    calls = [(layers, random((64, 16)), random((64, 1)))]
+    for name, target in (("loky", 20), ("dask", 5)):
+        with raw(name) as other, raw(name) as inner, safeexec.wrap(inner) as ex:
+            runs = {key: functools.partial(run_all, e, train, calls) for key, e in (("raw", other), ("ex", ex))}
+            times = medians(runs, rounds=30, warm_up=6)
+        report(f"Network step, {name}", times["ex"], f"raw {name}", times["raw"], target)
+
+
+def empty():
+    for name, count in (("loky", 2000), ("process pool", 2000), ("dask", 500)):
+        with raw(name) as inner, safeexec.wrap(inner) as ex:
+            calls = [(n,) for n in range(count)]
+            runs = {key: functools.partial(run_all, e, abs, calls) for key, e in (("raw", inner), ("ex", ex))}
+            times = medians(runs, rounds=9)
+        report(f"Empty task, {name}", times["ex"] / count, f"raw {name}", times["raw"] / count, 0.5)
+    with safeexec.pool(WORKERS) as ex, joblib.Parallel(WORKERS) as parallel:
+        count = 10_000
+        runs = {
+            "ex": lambda: list(ex.map(abs, range(count))),
+            "joblib": lambda: parallel(joblib.delayed(abs)(n) for n in range(count)),
+        }
+        times = medians(runs, rounds=9)
+    report("Empty call, pool().map", times["ex"] / count, "joblib", times["joblib"] / count, 1)
+
+
+def array():
+    """200 MB there and back. The task writes a new array, and the driver reads all of it."""
+    calls = [(np.ones(25_000_000),)]
+    with raw("loky") as other, safeexec.pool(WORKERS) as ex:
+        runs = {k: lambda e=e: run_all(e, np.negative, calls)[0].sum() for k, e in (("raw", other), ("ex", ex))}
+        times = medians(runs, rounds=7)
+    report("200 MB array, pool()", times["ex"], "raw loky", times["raw"], 1.5)
+
+
+def scaling():
+    """Linear time shows as the same cost for each task at a tenth of the size."""
+    with safeexec.pool(WORKERS) as ex:
+        runs = {n: functools.partial(run_all, ex, abs, [(0,)] * n) for n in (1000, 10_000)}
+        times = medians(runs, rounds=5)
+        report("Each of 10,000 tasks", times[10_000] / 10_000, "each of 1,000", times[1000] / 1000, "near 1")
+        numbers = iter(range(10**6))
+
+        def programs(count):
+            return [f.result() for f in [ex.submit(jax.jit(lambda n=next(numbers): n)) for _ in range(count)]]
+
+        times = medians({n: functools.partial(programs, n) for n in (100, 1000)}, rounds=1, warm_up=1)
+        report("Each of 1,000 programs", times[1000] / 1000, "each of 100", times[100] / 100, "near 1")
+        runs = {n: functools.partial(run_all, ex, np.negative, [(np.ones(n << 17),)]) for n in (100, 1000)}
+        times = medians(runs, rounds=3, warm_up=1)
+        report("Each MB of a 1 GB array", times[1000] / 1000, "each of 100 MB", times[100] / 100, "near 1")
+
+
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (vqe, network, empty, array, scaling)}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    print(f"Python {platform.python_version()}, JAX {jax.__version__}, {loky.cpu_count()} cores\n")
+    print("| | safeexec | peer | peer's time | peer / safeexec | target |\n|---|--:|---|--:|--:|--:|")
+    for benchmark in sys.argv[1:] or BENCHMARKS:
+        BENCHMARKS[benchmark]()
