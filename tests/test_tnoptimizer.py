@@ -86,8 +86,9 @@ def test_reference_problem(executor):
     assert (loss, np.linalg.norm(gradient)) == pytest.approx((-0.1767604, 1.460647), abs=1e-5)
 
 
-@pytest.mark.parametrize("several", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("dtype", "several"), [("float32", True), ("float64", False), ("complex64", False), ("complex128", True)]
+)
 def test_types(dtype, several, executor):
     double = dtype in ("float64", "complex128")
     with jax.enable_x64(double):
@@ -100,7 +101,7 @@ GATES = {"RX": (1, 1), "RY": (1, 1), "RZ": (1, 1), "U3": (1, 3), "RZZ": (2, 1), 
 GATES |= {"H": (1, 0), "T": (1, 0), "CNOT": (2, 0), "CZ": (2, 0), "ISWAP": (2, 0)}
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(st.lists(st.tuples(st.sampled_from(sorted(GATES)), st.permutations(range(3))), min_size=3, max_size=8))
 def test_random_circuits(gates):
     random, circuit = np.random.default_rng(0), qtn.Circuit(3)

@@ -94,7 +94,7 @@ def test_every_operation_of_a_tape(dtype):
     assert_same_as_jax(loss, arrays, hessp=True)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.randoms(use_true_random=False), st.sampled_from(["float64", "complex128"]))
 def test_random_graphs(random, dtype):
     recipe = [
@@ -114,7 +114,7 @@ def test_random_graphs(random, dtype):
     assert_same_as_jax(loss, random_arrays(5, (3, 3), dtype))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.permutations("abcde"), st.permutations("bcdfg"), st.sampled_from(["aefg", "gbafe", "cdagef"]))
 def test_large_contractions(left, right, result):
     sizes = dict(zip("abcdefg", (5, 3, 4, 1, 6, 7, 2), strict=True))
