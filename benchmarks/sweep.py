@@ -26,8 +26,7 @@ def optimise(row, cap):
     import jax  # noqa: F401  Imports are not timed.
     import quimb.tensor as qtn
 
-    from safeexec.quimb import TNOptimizer
-    from safeexec.quimb._sweep import sweep
+    from safeexec.quimb import TNOptimizer, sweep
 
     def peak_megabytes():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (

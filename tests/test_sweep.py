@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES, u3_gate_param_gen
 
-from safeexec.quimb._sweep import sweep
+from safeexec.quimb import sweep
 
 ANGLES = {"U3": 3, "CU3": 3, "FSIMG": 5, "SU4": 15}
 ANGLES |= dict.fromkeys(["U2", "CU2", "FSIM", "FS", "GIVENS2", "XXPLUSYY", "XXMINUSYY"], 2)

@@ -8,7 +8,7 @@ import quimb.tensor as qtn
 from quimb.tensor.array_ops import PArray
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._sweep import sweep
+from safeexec.quimb import sweep
 
 Z, ZZ = quimb.pauli("Z"), quimb.pauli("Z") & quimb.pauli("Z")
 

@@ -18,7 +18,7 @@ import quimb.tensor as qtn
 
 import safeexec
 from safeexec._errors import FormatError, InputError
-from safeexec.quimb._sweep import sweep
+from safeexec.quimb import sweep
 
 GOLDEN = Path(__file__).parent / "golden" / "checkpoint_v1.json"
 
@@ -93,7 +93,7 @@ def test_a_killed_run_resumes_to_the_same_end(tmp_path):
     path = tmp_path / "run.json"
     script = f"""
 import os, ising
-from safeexec.quimb._sweep import sweep
+from safeexec.quimb import sweep
 kill = lambda run: run.sweeps == 1 and os.kill(os.getpid(), {signal.SIGKILL.value})
 sweep(ising.ansatz(4, 1), ising.hamiltonian(4, 1.0), checkpoint={str(path)!r}, callback=kill)
 """

@@ -75,11 +75,9 @@ class Variables:
         return [np.array(gates[number].params, dtype=float) for number in numbers]
 
     def _tied_angles(self, named: Array) -> Array:
-        angles: Array = np.hstack(self._evaluate(self._unpack(named, self.names), self._tied))
-        return angles
+        return np.hstack(self._evaluate(self._unpack(named, self.names), self._tied))
 
     def _jacobian(self, named: Array) -> Array:
         steps = STEP * np.eye(len(named))
-        return np.array([self._tied_angles(named + h) - self._tied_angles(named - h) for h in steps]) / (
-            2 * STEP
-        )
+        rises = [self._tied_angles(named + step) - self._tied_angles(named - step) for step in steps]
+        return np.array([rise / (2 * STEP) for rise in rises])
