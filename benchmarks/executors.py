@@ -5,6 +5,7 @@ Contestants take turns, round after round, and each figure is the median over th
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import platform
 import statistics
@@ -30,7 +31,10 @@ WORKERS = 2
 def raw(name):
     if name == "dask":
         loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
-        with LocalCluster(n_workers=WORKERS, threads_per_worker=1, **loopback) as cluster, Client(cluster) as c:
+        with (
+            LocalCluster(n_workers=WORKERS, threads_per_worker=1, **loopback) as cluster,
+            Client(cluster) as c,
+        ):
             yield c
     elif name == "loky":
         with loky.ProcessPoolExecutor(WORKERS) as executor:
@@ -57,9 +61,16 @@ def medians(contestants, rounds, warm_up=2):
     return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
 
 
+def duration(seconds):
+    scale, unit = next(
+        pair for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if seconds >= pair[0]
+    )
+    return f"{seconds / scale:.3g} {unit}"
+
+
 def report(what, ours, peer, theirs, target):
-    line = f"| {what} | {ours * 1e3:.3g} ms | {peer} | {theirs * 1e3:,.3f} ms | {theirs / ours:,.2f} | {target} |"
-    print(line, flush=True)
+    cells = what, duration(ours), peer, duration(theirs), f"{theirs / ours:,.2f}", target
+    print("", *cells, "", sep=" | ", flush=True)
 
 
 def vqe():
@@ -100,7 +111,9 @@ def network():
     calls = [(layers, random((64, 16)), random((64, 1)))]
     for name, target in (("loky", 20), ("dask", 5)):
         with raw(name) as other, raw(name) as inner, safeexec.wrap(inner) as ex:
-            runs = {key: functools.partial(run_all, e, train, calls) for key, e in (("raw", other), ("ex", ex))}
+            runs = {
+                key: functools.partial(run_all, e, train, calls) for key, e in (("raw", other), ("ex", ex))
+            }
             times = medians(runs, rounds=30, warm_up=6)
         report(f"Network step, {name}", times["ex"], f"raw {name}", times["raw"], target)
 
@@ -126,7 +139,9 @@ def array():
     """200 MB there and back. The task writes a new array, and the driver reads all of it."""
     calls = [(np.ones(25_000_000),)]
     with raw("loky") as other, safeexec.pool(WORKERS) as ex:
-        runs = {k: lambda e=e: run_all(e, np.negative, calls)[0].sum() for k, e in (("raw", other), ("ex", ex))}
+        runs = {
+            k: lambda e=e: run_all(e, np.negative, calls)[0].sum() for k, e in (("raw", other), ("ex", ex))
+        }
         times = medians(runs, rounds=7)
     report("200 MB array, pool()", times["ex"], "raw loky", times["raw"], 1.5)
 
@@ -137,10 +152,11 @@ def scaling():
         runs = {n: functools.partial(run_all, ex, abs, [(0,)] * n) for n in (1000, 10_000)}
         times = medians(runs, rounds=5)
         report("Each of 10,000 tasks", times[10_000] / 10_000, "each of 1,000", times[1000] / 1000, "near 1")
-        numbers = iter(range(10**6))
+        numbers = itertools.count()
 
         def programs(count):
-            return [f.result() for f in [ex.submit(jax.jit(lambda n=next(numbers): n)) for _ in range(count)]]
+            futures = [ex.submit(jax.jit(lambda n=n: n)) for n in itertools.islice(numbers, count)]
+            return [future.result() for future in futures]
 
         times = medians({n: functools.partial(programs, n) for n in (100, 1000)}, rounds=1, warm_up=1)
         report("Each of 1,000 programs", times[1000] / 1000, "each of 100", times[100] / 100, "near 1")

@@ -14,7 +14,7 @@ def ansatz(qubits, depth, seed=1):
 def hamiltonian(qubits, field=0.5):
     x, z = quimb.pauli("X"), quimb.pauli("Z")
     couplings = {(site, (site + 1) % qubits): z & z for site in range(qubits)}
-    return couplings | {site: -field * x for site in range(qubits)}
+    return couplings | dict.fromkeys(range(qubits), -field * x)
 
 
 def term_energy(state, ops, *, where, cone, optimize):

@@ -11,7 +11,7 @@ import safeexec
 QUBITS = 4
 circuit = qtn.circ_ansatz_1D_brickwork(QUBITS, 2, seed=1)
 x, z = quimb.pauli("X"), quimb.pauli("Z")
-operators = {(q, (q + 1) % QUBITS): z & z for q in range(QUBITS)} | {q: -0.5 * x for q in range(QUBITS)}
+operators = {(q, (q + 1) % QUBITS): z & z for q in range(QUBITS)} | dict.fromkeys(range(QUBITS), -0.5 * x)
 light_cones = {where: circuit.get_reverse_lightcone_tags(where) for where in operators}
 
 

@@ -47,7 +47,8 @@ class Format(NamedTuple):
         body = view[start:]
         if len(body) < length:
             raise FormatError(
-                f"This {self.name} is truncated or corrupt: it has {len(body)} of {length} bytes. Write it again."
+                f"This {self.name} is truncated or corrupt: it has {len(body)} of {length} bytes. "
+                "Write it again."
             )
         if _checksum([view[: _HEADER.size], body]) != view[_HEADER.size : start]:
             raise FormatError(f"This {self.name} is corrupt: its checksum does not match. Write it again.")

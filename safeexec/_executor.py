@@ -80,7 +80,12 @@ class SafeExecutor(Executor):
         dispatcher = self._dispatcher
         # A generator may hand out one buffer again and again, so each of its items is sent as it comes.
         stable = all(type(each) in (list, tuple, range) for each in iterables)
-        if chunksize == 1 and stable and isinstance(dispatcher, RemoteDispatcher) and dispatcher.queues_locally:
+        if (
+            chunksize == 1
+            and stable
+            and isinstance(dispatcher, RemoteDispatcher)
+            and dispatcher.queues_locally
+        ):
             calls = list(calls)
             if _batching.applies(calls, self.size):
                 dispatcher.check_open()
@@ -135,7 +140,9 @@ def _values(ended: list[Ended]) -> Iterator[Any]:
         yield value
 
 
-def _from_futures(futures: deque[Future[Any]], chunked: bool, deadline: float | None, bar: Progress) -> Any:
+def _from_futures(
+    futures: deque[Future[Any]], chunked: bool, deadline: float | None, bar: Progress
+) -> Iterator[Any]:
     try:
         while futures:
             futures[0].exception(_remaining(deadline))
@@ -149,7 +156,9 @@ def _from_futures(futures: deque[Future[Any]], chunked: bool, deadline: float | 
         bar.close()
 
 
-def _from_batches(batches: _batching.Batches, count: int, deadline: float | None, bar: Progress) -> Any:
+def _from_batches(
+    batches: _batching.Batches, count: int, deadline: float | None, bar: Progress
+) -> Iterator[Any]:
     try:
         done = 0
         while done < count:
@@ -207,5 +216,7 @@ def pool(
     if devices not in (None, "cpu", "gpu"):
         raise InputError(f'devices must be "gpu", "cpu" or None, not {devices!r}.')
     gpus = environment.find_gpus() if devices == "gpu" else []
-    lanes = PoolLanes(workers or len(gpus) or environment.cores(), retries=retries, devices=devices, gpus=gpus)
+    lanes = PoolLanes(
+        workers or len(gpus) or environment.cores(), retries=retries, devices=devices, gpus=gpus
+    )
     return SafeExecutor(PinnedDispatcher(lanes), owns=True)

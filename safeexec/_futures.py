@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def _cancel_inner(inner: Future[Any]) -> bool:
-    """When a process pool breaks, Python 3.11 and loky trip over a cancelled future and leave the rest hanging."""
+    """Python 3.11's process pool, on breaking, trips over a cancelled future and leaves the rest hanging."""
 
     def set_exception(error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):

@@ -62,7 +62,9 @@ class History:
         if kind and build.site:
             site.rebuilds += 1
             if site.rebuilds == _REBUILDS_BEFORE_WARNING:
-                self._warnings.append(f"{build.name} ({build.site}) keeps recompiling: {reason}. {_ADVICE[kind]}")
+                self._warnings.append(
+                    f"{build.name} ({build.site}) keeps recompiling: {reason}. {_ADVICE[kind]}"
+                )
         return reason
 
     def warn(self) -> None:

@@ -69,7 +69,10 @@ class Stats(Usage):
             lines.append(f"... and {len(programs) - _ROWS_SHOWN} more programs, in .programs")
         log = [(c.function, c.worker, f"{c.seconds:.3f}", c.reason) for c in self.compile_log]
         if log:
-            lines += ["", *_table([("compiled", "on worker", "s", "because"), *log[-_ROWS_SHOWN:]], {0, 1, 3})]
+            lines += [
+                "",
+                *_table([("compiled", "on worker", "s", "because"), *log[-_ROWS_SHOWN:]], {0, 1, 3}),
+            ]
         if len(log) > _ROWS_SHOWN:
             lines.append(f"... and {len(log) - _ROWS_SHOWN} earlier compiles, in .compile_log")
         return "\n".join(lines)

@@ -52,8 +52,8 @@ class Call:
             _process.token(),
             owner,
             scratch,
-            self.settings and self.settings.header,
-            self.reducers and self.reducers.key,
+            self.settings.header if self.settings else None,
+            self.reducers.key if self.reducers else None,
             [blob.key for blob in self.blobs],
             [not buffer.readonly for buffer in self.buffers],
             mode.value,
@@ -120,7 +120,9 @@ class Task:
         waited = max(0.0, time.perf_counter() - self.created - reply.seconds)
         ran = max(0.0, reply.seconds - reply.build_seconds)
         usage = Usage(len(outcomes), reply.traces, 0, self.bytes_sent, waited, reply.build_seconds, ran)
-        self._ledger.record(reply.worker, self.label, usage, reply.builds, settings and settings.snapshot)
+        self._ledger.record(
+            reply.worker, self.label, usage, reply.builds, settings.snapshot if settings else None
+        )
         if all(kind == _wire.Outcome.ATOM for kind, _ in outcomes):
             return [Ended(value, None) for _, value in outcomes]
         with settings.applied() if settings else contextlib.nullcontext():

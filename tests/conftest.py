@@ -14,7 +14,6 @@ settings.load_profile("quick")
 def shared_executors():
     """Starting workers and importing JAX in them is slow, so tests that do no harm share them."""
 
-
     with contextlib.ExitStack() as stack:
         running = {}
 

@@ -78,9 +78,9 @@ def test_any_executor_sees_one_importable_function_and_bytes(tmp_path):
 def test_dask_workers_inside_the_drivers_process():
     from distributed import Client
 
-    with Client(n_workers=1, processes=False, set_as_default=False, **LOOPBACK) as client:
-        with safeexec.wrap(client) as ex, jax.enable_x64(True):
-            assert ex.submit(jax.jit(lambda x: x + 1e-12), 1.0).result() == 1 + 1e-12
+    client = Client(n_workers=1, processes=False, set_as_default=False, **LOOPBACK)
+    with client, safeexec.wrap(client) as ex, jax.enable_x64(True):
+        assert ex.submit(jax.jit(lambda x: x + 1e-12), 1.0).result() == 1 + 1e-12
     assert not jax.config.jax_enable_x64
 
 
@@ -128,7 +128,9 @@ def test_a_third_party_adds_a_back_end_by_an_entry_point(tmp_path, monkeypatch):
     info = tmp_path / "pool_backend-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: pool-backend\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[safeexec.backends]\nbad = absent:X\nmp = pool_backend:PoolBackend\n")
+    (info / "entry_points.txt").write_text(
+        "[safeexec.backends]\nbad = absent:X\nmp = pool_backend:PoolBackend\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     import multiprocessing
 

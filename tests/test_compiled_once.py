@@ -180,7 +180,9 @@ def test_stats_say_why_and_where():
     for table in ("workers", "programs"):
         (row,) = plain[table].values()
         assert row == {name: plain[name] for name in row}
-        assert min(row[name] for name in ("bytes_sent", "queue_seconds", "compile_seconds", "run_seconds")) > 0
+        assert (
+            min(row[name] for name in ("bytes_sent", "queue_seconds", "compile_seconds", "run_seconds")) > 0
+        )
 
 
 @pytest.mark.parametrize("backend", ["pool", "thread"])
@@ -199,5 +201,10 @@ def test_one_warning_says_what_keeps_changing(backend):
             ex.submit(lambda: jax.jit(lambda x: -x)(1.0)).result()
     messages = [str(warning.message) for warning in caught]
     assert len(messages) == 4
-    for cause in ("argument x changed", "static argument n changed", "captured value n changed", "new object"):
+    for cause in (
+        "argument x changed",
+        "static argument n changed",
+        "captured value n changed",
+        "new object",
+    ):
         assert sum(cause in message for message in messages) == 1

@@ -100,7 +100,9 @@ def test_awkward_exceptions(ex):
     error = failure(ex, with_lock)
     assert type(error) is ValueError
     assert re.match(r"\('held', <unlocked", str(error))
-    assert type(failure(ex, jax.jit(lambda x: 1 if x > 0 else 0), 1.0)) is jax.errors.TracerBoolConversionError
+    assert (
+        type(failure(ex, jax.jit(lambda x: 1 if x > 0 else 0), 1.0)) is jax.errors.TracerBoolConversionError
+    )
     error = failure(ex, sys.exit, 3)
     assert (type(error), error.code) == (SystemExit, 3)
 
@@ -149,14 +151,18 @@ def pretend(module, name, value):
     ("disguise", "message"),
     [
         (("safeexec._wire", "_PYTHON", "Python 3.2"), rf"Python 3\.{sys.version_info.minor} .*Python 3\.2 "),
-        (("safeexec._version", "__version__", "0.0.1"), rf"safeexec {safeexec.__version__}.*safeexec 0\.0\.1"),
+        (
+            ("safeexec._version", "__version__", "0.0.1"),
+            rf"safeexec {safeexec.__version__}.*safeexec 0\.0\.1",
+        ),
         (("jax", "__version__", "0.4.1"), rf"JAX {jax.__version__}.*JAX 0\.4\.1"),
     ],
 )
 def test_versions_that_cannot_work_together_are_both_named(disguise, message):
     with opened("loky", 1, initializer=pretend, initargs=disguise) as ex:
-        with pytest.raises(SafeExecError, match=message):
-            ex.submit(jax.jit(lambda x: x), 1.0).result()
+        error = ex.submit(jax.jit(lambda x: x), 1.0).exception()
+    assert isinstance(error, SafeExecError)
+    assert re.search(message, str(error))
 
 
 @pytest.mark.parametrize("thing", [None, 4, "loky", ThreadPoolExecutor])

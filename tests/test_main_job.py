@@ -80,4 +80,6 @@ if __name__ == "__main__":
         assert ex.stats().compiles <= len(ops) + 2, ex.stats()
 """
     launcher = [*LOOPBACK_ONLY, mpiexec, "-hosts", "127.0.0.1", "-n", "3"]
-    assert_runs_agree(run_script(SMALL + main, tmp_path, launcher=launcher, flags=["-m", "mpi4py.futures"]), 2)
+    assert_runs_agree(
+        run_script(SMALL + main, tmp_path, launcher=launcher, flags=["-m", "mpi4py.futures"]), 2
+    )

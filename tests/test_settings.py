@@ -37,7 +37,10 @@ def test_global_setting_changes_while_the_task_runs(ex, tmp_path):
 @pytest.mark.parametrize(
     ("block", "probe"),
     [
-        (jax.default_matmul_precision("highest"), lambda: str(jax.make_jaxpr(jnp.dot)(1.0, 1.0)).count("HIGH")),
+        (
+            jax.default_matmul_precision("highest"),
+            lambda: str(jax.make_jaxpr(jnp.dot)(1.0, 1.0)).count("HIGH"),
+        ),
         (jax.default_prng_impl("rbg"), lambda: jax.random.key_data(jax.random.key(0)).size),
         (jax.disable_jit(True), lambda: int(jax.jit(lambda x: isinstance(x, float))(1.0))),
         (jax.numpy_dtype_promotion("strict"), lambda: str(jax.config.jax_numpy_dtype_promotion)),

@@ -13,7 +13,13 @@ import pytest
 from engines import raw
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import safeexec
 from safeexec._resident import Resident
@@ -92,7 +98,9 @@ class Machine(RuleBasedStateMachine):
     def results_are_right(self):
         for future, (_, value) in self.expected.items():
             if future.done() and not future.cancelled():
-                broken = self.kills and self.backend == "loky" and isinstance(future.exception(), BrokenExecutor)
+                broken = (
+                    self.kills and self.backend == "loky" and isinstance(future.exception(), BrokenExecutor)
+                )
                 assert broken or future.result() == value
 
     def teardown(self):

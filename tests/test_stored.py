@@ -100,7 +100,9 @@ def test_any_change_of_meaning_changes_the_fingerprint(old, new):
 
 
 def test_helpers_in_the_users_own_modules_count(tmp_path, monkeypatch):
-    (tmp_path / "own_helpers.py").write_text("import threading\nLOCK = threading.Lock()\nk = 1\nf = lambda: LOCK and k")
+    (tmp_path / "own_helpers.py").write_text(
+        "import threading\nLOCK = threading.Lock()\nk = 1\nf = lambda: LOCK and k"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     helpers = __import__("own_helpers")
     jitted = jax.jit(lambda: helpers.f())
@@ -119,7 +121,7 @@ def test_a_spec_is_frozen_when_made_and_rebuilds_a_real_jit():
     assert type(rebuilt) is type(jitted)
     assert_same(rebuilt(2.0, 3), jnp.float32([8, 16]))
     assert {frozen: "found"}[spec(rebuilt)] == "found"
-    with pytest.raises(TypeError, match="Apply jax.jit last"):
+    with pytest.raises(TypeError, match=r"Apply jax\.jit last"):
         spec(jax.grad(jitted))
 
 

@@ -48,7 +48,9 @@ def from_entry_points(executor: object) -> Backend | None:
             candidate = entry.load()
             accepted = candidate.accepts(executor)
         except Exception as error:
-            message = f"The back end {entry.name!r} is skipped, because it fails with {error!r}. Reinstall it."
+            message = (
+                f"The back end {entry.name!r} is skipped, because it fails with {error!r}. Reinstall it."
+            )
             warnings.warn(message, SafeExecWarning, stacklevel=4)
             continue
         if accepted:

@@ -135,7 +135,9 @@ class DaskLanes:
             finally:
                 future.release()
             report = functools.partial(listener.replied, worker, ticket, message)
-        except (OSError, KilledWorker, CancelledError, KeyError) as error:
+        except (OSError, KilledWorker, CancelledError, asyncio.CancelledError, KeyError) as error:
+            if (this := asyncio.current_task()) and this.cancelling():
+                raise
             # Most likely the worker has left, and the watcher will cancel this once it has seen that.
             await asyncio.sleep(8 * _POLL_SECONDS)
             report = functools.partial(listener.lost, worker, ticket, f"dask reported {error!r}")

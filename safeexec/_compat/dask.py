@@ -9,5 +9,5 @@ def client_of(executor: Any) -> Any:
     if isinstance(executor, getattr(sys.modules.get("distributed.client"), "Client", ())):
         return executor
     if isinstance(executor, getattr(sys.modules.get("distributed.cfexecutor"), "ClientExecutor", ())):
-        return executor._client
+        return vars(executor)["_client"]
     return None

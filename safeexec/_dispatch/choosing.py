@@ -39,7 +39,7 @@ def dispatcher_for(executor: Any, *, owns: bool) -> Dispatcher:
 
 
 class _ForkGuard(Dispatcher):
-    """A fork of a running JAX deadlocks. Where a pool's workers would be that, a sibling pool runs instead."""
+    """A fork of a running JAX deadlocks. Where a pool's workers would be one, a sibling runs instead."""
 
     def __init__(self, executor: Executor) -> None:
         super().__init__()
@@ -65,9 +65,15 @@ class _ForkGuard(Dispatcher):
         with self._lock:
             if self._chosen is None:
                 chosen: Dispatcher
-                if _presence.forked_while_started() if stdlib.has_processes(executor) else _presence.started():
+                if (
+                    _presence.forked_while_started()
+                    if stdlib.has_processes(executor)
+                    else _presence.started()
+                ):
                     initializer = stdlib.initializer(executor)
-                    chosen = PinnedDispatcher(PoolLanes(self.workers or 1, initializer=initializer, fragile=True))
+                    chosen = PinnedDispatcher(
+                        PoolLanes(self.workers or 1, initializer=initializer, fragile=True)
+                    )
                 else:
                     executor.submit(int)  # It forks now, before anything can start JAX.
                     chosen = DirectDispatcher(base.Backend(executor))

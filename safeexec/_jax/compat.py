@@ -14,7 +14,7 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import literals as _literals
 from jax._src import mesh as _mesh
-from jax._src import sharding_impls as _sharding_impls
+from jax._src import named_sharding as _named_sharding
 from jax._src import tree_util as _tree_util
 from jax._src import xla_bridge as _xla_bridge
 from jax._src.interpreters import mlir as _mlir
@@ -97,7 +97,7 @@ def jit_parts(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
         layouts = getattr(info, f"{side}_layouts_leaves")
         if any(layout is not None for layout in layouts):
             leaves = [_with_layout(*pair) for pair in zip(layouts, shardings, strict=True)]
-        elif len(shardings) == 1 and isinstance(shardings[0], _sharding_impls.UnspecifiedValue):
+        elif len(shardings) == 1 and isinstance(shardings[0], _named_sharding.UnspecifiedValue):
             continue
         else:
             leaves = list(shardings)
@@ -177,7 +177,11 @@ def pytree_registration(cls: type) -> tuple[Any, ...]:
     if getattr(flatten, "__qualname__", "").endswith("register_dataclass.<locals>.flatten_func"):
         cells = _cells(flatten)
         data, meta = list(cells["data_fields"]), list(cells["meta_fields"])
-        return data, meta, [name for name in getattr(cls, "__dataclass_fields__", ()) if name not in data + meta]
+        return (
+            data,
+            meta,
+            [name for name in getattr(cls, "__dataclass_fields__", ()) if name not in data + meta],
+        )
     return flatten, unflatten, _keyed_flatten(cls, flatten)
 
 
@@ -186,8 +190,8 @@ def _keyed_flatten(cls: type, flatten: Any) -> Any:
     if hasattr(cls, "tree_flatten_with_keys"):
         return cls.tree_flatten_with_keys
     try:
-        blank = next(base for base in cls.__mro__ if not base.__flags__ & 1 << 9).__new__(cls)
-        _tree_util.default_registry.flatten_one_level_with_keys(blank)
+        builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+        _tree_util.default_registry.flatten_one_level_with_keys(builtin.__new__(cls))
     except Exception as error:
         called = error.__traceback__ and error.__traceback__.tb_next
         for held in gc.get_referents(called.tb_frame) if called else ():
@@ -302,7 +306,7 @@ def flat_exported(
 ) -> Any:
     """An `Exported` for one device, whose arguments and results are flat and all in use."""
     polymorphic = not all(isinstance(size, int) for aval in inputs for size in aval.shape)
-    fields = {
+    fields: dict[str, Any] = {
         "fun_name": "program",
         "in_tree": jax.tree.structure(((0,) * len(inputs), {})),
         "in_avals": tuple(inputs),

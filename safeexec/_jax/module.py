@@ -26,7 +26,7 @@ class Module:
             matches = compat.main_matches(bytecode, inputs, outputs)
         except Exception as error:
             raise FormatError(
-                f"This JAX cannot read the program's StableHLO: {error}. If a newer one wrote it, upgrade JAX."
+                f"This JAX cannot read the program's StableHLO: {error}. If a newer one wrote it, upgrade."
             ) from error
         if not matches:
             raise FormatError("The program's header and its @main differ in types. Edit both, or neither.")
@@ -73,7 +73,11 @@ def export(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Mod
     exported = _export(function, inputs)
     outputs = [compat.shaped_array(out.shape, out.dtype, out.weak_type) for out in exported.out_avals]
     module = Module(
-        _without_locations(exported), inputs, outputs, exported.platforms[0], exported.calling_convention_version
+        _without_locations(exported),
+        inputs,
+        outputs,
+        exported.platforms[0],
+        exported.calling_convention_version,
     )
 
     def vjp(*arrays: Any) -> Any:
@@ -110,7 +114,9 @@ def _export(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
             ) from error
         raise InputError(f"JAX cannot export this function: {error}. Use safeexec.dumps() for it.") from error
     if exported.nr_devices != 1 or exported.ordered_effects or exported.unordered_effects:
-        raise InputError("A Program runs on one device and has no side effects. Use safeexec.dumps() for this.")
+        raise InputError(
+            "A Program runs on one device and has no side effects. Use safeexec.dumps() for this."
+        )
     return exported
 
 
@@ -151,10 +157,14 @@ def _jvp(primals: Any, tangents: Any, *, module: Module) -> tuple[Any, Any]:
             f"This Program has no VJP: {module.vjp}. Differentiate the original function, then freeze that."
         )
     results = _call.bind(*primals, module=module)
-    varying = [ad.instantiate_zeros(t) for t, x in zip(tangents, primals, strict=True) if is_differentiable(x)]
+    varying = [
+        ad.instantiate_zeros(t) for t, x in zip(tangents, primals, strict=True) if is_differentiable(x)
+    ]
     changes = iter(_tangent.bind(*primals, *varying, module=module))
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
-    return results, [next(changes) if is_differentiable(r) else z for r, z in zip(results, zeros, strict=True)]
+    return results, [
+        next(changes) if is_differentiable(r) else z for r, z in zip(results, zeros, strict=True)
+    ]
 
 
 def _tangent_types(*inputs: Any, module: Module) -> list[Any]:

@@ -130,7 +130,8 @@ def _describe_value(value: Any) -> str | None:
     if isinstance(value, (*_SCALARS, np.generic)):
         return reprlib.repr(value)
     if isinstance(value, np.ndarray) or type(value) is compat.ARRAY_TYPE:
-        sample = np.asarray(value).flat[:: value.size // 1021 or 1]
+        value = np.asarray(value)
+        sample = value.flat[:: value.size // 1021 or 1]
         return f"{value.dtype}{list(value.shape)} with checksum {zlib.crc32(sample.tobytes()):08x}"
     return None
 

@@ -32,7 +32,7 @@ def reduce(obj: Any) -> Any:
         return array, (np.asarray(obj), obj.weak_type, _placement(obj.sharding) if placed else None)
     if isinstance(obj, jax.core.Tracer):
         raise SendError("it is a tracer, which has no value outside the transformation that made it")
-    if isinstance(obj, jax.Array) and jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key):
+    if isinstance(obj, jax.Array) and jax.numpy.issubdtype(obj.dtype, jax.dtypes.prng_key):
         implementation = jax.random.key_impl(obj)
         if isinstance(implementation, str):
             return random_key, (jax.random.key_data(obj), implementation)
@@ -86,4 +86,6 @@ def device(platform: str, number: int) -> Any:
         if candidate.id == number or (platform != "cpu" and len(available) == 1):
             return candidate
     advice = " Set JAX_NUM_CPU_DEVICES for the workers before they start." if platform == "cpu" else ""
-    raise LoadError(f"There is no {platform} device {number} here, only {available or jax.devices()}.{advice}")
+    raise LoadError(
+        f"There is no {platform} device {number} here, only {available or jax.devices()}.{advice}"
+    )

@@ -51,7 +51,9 @@ class Program:
         from safeexec._program import formats
 
         if not isinstance(text, str):
-            raise InputTypeError(f"from_text() takes a str, not a {type(text).__name__}. For a file, use load().")
+            raise InputTypeError(
+                f"from_text() takes a str, not a {type(text).__name__}. For a file, use load()."
+            )
         return cls(*formats.from_text(text))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -33,7 +33,15 @@ def _reading() -> Iterator[None]:
         yield
     except SafeExecError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RuntimeError, struct.error) as e:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        StopIteration,
+        RuntimeError,
+        struct.error,
+    ) as e:
         raise FormatError(f"The program's header is corrupt or incomplete ({e!r}). Freeze it again.") from e
 
 
@@ -42,7 +50,9 @@ def _assemble(
 ) -> tuple[Signature, Module]:
     convention = header["calling convention"]
     if convention > jax.export.maximum_supported_calling_convention_version:
-        raise FormatError(f"The program's calling convention, {convention}, is newer than this JAX. Upgrade it.")
+        raise FormatError(
+            f"The program's calling convention, {convention}, is newer than this JAX. Upgrade it."
+        )
     signature = Signature(header, samples)
     inputs, outputs = ([leaf.aval() for leaf in side] for side in (signature.inputs, signature.outputs))
     module = Module(function, inputs, outputs, str(header["platform"]), convention)
@@ -55,7 +65,9 @@ def _assemble(
 
 def to_archive(signature: Signature, module: Module) -> bytes:
     vjp = b"" if isinstance(module.vjp, str) else module.vjp.bytecode
-    return _ARCHIVE.seal(_frames.pack([json.dumps(_header(signature, module)).encode(), module.bytecode, vjp]))
+    return _ARCHIVE.seal(
+        _frames.pack([json.dumps(_header(signature, module)).encode(), module.bytecode, vjp])
+    )
 
 
 def from_archive(data: bytes, samples: trees.Samples) -> tuple[Signature, Module]:
@@ -89,7 +101,9 @@ def from_text(text: str) -> tuple[Signature, Module]:
             f"{_FUNCTION!r}. For a file written by Program.save, use Program.load."
         )
     if int(title[1]) > _TEXT_VERSION:
-        raise FormatError(f"The text has format version {title[1]}, newer than this release. Upgrade safeexec.")
+        raise FormatError(
+            f"The text has format version {title[1]}, newer than this release. Upgrade safeexec."
+        )
     middle = lines.index(_FUNCTION)
     end = lines.index(_VJP) if _VJP in lines else len(lines)
     covered = [line for line in lines if not line.startswith(_CHECKSUM)]

@@ -15,7 +15,7 @@ _WRITTEN = re.compile(r"(weak )?(?:key<(\w+)>|(\w+))\[(.*)\]")
 
 
 def _is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def _key_implementation(dtype: Any) -> str:
@@ -41,7 +41,7 @@ class Leaf(NamedTuple):
             kind = value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)
         except TypeError as error:
             raise InputTypeError(
-                f"A Program takes arrays and numbers, not a {type(value).__name__}. Make it a static argument."
+                f"A Program takes arrays and numbers, not a {type(value).__name__}. Make it static."
             ) from error
         if _is_key(kind.dtype):
             return cls(tuple(kind.shape), kind.dtype, False, _key_implementation(kind.dtype))
@@ -96,5 +96,7 @@ def conform(value: Any, expected: Leaf, sizes: dict[str, Any], path: str) -> Any
             problem, advice = "dtype", "Convert it, and see that jax_enable_x64 is as it was at freeze()."
         else:
             problem, advice = "shape", "To allow several sizes, freeze with jax.export.symbolic_shape."
-        raise InputError(f"Wrong {problem} for {path}: the Program takes {expected}{bound}, not {found}. {advice}")
+        raise InputError(
+            f"Wrong {problem} for {path}: the Program takes {expected}{bound}, not {found}. {advice}"
+        )
     return expected.to_raw(value)

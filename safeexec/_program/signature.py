@@ -34,8 +34,8 @@ class Signature:
             for position, frozen in self._static.items():
                 if json.dumps(trees.encode_value(args[position])) != frozen:
                     raise InputError(
-                        f"Static argument {position} was frozen as {frozen}, not {args[position]!r}. Freeze a "
-                        "Program for each value."
+                        f"Static argument {position} was frozen as {frozen}, not {args[position]!r}. "
+                        "Freeze a Program for each value."
                     )
             args = [arg for position, arg in enumerate(args) if position not in self._static]
         values, structure = jax.tree.flatten(list(args))
@@ -68,12 +68,15 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Signat
         function, options = compat.jit_parts(function)
         count = len(examples)
         static = {index % count for index in options.get("static_argnums", ()) if -count <= index < count}
+    structure: Any
     values, structure = jax.tree.flatten([arg for index, arg in enumerate(examples) if index not in static])
     inputs = [Leaf.of(value) for value in values]
     traced: list[tuple[Any, list[Leaf]]] = []
 
     def flat(*arrays: Any) -> list[Any]:
-        dynamic = iter(structure.unflatten([leaf.from_raw(x) for leaf, x in zip(inputs, arrays, strict=True)]))
+        dynamic = iter(
+            structure.unflatten([leaf.from_raw(x) for leaf, x in zip(inputs, arrays, strict=True)])
+        )
         result = function(*(arg if index in static else next(dynamic) for index, arg in enumerate(examples)))
         results, result_structure = jax.tree.flatten(result)
         traced.append((result_structure, [Leaf.of(value) for value in results]))

@@ -53,7 +53,7 @@ def encode(structure: Any, leaves: Iterator[Any], samples: Samples) -> Any:
     if cls is dict:
         head = {"keys": encode_value(data)}
     elif issubclass(cls, tuple) and not compat.is_registered_pytree(cls):
-        head = {"node": cls.__name__, "module": cls.__module__, "fields": list(cls._fields)}  # type: ignore[attr-defined]
+        head = {"node": cls.__name__, "module": cls.__module__, "fields": list(cls._fields)}
     else:
         head = {"node": cls.__name__, "data": encode_value(data)}
     samples[_identify(head)] = node
@@ -102,7 +102,7 @@ def decode(node: Any, samples: Samples) -> Any:
     return jax.tree_util.PyTreeDef.from_node_data_and_children(jax.tree_util.default_registry, data, children)
 
 
-def _find(node: dict[str, Any]) -> tuple[type, Any]:
+def _find(node: dict[str, Any]) -> tuple[Any, Any]:
     name = node.get("node", "dict")
     if "fields" in node:
         loaded = getattr(sys.modules.get(node["module"]), "__dict__", {}).get(name)

@@ -86,8 +86,8 @@ def from_reduction(obj: Any, reduction: Any) -> Parts:
     held = getattr(obj, "__dict__", {}).items()
     attributes = {id(value): f".{name}" for name, value in held if type(value) not in ATOMS}
     attributes[id(type(obj))] = ".__class__"
-    children = [] if build is getattr(copyreg, "__newobj__") else [(".__reduce__()[0]", build)]  # noqa: B009
-    for index, arg in enumerate(args):
+    children = [] if build is vars(copyreg)["__newobj__"] else [(".__reduce__()[0]", build)]
+    for index, arg in enumerate(args or ()):
         children.append((attributes.get(id(arg), f".__reduce__()[1][{index}]"), arg))
     halves = state if type(state) is tuple and len(state) == 2 else (state,)
     if all(half is None or (type(half) is dict and all(type(k) is str for k in half)) for half in halves):

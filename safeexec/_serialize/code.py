@@ -38,7 +38,8 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
 def facts(code: types.CodeType) -> CodeFacts:
     known = _facts.get(code)
     if known is None:
-        global_names, rebinds = {}, False
+        global_names: dict[str, None] = {}
+        rebinds = False
         for step in (step for part in nested(code) for step in dis.get_instructions(part)):
             if step.opname.endswith(("_GLOBAL", "LOAD_NAME", "_OR_GLOBALS")):
                 global_names[step.argval] = None

@@ -142,7 +142,9 @@ def _draw(node: _Node, branch: str, indent: str, depth: int) -> Iterator[str]:
     hidden = len(children) - len(shown)
     for index, child in enumerate(shown):
         last = index == len(shown) - 1 and not hidden
-        yield from _draw(child, indent + ("└─ " if last else "├─ "), indent + ("   " if last else "│  "), depth + 1)
+        yield from _draw(
+            child, indent + ("└─ " if last else "├─ "), indent + ("   " if last else "│  "), depth + 1
+        )
     if hidden:
         yield f"{indent}└─ and {hidden} smaller parts"
 

@@ -170,4 +170,4 @@ def fill(function: types.FunctionType, entries: dict[str, Any]) -> None:
     function.__doc__ = entries.get("h")
     function.__name__ = entries.get("n", code.co_name)
     function.__qualname__ = entries.get("q", code.co_qualname)
-    function.__module__ = entries.get("m", scope.get("__name__"))
+    function.__module__ = entries.get("m", scope.get("__name__", ""))

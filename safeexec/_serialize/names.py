@@ -78,7 +78,7 @@ def search(obj: object) -> Name | None:
     known = _searched.get(id(obj))
     if known is None:
         # Sorted and JAX's own first, so that the name depends little on what else has been imported.
-        modules = sorted(list(sys.modules), key=lambda module: (not module.startswith("jax._src."), module))
+        modules = sorted(sys.modules.copy(), key=lambda module: (not module.startswith("jax._src."), module))
         names = (_global_in(module, obj) for module in modules if is_importable(module))
         known = obj, next(filter(None, names), None)
         _searched.put(id(obj), known)

@@ -201,7 +201,6 @@ def _kept(obj: Any, key: bytes, reduction: Any) -> Any:
     if type(obj) is reducers.MEMOISED_TYPE:
         return context.kept, (key, reduction[0], *reduction[1])
     if type(obj) is functools.partial:
-        build, args, state = obj.__reduce__()  # type: ignore[misc]
-        return context.kept, (key, build, *args), state
+        return context.kept, (key, functools.partial, obj.func), obj.__reduce__()[2]
     attributes = functions.own_attributes(obj)
     return context.kept, (key, context.blank, type(obj)), attributes, None, None, context.replace_attributes

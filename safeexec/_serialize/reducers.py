@@ -73,7 +73,14 @@ def _reduce_jax(obj: Any) -> Any:
     if hasattr(obj, "__dict__") and (name := names.library_name_of(obj)):
         return _by_name(name)
     if is_jax_decorator(obj):
-        return context.blank, (type(obj),), functions.own_attributes(obj), None, None, context.replace_attributes
+        return (
+            context.blank,
+            (type(obj),),
+            functions.own_attributes(obj),
+            None,
+            None,
+            context.replace_attributes,
+        )
     return None
 
 
@@ -81,7 +88,9 @@ def is_jax_decorator(obj: object) -> bool:
     """Such as `custom_vjp`: only attributes, but with a `__new__` that pickle cannot call."""
     cls = type(obj)
     written_in_python = all(base is object or "__module__" in vars(base) for base in cls.__mro__)
-    return names.is_jax(cls.__module__) and written_in_python and "__wrapped__" in getattr(obj, "__dict__", ())
+    return (
+        names.is_jax(cls.__module__) and written_in_python and "__wrapped__" in getattr(obj, "__dict__", ())
+    )
 
 
 def _by_name(name: names.Name | None) -> Any:

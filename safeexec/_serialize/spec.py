@@ -10,7 +10,7 @@ from safeexec._serialize.fingerprint import fingerprint
 
 
 class Spec:
-    """A function and its jit options, as they were when `spec` was called. Equal if their fingerprints are."""
+    """A function and its jit options, as they were when `spec` was called. Compared by fingerprint."""
 
     __slots__ = ("_data", "_fingerprint", "_name", "_options")
 

@@ -96,7 +96,9 @@ class Store:
                 entry.owners.add(owner)
                 self._recent[key] = entry
                 self._recent.move_to_end(key)
-            while len(self) > len(entries) and (len(self) > self._max_entries or self._bytes > self._max_bytes):
+            while len(self) > len(entries) and (
+                len(self) > self._max_entries or self._bytes > self._max_bytes
+            ):
                 self._recent.popitem(last=False)
 
     def evict(self, unwanted: Callable[[Entry], bool] = bool) -> None:

@@ -34,12 +34,12 @@ def resident(value: Any, options: dict[str, Any]) -> Resident[Any]:
     return Resident(value, **options)
 
 
-def kind_of(obj: object) -> str | None:
+def kind_of(obj: Any) -> str | None:
     cls = type(obj)
     if cls is Resident:
         return "resident"
     if cls is types.FunctionType:
-        if not (getattr(obj, "__globals__").get("__name__") or "").startswith("jax."):  # noqa: B009
+        if not names.is_jax(obj.__globals__.get("__name__")):
             return None
     else:
         module = cls.__module__ or ""

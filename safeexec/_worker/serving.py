@@ -160,7 +160,9 @@ class _Job:
                 if not several:
                     host.check_jax_version(self._request)
             except BaseException as error:
-                self._outcomes.add_error(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+                self._outcomes.add_error(
+                    error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+                )
             else:
                 self._outcomes.add_value(value, copy=several)
             if time.perf_counter() > deadline:
