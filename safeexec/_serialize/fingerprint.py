@@ -128,8 +128,8 @@ class _Walk:
             return self._code(obj)
         if cls is pickle.PickleBuffer:
             return _hash("buffer", [obj.raw()])
-        if cls is object or cls is typing.TypeVar:
-            return cls.__name__.encode()
+        if cls is object or cls is typing.TypeVar or cls.__module__ == "flax.ids":
+            return cls.__name__.encode()  # These are nothing but an identity.
         if id(obj) in self._graph.arrays:
             return self._graph.arrays[id(obj)][1]
         if cls not in reducers.registered and (found := self._array(obj)):
