@@ -32,13 +32,17 @@ def since(start):
     return {"wall": wall, "cpu": cpu}
 
 
+def medians(timings):
+    return {clock: statistics.median(timing[clock] for timing in timings) for clock in ("wall", "cpu")}
+
+
 def time_steps(step, seconds=2.0, fewest=7):
     timings, started = [], time.perf_counter()
     while len(timings) < fewest or time.perf_counter() - started < seconds:
         start = clocks()
         step()
         timings.append(since(start))
-    return {clock: statistics.median(timing[clock] for timing in timings) for clock in ("wall", "cpu")}
+    return medians(timings)
 
 
 def measure(row, contender, cap):
@@ -77,7 +81,10 @@ def measure(row, contender, cap):
 
 
 def measure_workers():
-    """Warm steps of one heavy problem on 1 and on 2 one-core workers, in alternating rounds."""
+    """Warm steps of one heavy problem on 1 and on 2 one-core workers, in alternating rounds.
+
+    The CPU time is that of the driver plus the busiest worker, which other load on the machine affects less.
+    """
     import ising
     import psutil
     from tnoptimizer_problems import heavy
@@ -85,25 +92,28 @@ def measure_workers():
     import safeexec
     from safeexec.quimb import TNOptimizer
 
+    def timed_step(optimizer, processes):
+        before, start = [sum(process.cpu_times()[:2]) for process in processes], clocks()
+        ising.step(optimizer)
+        timing = since(start)
+        timing["cpu"] += max(sum(p.cpu_times()[:2]) - used for p, used in zip(processes, before, strict=True))
+        return timing
+
     os.environ["PJRT_NPROC"] = "1"
     warnings.simplefilter("ignore")
-    cores, optimizers = sorted(os.sched_getaffinity(0)), {}
+    cores, contenders = sorted(os.sched_getaffinity(0)), {}
     with safeexec.pool(1) as one, safeexec.pool(2) as two:
-        for workers, executor in (("1", one), ("2", two)):
-            optimizers[workers] = heavy(TNOptimizer, executor=executor, cache=False)
-            ising.step(optimizers[workers])
-            pids = {future.result() for future in [executor.submit(slow_pid) for _ in range(int(workers))]}
-            for pid, core in zip(pids, cores, strict=False):
-                for thread in psutil.Process(pid).threads():
+        for workers, executor in ((1, one), (2, two)):
+            optimizer = heavy(TNOptimizer, executor=executor, cache=False)
+            ising.step(optimizer)
+            pids = {future.result() for future in [executor.submit(slow_pid) for _ in range(workers)]}
+            processes = [psutil.Process(pid) for pid in pids]
+            for process, core in zip(processes, cores, strict=False):
+                for thread in process.threads():
                     os.sched_setaffinity(thread.id, {core})
-        rounds = [
-            {
-                workers: time_steps(lambda o=o: ising.step(o), 0, 3)["wall"]
-                for workers, o in optimizers.items()
-            }
-            for _ in range(5)
-        ]
-    return {workers: statistics.median(timings[workers] for timings in rounds) for workers in optimizers}
+            contenders[workers] = optimizer, processes
+        rounds = [{workers: timed_step(*pair) for workers, pair in contenders.items()} for _ in range(11)]
+    return {workers: medians([timings[workers] for timings in rounds]) for workers in contenders}
 
 
 def slow_pid():
@@ -214,7 +224,7 @@ def main():
     results = {row: results[row] for row in ROWS if row in results}
     print(f"Python {platform.python_version()}, {options.clock} time\n\n{table(results, options.clock)}")
     if "workers" in results:
-        one, two = results["workers"]["1"], results["workers"]["2"]
+        one, two = (results["workers"][workers][options.clock] for workers in "12")
         print(f"\nA step takes {one * 1e3:.0f} ms on 1 worker and {two * 1e3:.0f} ms on 2: {one / two:.2f}x")
     if options.plot:
         plot(results, options.clock, options.plot)
