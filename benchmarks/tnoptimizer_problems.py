@@ -64,9 +64,15 @@ def mps(cls, sites=32, bond_dim=16, **options):
     return cls(state, chain_energy, loss_constants=constants, **DEFAULTS | options)
 
 
+def negative_overlap(state, *, target):
+    return -abs((state.H | target).contract(all, optimize="greedy"))
+
+
 def heavy(cls, **options):
-    """Terms with large contractions, so that a step is long enough to be worth sharing out."""
-    return qaoa(cls, qubits=12, **options)
+    """One MPS against twenty larger ones: a step long enough to be worth sharing out."""
+    state = qtn.MPS_rand_state(10, 48, seed=0, dtype="complex64")
+    targets = [qtn.MPS_rand_state(10, 256, seed=seed, dtype="complex64") for seed in range(1, 21)]
+    return cls(state, [functools.partial(negative_overlap, target=t) for t in targets], **DEFAULTS | options)
 
 
 PROBLEMS = {
