@@ -11,9 +11,8 @@ from safeexec._dispatch.base import RemoteDispatcher
 from safeexec._futures import TaskFuture
 from safeexec._lifetime import Lifetime
 from safeexec._progress import Progress
-from safeexec._task import Call, Ended
+from safeexec._task import IMMUTABLE, Call, Ended
 
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MIN_CALLS_PER_WORKER = 32
 _TARGET_SECONDS = 0.02
 _MAX_GROWTH = 8
@@ -22,7 +21,7 @@ _MAX_GROWTH = 8
 def applies(calls: list[tuple[Any, ...]], workers: int) -> bool:
     """Arguments are pickled only when their batch is made, which is safe if they cannot change."""
     many = len(calls) >= _MIN_CALLS_PER_WORKER * workers
-    return many and _IMMUTABLE.issuperset(type(arg) for args in calls for arg in args)
+    return many and IMMUTABLE.issuperset(type(arg) for args in calls for arg in args)
 
 
 class Batches:

@@ -56,6 +56,11 @@ class LRU(Generic[K, V]):
             if entry is not None:
                 self._bytes -= entry[1]
 
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._bytes = 0
+
     def items(self) -> list[tuple[K, V]]:
         with self._lock:
             return [(key, entry[0]) for key, entry in list(self._entries.items())]

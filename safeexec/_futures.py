@@ -56,13 +56,15 @@ class TaskFuture(Future[T]):
         return not self.done() and (inner.running() or (inner.done() and not inner.cancelled()))
 
     def succeed(self, value: T) -> None:
-        if self.start():
-            self.inner = None
-            with contextlib.suppress(InvalidStateError):
-                self.set_result(value)
+        self._end(self.set_result, value)
 
     def fail(self, error: BaseException) -> None:
-        if self.start():
+        self._end(self.set_exception, error)
+
+    def _end(self, setter: Any, outcome: Any) -> None:
+        if self._claim.acquire(blocking=False) or super().running():
             self.inner = None
-            with contextlib.suppress(InvalidStateError):
-                self.set_exception(error)
+            try:  # noqa: SIM105  (`suppress` is slow, and this runs for every task)
+                setter(outcome)
+            except InvalidStateError:
+                pass

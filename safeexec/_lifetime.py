@@ -19,7 +19,8 @@ class Lifetime:
         self._dispatcher, self._owns, self._lender = dispatcher, owns, lender
         self._unfinished: dict[TaskFuture[Any], None] = {}
         # Reentrant, since the garbage collector may call `abandon` at any point.
-        self._changed = threading.Condition(threading.RLock())
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._closing = threading.RLock()
         self._refusing = self._closed = False
         self._process = os.getpid()
@@ -32,7 +33,7 @@ class Lifetime:
 
     def admit(self, *, continuing: bool = False) -> TaskFuture[Any]:
         """A new future that shutdown will wait for. `continuing` work belongs to one admitted earlier."""
-        with self._changed:
+        with self._lock:
             if self._refusing and not continuing:
                 raise ShutdownError("cannot schedule new futures after shutdown")
             future = self._lender.admit(continuing=continuing) if self._lender else TaskFuture()
@@ -41,7 +42,7 @@ class Lifetime:
         return future
 
     def _finished(self, future: Any) -> None:
-        with self._changed:
+        with self._lock:
             self._unfinished.pop(future, None)
             if self._refusing and not self._unfinished:
                 self._changed.notify_all()
@@ -49,7 +50,7 @@ class Lifetime:
     def shutdown(self, *, wait: bool, cancel_futures: bool) -> None:
         if self._process != os.getpid():
             return
-        with self._changed:
+        with self._lock:
             self._refusing = True
         # Workers do not get the terminal's Ctrl-C, and whoever pressed it does not want to wait for them.
         if isinstance(sys.exception(), KeyboardInterrupt):
@@ -73,7 +74,7 @@ class Lifetime:
             self.shutdown(wait=False, cancel_futures=False)
 
     def _cancel_waiting(self) -> None:
-        with self._changed:
+        with self._lock:
             futures = list(self._unfinished)
         for future in reversed(futures):
             future.cancel()
@@ -84,7 +85,7 @@ class Lifetime:
             self._dispatcher.abort()
 
     def _close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not self._unfinished)
         with self._closing:
             if not self._closed and self._lender is None:

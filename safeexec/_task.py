@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import time
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ from safeexec import _process, _settings, _wire
 from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError
 from safeexec._frames import Chunk
 from safeexec._futures import TaskFuture
-from safeexec._serialize import anatomy, blobs, store, wrappers
+from safeexec._serialize import anatomy, blobs, names, store, wrappers
+from safeexec._serialize.blobs import Blob
 from safeexec._serialize.freezer import Freezer
 from safeexec._serialize.pickler import Purpose
 from safeexec._stats import Ledger, Usage
+
+IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 class Ended(NamedTuple):
@@ -26,29 +30,42 @@ class Ended(NamedTuple):
 class Call:
     """A function and its arguments, pickled as they are now, with the settings now in force."""
 
+    buffers: Sequence[memoryview] = ()
+    # Results name these classes without describing them, so they must outlive the task.
+    classes: Sequence[type] = ()
+    mutable = has_programs = False
+
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.blobs: list[Blob] = []
+        self.plain = _is_plain(fn, args, kwargs)
+        if self.plain:
+            self.stream = pickle.dumps((fn, args, kwargs), 5)
+            self.label = fn.__qualname__
+            self.route: Hashable = self.label
+        else:
+            self._pickle(fn, args, kwargs)
+        self.settings = _settings.current()
+        self.reducers = _settings.shipped_reducers()
+        if self.settings:
+            self.blobs.append(self.settings.blob)
+        if self.reducers:
+            self.blobs.append(self.reducers)
+
+    def _pickle(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         freezer = Freezer(Purpose.TASK)
         try:
             pickler, self.stream = freezer.pickle((fn, args, kwargs), out_of_band=True)
         except Exception as error:
             raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
-        self.buffers: Sequence[memoryview] = pickler.buffers
-        self.mutable = pickler.mutable
-        self.settings = _settings.current()
-        self.reducers = _settings.shipped_reducers()
-        self.blobs = list(pickler.blobs.values())
-        if self.settings:
-            self.blobs.append(self.settings.blob)
-        if self.reducers:
-            self.blobs.append(self.reducers)
-        # Results name these classes without describing them, so they must outlive the task.
-        self.classes = freezer.classes
+        self.buffers, self.classes = pickler.buffers, freezer.classes
+        self.blobs += pickler.blobs.values()
+        self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
         self.has_programs = bool(pickler.programs)
         self.label = program_label(fn, pickler.programs)
-        self.route: Hashable = tuple(pickler.programs) or self.label
+        self.route = tuple(pickler.programs) or self.label
 
     def request(self, owner: bytes, scratch: str | None, mode: _wire.Mode, batch: Any) -> list[Chunk]:
-        header = _wire.Request(
+        fields = (
             _process.token(),
             owner,
             scratch,
@@ -56,10 +73,21 @@ class Call:
             self.reducers.key if self.reducers else None,
             [blob.key for blob in self.blobs],
             [not buffer.readonly for buffer in self.buffers],
-            mode.value,
+            int(mode),
             self.mutable,
+            self.plain,
         )
-        return _wire.pack(header, [self.stream, pickle.dumps(batch, 5) if batch else b"", *self.buffers])
+        return _wire.pack(fields, [self.stream, pickle.dumps(batch, 5) if batch else b"", *self.buffers])
+
+
+def _is_plain(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the standard pickler would do, which takes a fraction of the time."""
+    if not (IMMUTABLE.issuperset(map(type, args)) and IMMUTABLE.issuperset(map(type, kwargs.values()))):
+        return False
+    cls = type(fn)
+    if cls is types.BuiltinFunctionType or (cls is type and fn.__module__ == "builtins"):
+        return names.name_of(fn) is not None
+    return cls is types.FunctionType and names.name_of(fn) is not None and not wrappers.kind_of(fn)
 
 
 def program_label(fn: object, programs: dict[bytes, str]) -> str:
@@ -87,13 +115,13 @@ class Task:
         self._mode, self._ledger = mode, ledger
 
     def read(self, message: Chunk) -> "Answer":
-        versions, header, frames = _wire.unpack(message)
+        header, frames = _wire.unpack(message)
         if header is None:
             raise VersionError(
-                f"The driver runs {_wire.versions().decode()} but a worker runs {versions.decode()}. "
+                f"The driver runs {_wire.versions()} but a worker runs {_wire.sender(message)}. "
                 "Start the workers from the same environment as the driver."
             )
-        return Answer(_wire.Reply(*header), frames)
+        return Answer(_wire.Reply._make(header), frames)
 
     def settle(self, answer: "Answer") -> None:
         """End the future with the outcome in `answer`, whatever goes wrong on the way."""
@@ -123,15 +151,16 @@ class Task:
         self._ledger.record(
             reply.worker, self.label, usage, reply.builds, settings.snapshot if settings else None
         )
-        if all(kind == _wire.Outcome.ATOM for kind, _ in outcomes):
-            return [Ended(value, None) for _, value in outcomes]
+        atoms = [Ended(value, None) for kind, value in outcomes if kind == _wire.Outcome.ATOM]
+        if len(atoms) == len(outcomes):
+            return atoms
         with settings.applied() if settings else contextlib.nullcontext():
             return [answer.load(kind, content) for kind, content in outcomes]
 
 
 class Answer(NamedTuple):
     reply: _wire.Reply
-    frames: list[memoryview]
+    frames: list[Any]
 
     def load(self, kind: int, content: Any) -> Ended:
         if kind == _wire.Outcome.ATOM:

@@ -1,10 +1,11 @@
 """The messages between driver and worker.
 
-Both start with a frame that names the Python and safeexec versions. That frame, and `_worker.run`, never
+Both start with 63 bytes that name the Python and safeexec versions. Those, and `_worker.run`, never
 change form, so that any two releases can at least tell that they differ.
 """
 
 import enum
+import functools
 import pickle
 import sys
 from collections.abc import Sequence
@@ -16,8 +17,18 @@ from safeexec._frames import Chunk
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
-def versions() -> bytes:
-    return f"{_PYTHON} with safeexec {_version.__version__}".encode()
+_PREFIX_BYTES = 64
+_INLINE, _FRAMED = b"i", b"f"
+_MAX_INLINE = 4096
+
+
+def versions() -> str:
+    return f"{_PYTHON} with safeexec {_version.__version__}"
+
+
+@functools.cache
+def _prefix() -> bytes:
+    return versions().encode().ljust(_PREFIX_BYTES - 1)
 
 
 class Mode(enum.IntEnum):
@@ -37,7 +48,8 @@ class Request(NamedTuple):
     keys: list[bytes]
     writable: list[bool]
     mode: int
-    mutable: bool
+    mutable: bool  # whether a call could change the function
+    plain: bool  # whether the stream holds only an importable function, numbers and strings
 
 
 class Parcel(NamedTuple):
@@ -69,16 +81,27 @@ class Reply(NamedTuple):
     builds: list[tuple[Any, ...]]
 
 
-def pack(header: Request | Reply, frames: Sequence[Chunk]) -> list[Chunk]:
-    return _frames.pack([versions(), pickle.dumps(tuple(header), 5), *frames])
+def pack(header: tuple[Any, ...], frames: Sequence[Chunk]) -> list[Chunk]:
+    """`header` is the plain tuple of a `Request` or `Reply`. Only large buffers may be views."""
+    if sum(map(len, frames)) <= _MAX_INLINE:
+        return [_prefix() + _INLINE + pickle.dumps((header, frames), 5)]
+    return [_prefix() + _FRAMED, *_frames.pack([pickle.dumps(header, 5), *frames])]
 
 
-def unpack(message: Chunk) -> tuple[bytes, Any, list[memoryview]]:
-    """The sender's versions, the fields of the header if those are ours, and the other frames."""
-    sender, *frames = _frames.unpack(message)
-    if sender != versions():
-        return bytes(sender), None, []
-    return versions(), pickle.loads(frames[0]), frames[1:]
+def unpack(message: Chunk) -> tuple[Any, list[Any]]:
+    """The header's fields and the frames. The header is None if other versions wrote the message."""
+    view = memoryview(message)
+    prefix = bytes(view[:_PREFIX_BYTES])
+    if prefix[:-1] != _prefix():
+        return None, []
+    if prefix[-1:] == _INLINE:
+        return pickle.loads(view[_PREFIX_BYTES:])  # type: ignore[no-any-return]
+    header, *frames = _frames.unpack(view[_PREFIX_BYTES:])
+    return pickle.loads(header), frames
+
+
+def sender(message: Chunk) -> str:
+    return bytes(message[: _PREFIX_BYTES - 1]).decode(errors="replace").strip()
 
 
 def buffers(frames: Sequence[memoryview], writable: Sequence[bool], *, copy: bool = False) -> list[Any]:

@@ -145,6 +145,7 @@ def test_failure_that_surfaces_only_when_the_result_is_read(remote):
 
 def pretend(module, name, value):
     setattr(importlib.import_module(module), name, value)
+    safeexec._wire._prefix.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -38,17 +38,20 @@ def test_global_setting_changes_while_the_task_runs(ex, tmp_path):
     ("block", "probe"),
     [
         (
-            jax.default_matmul_precision("highest"),
+            lambda: jax.default_matmul_precision("highest"),
             lambda: str(jax.make_jaxpr(jnp.dot)(1.0, 1.0)).count("HIGH"),
         ),
-        (jax.default_prng_impl("rbg"), lambda: jax.random.key_data(jax.random.key(0)).size),
-        (jax.disable_jit(True), lambda: int(jax.jit(lambda x: isinstance(x, float))(1.0))),
-        (jax.numpy_dtype_promotion("strict"), lambda: str(jax.config.jax_numpy_dtype_promotion)),
-        (jax.threefry_partitionable(False), lambda: float(jax.random.uniform(jax.random.key(0), (3,))[0])),
+        (lambda: jax.default_prng_impl("rbg"), lambda: jax.random.key_data(jax.random.key(0)).size),
+        (jax.disable_jit, lambda: int(jax.jit(lambda x: isinstance(x, float))(1.0))),
+        (lambda: jax.numpy_dtype_promotion("strict"), lambda: str(jax.config.jax_numpy_dtype_promotion)),
+        (
+            lambda: jax.threefry_partitionable(False),
+            lambda: float(jax.random.uniform(jax.random.key(0), (3,))[0]),
+        ),
     ],
 )
 def test_with_blocks(ex, block, probe):
-    with block:
+    with block():
         future, inside = ex.submit(probe), probe()
     assert future.result() == inside != probe()
     assert ex.submit(probe).result() == probe()

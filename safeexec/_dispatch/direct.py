@@ -64,20 +64,16 @@ class DirectDispatcher(RemoteDispatcher):
     def _finished(self, holder: list[Task], inner: Future[bytes]) -> None:
         task = holder.pop()  # A future keeps its callbacks, which must not keep the request.
         try:
-            if inner.cancelled():
-                if not task.future.withdraw():
-                    raise ShutdownError("The executor cancelled this task before its program had arrived.")
-                return
-            if (error := inner.exception()) is not None:
-                task.fail(error)
-                return
             answer = task.read(inner.result())
             if answer.reply.outcomes is not None:
                 task.settle(answer)
             elif task.future.start():
                 self._resend(task)
         except BaseException as error:
-            task.fail(error)
+            if not inner.cancelled():
+                task.fail(error)
+            elif not task.future.withdraw():
+                task.fail(ShutdownError("The executor cancelled this task before its program had arrived."))
 
     def _resend(self, task: Task) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,7 @@ _PROCESS_OPTIONS = (
 _DEVICE_COUNT = "jax_num_cpu_devices"
 _MESH, _ENTERED_MESH = "mesh", "entered mesh"
 
+_value_of = operator.attrgetter("value")
 _carried: tuple[int, dict[str, Any]] = (0, {})
 
 
@@ -47,7 +49,7 @@ def _options() -> dict[str, Any]:
 
 def raw_values() -> list[Any]:
     """A quick reading, equal to an earlier one exactly when `snapshot()` would be."""
-    values = [option.value for option in _options().values()]
+    values = list(map(_value_of, _options().values()))
     values += (getattr(jax.config, _DEVICE_COUNT), *compat.meshes())
     return values
 

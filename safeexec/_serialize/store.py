@@ -18,7 +18,7 @@ def _limit(variable: str, default: int) -> int:
     return int(value) if value.isdigit() else default
 
 
-def keys_in(frame: memoryview) -> list[bytes]:
+def keys_in(frame: Chunk) -> list[bytes]:
     """A blob's key, then the keys of the blobs that it needs."""
     return [bytes(frame[start : start + blobs.KEY_BYTES]) for start in range(0, len(frame), blobs.KEY_BYTES)]
 
@@ -64,11 +64,11 @@ class Store:
     def __len__(self) -> int:
         return len(self._recent)
 
-    def receive(self, frames: Sequence[memoryview]) -> dict[bytes, Entry]:
+    def receive(self, frames: Sequence[Chunk]) -> dict[bytes, Entry]:
         """Take in the frames of `blobs.pack`, skipping any blob whose needs are not here."""
         received = {}
         with self._lock:
-            for keys, data in zip(frames[::2], frames[1::2], strict=True):
+            for keys, data in zip(frames[::2], map(memoryview, frames[1::2]), strict=True):
                 key, *needed = keys_in(keys)
                 entry = self._alive.get(key)
                 needs = {name: found for name in needed if (found := self._alive.get(name))}
@@ -106,7 +106,7 @@ class Store:
             for key in [key for key, entry in self._recent.items() if unwanted(entry)]:
                 del self._recent[key]
 
-    def load(self, stream: Chunk, frames: Sequence[memoryview], buffers: Iterable[Any] = ()) -> Any:
+    def load(self, stream: Chunk, frames: Sequence[Chunk], buffers: Iterable[Any] = ()) -> Any:
         """Load a stream that comes with all its blobs. Programs seen before are not loaded again."""
         entries = self.receive(frames) if frames else {}
         if entries:

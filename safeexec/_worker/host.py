@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from safeexec import _presence, _process, _wire
@@ -31,7 +30,7 @@ class _Host:
         self._original: tuple[list[Any], Snapshot] | None = None
         self._matching: tuple[Snapshot, list[Any]] | None = None
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         if self._prepared:
             return
         with _preparing:
@@ -46,27 +45,25 @@ class _Host:
                 self._prepared = True
 
     def _on_jax(self) -> None:
-        from safeexec._jax import monitor
+        from safeexec._jax import config, monitor, shared_cache
 
         monitor.install()
         with self._lock:
+            self._config, self._shared_cache = config, shared_cache
             self._jax_ready = True
             if self._request is not None:
                 self._configure(self._request)
                 self._adopt()
 
     def _configure(self, request: _wire.Request) -> None:
-        from safeexec._jax import config, shared_cache
-
-        shared_cache.point_at(request.scratch)
+        self._shared_cache.point_at(request.scratch)
         if request.jax:
-            config.adopt_device_count(request.jax[1])
+            self._config.adopt_device_count(request.jax[1])
 
     def _adopt(self) -> None:
-        from safeexec._jax import config
-
         if self._adopted is None:
             return
+        config = self._config
         values = config.raw_values()
         if self._original is None:
             last = self._matching
@@ -76,29 +73,25 @@ class _Host:
             if config.snapshot() == self._adopted:
                 self._matching = self._adopted, config.raw_values()
 
-    @contextlib.contextmanager
-    def task(self, request: _wire.Request) -> Iterator[None]:
+    def enter(self, request: _wire.Request) -> None:
         with self._lock:
             self._tasks += 1
             self._request = request
             if self._jax_ready and self._tasks == 1:
                 self._configure(request)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._tasks -= 1
-                if self._tasks == 0:
-                    self._request = self._adopted = None
-                    self._restore()
+        self._prepare()
+
+    def leave(self) -> None:
+        with self._lock:
+            self._tasks -= 1
+            if self._tasks == 0:
+                self._request = self._adopted = None
+                self._restore()
 
     def _restore(self) -> None:
         original, self._original = self._original, None
-        if original is not None:
-            from safeexec._jax import config
-
-            if config.raw_values() != original[0]:
-                config.adopt(original[1])
+        if original is not None and self._config.raw_values() != original[0]:
+            self._config.adopt(original[1])
 
     def settings(self, wanted: Snapshot | None) -> contextlib.AbstractContextManager[None]:
         with self._lock:
@@ -120,14 +113,14 @@ class _Host:
 class _Driver:
     """Stands in for the host when an executor runs tasks in the driver's process, which must not change."""
 
-    def prepare(self) -> None:
+    def enter(self, request: _wire.Request) -> None:
         if _presence.imported():
             from safeexec._jax import monitor
 
             monitor.install()
 
-    def task(self, request: _wire.Request) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def leave(self) -> None:
+        pass
 
     def settings(self, wanted: Snapshot | None) -> contextlib.AbstractContextManager[None]:
         if wanted is None:
@@ -148,13 +141,8 @@ def _renew() -> None:
 os.register_at_fork(after_in_child=_renew)
 
 
-@contextlib.contextmanager
-def hosting(request: _wire.Request) -> Iterator[Callable[[Snapshot | None], Any]]:
-    """Yields a function that makes a context in which the given settings hold."""
-    host = _Driver() if request.driver == _process.token() else _host
-    host.prepare()
-    with host.task(request):
-        yield host.settings
+def for_request(request: _wire.Request) -> _Host | _Driver:
+    return _Driver() if request.driver == _process.token() else _host
 
 
 def check_jax_version(request: _wire.Request) -> None:

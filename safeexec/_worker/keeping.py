@@ -47,14 +47,14 @@ class Keeper:
                 load.arena.kept.discard(key)
 
 
-def give_back(arena: context.Arena, load: context.Load | None) -> None:
-    for key in load.constants if load else ():
+def give_back(arena: context.Arena, load: context.Load) -> None:
+    for key in load.constants:
         _constant_functions.get(key)
-    if len(arena.kept):  # An empty one would only pin the globals of its last task.
-        _free.append(arena)
+    if not len(arena.kept):
+        arena.namespaces.clear()  # They would only pin the globals of its last task.
+    _free.append(arena)
 
 
 def forget() -> None:
     _free.clear()
-    for key, _ in _constant_functions.items():
-        _constant_functions.discard(key)
+    _constant_functions.clear()

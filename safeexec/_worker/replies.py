@@ -13,6 +13,7 @@ from safeexec._serialize.freezer import Freezer
 from safeexec._serialize.pickler import Purpose
 
 _ATOMS = frozenset({type(None), bool, int, float})
+_ATOM = int(_wire.Outcome.ATOM)
 _MAX_CAUSES = 8
 
 
@@ -64,7 +65,7 @@ class Outcomes:
 
     def add_value(self, value: object, *, copy: bool) -> None:
         if type(value) in _ATOMS:
-            self.entries.append((_wire.Outcome.ATOM.value, value))
+            self.entries.append((_ATOM, value))
             return
         try:
             parcel = self._parcel(value, copy=copy)

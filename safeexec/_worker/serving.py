@@ -1,8 +1,10 @@
 """Serving one request: find its blobs, load it, call it, and report."""
 
 import contextlib
+import math
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +22,10 @@ _BATCH_SECONDS = 0.1
 
 def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
     started = time.perf_counter()
-    _, header, frames = _wire.unpack(message)
+    header, frames = _wire.unpack(message)
     if header is None:
-        return _frames.pack([_wire.versions()])
-    request = _wire.Request(*header)
+        return _wire.pack((), [])
+    request = _wire.Request._make(header)
     activity, outcomes = _activity.Activity(), Outcomes()
     entries = _find(request, blobs)
     if entries is not None:
@@ -31,16 +33,18 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
         away = request.driver != _process.token()
         if away:
             _activity.running.append(activity)
+        here = host.for_request(request)
         try:
-            with host.hosting(request) as settings:
-                _Job(request, frames, entries, activity, outcomes, settings).run()
+            here.enter(request)
+            _Job(request, frames, entries, activity, outcomes, here.settings).run()
         except BaseException as error:
             outcomes.add_error(error)
         finally:
             _activity.current.activity, activity.before_trace = outer, None
             if away:
                 _activity.running.remove(activity)
-    reply = _wire.Reply(
+            here.leave()
+    reply = (
         _process.name(),
         None if entries is None else outcomes.entries,
         time.perf_counter() - started,
@@ -102,7 +106,7 @@ class _Job:
     def __init__(
         self,
         request: _wire.Request,
-        frames: list[memoryview],
+        frames: list[Any],
         entries: dict[bytes, store.Entry],
         activity: _activity.Activity,
         outcomes: Outcomes,
@@ -120,15 +124,28 @@ class _Job:
             self._snapshot = self._guard(self._entries[request.jax[2]].value)
         if request.reducers:
             self._outcomes.use_reducers(self._entries[request.reducers].data)
+        load_and_call = self._import_and_call if request.plain else self._load_and_call
         if request.mode != _wire.Mode.BATCH:
-            self._load_and_call(None, float("inf"))
+            load_and_call(None, math.inf)
             return
         calls, deadline = pickle.loads(self._batch), time.perf_counter() + _BATCH_SECONDS
         # Each call gets a fresh copy of whatever an earlier one could have changed.
         for group in ([call] for call in calls) if request.mutable else [calls]:
-            self._load_and_call(group, deadline)
+            load_and_call(group, deadline)
             if time.perf_counter() > deadline:
                 break
+
+    def _import_and_call(self, calls: list[tuple[Any, ...]] | None, deadline: float) -> None:
+        """A plain request has no state to restore or keep."""
+        modules = len(sys.modules)
+        with self._settings(self._snapshot):
+            function, args, kwargs = self._guard(pickle.loads, self._stream)
+            if len(sys.modules) == modules:
+                self._call_each(function, calls or [args], kwargs, deadline)
+                return
+        host.check_jax_version(self._request)
+        with self._settings(self._snapshot):
+            self._call_each(function, calls or [args], kwargs, deadline)
 
     def _load_and_call(self, calls: list[tuple[Any, ...]] | None, deadline: float) -> None:
         request, arena = self._request, keeping.lease()
@@ -160,9 +177,8 @@ class _Job:
                 if not several:
                     host.check_jax_version(self._request)
             except BaseException as error:
-                self._outcomes.add_error(
-                    error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
-                )
+                from_task = error.__traceback__ and error.__traceback__.tb_next
+                self._outcomes.add_error(error.with_traceback(from_task))
             else:
                 self._outcomes.add_value(value, copy=several)
             if time.perf_counter() > deadline:
