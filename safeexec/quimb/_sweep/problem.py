@@ -74,7 +74,7 @@ class Problem:
         return fit_objective(abs(value)), environment * (-2 / value if abs(value) > 1e-300 else 0)
 
     def loss(self, objective: float) -> float:
-        return max(-math.expm1(-objective), 0.0) if self.is_fit else objective
+        return max(0.0, -math.expm1(-objective)) if self.is_fit else objective
 
 
 def fit_objective(overlap: float) -> float:
