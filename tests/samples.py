@@ -270,3 +270,17 @@ def scan_inside_the_task():
         return carry * x + 1, carry
 
     return lambda xs: jax.lax.scan(body, 1.0, xs), X
+
+
+@sample
+def exported_function_and_integer_cotangent():
+    exported = jax.export.export(jax.jit(lambda x, n: x * n + 1))(1.0, 2)
+    return jax.jit(jax.grad(lambda x, n: exported.call(x, n), argnums=(0, 1), allow_int=True)), 1.0, 2
+
+
+@sample
+def single_dispatch():
+    describe = functools.singledispatch(lambda x: 0)
+    describe.register(float, lambda x: 1)
+    describe(1.0), describe("text")
+    return lambda x: (describe(x), describe("text")), 2.0

@@ -49,3 +49,10 @@ def test_large_and_cyclic_containers_stay_short():
     cycle = list(range(10_000))
     cycle.append(cycle)
     assert len(str(safeexec.explain(cycle)).splitlines()) < 30
+
+
+def test_a_bare_call_prints_and_a_used_one_does_not(capsys):
+    text = str(safeexec.explain([1]))
+    assert capsys.readouterr().out == ""
+    safeexec.explain([1])
+    assert capsys.readouterr().out == text + "\n"

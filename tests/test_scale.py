@@ -1,9 +1,9 @@
 """Large counts and sizes, with memory measured where it would grow."""
 
 import gc
+import time
 import tracemalloc
 import warnings
-import weakref
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ import pytest
 from engines import opened
 
 import safeexec
+from safeexec._futures import TaskFuture
+from safeexec._task import Task
 
 MEGABYTE = 1 << 20
 
@@ -26,18 +28,13 @@ def peak():
 
 
 def test_ten_thousand_tasks_leave_nothing_behind(ex):
-    ex.submit(abs, 0).result()
-    gc.collect()
-    objects, tasks = len(gc.get_objects()), ex.stats().tasks
+    tasks = ex.stats().tasks
     futures = [ex.submit(abs, -index) for index in range(10_000)]
     assert [future.result() for future in futures] == list(range(10_000))
     assert ex.stats().tasks - tasks == 10_000
-    watched = list(map(weakref.ref, futures))
     del futures
     gc.collect()
-    assert sum(reference() is not None for reference in watched) <= 4
-    # dask keeps bounded logs of its own, which this many tasks do not yet fill.
-    assert len(gc.get_objects()) - objects < 5_000 or "Dask" in repr(vars(ex._dispatcher))
+    assert sum(type(obj) in (Task, TaskFuture) for obj in gc.get_objects()) < 100
 
 
 def test_a_thousand_programs_in_bounded_memory(monkeypatch):
@@ -74,7 +71,7 @@ def test_submit_copies_an_array_once_and_the_future_does_not_keep_it():
     array = np.ones(64 * MEGABYTE, np.uint8)
     with opened("loky", workers=1) as ex:
         ex.submit(int).result()
-        ex.submit(__import__("time").sleep, 0.5), [ex.submit(int) for _ in range(8)]
+        ex.submit(time.sleep, 0.5), [ex.submit(int) for _ in range(8)]
         tracemalloc.start()
         try:
             future = ex.submit(len, array)

@@ -22,7 +22,8 @@ from jaxlib import _jax
 
 JIT_TYPE: type = _jax.PjitFunction
 ARRAY_TYPE: type = _jax.ArrayImpl
-CLIENT_TYPE: type = _jax.Client
+TYPED_ARRAY_TYPE: type = _literals.TypedNdArray
+TRACEBACK_TYPE: type = _jax.Traceback
 
 # `functools.wraps` copies these from a jit to whatever wraps it, where they are dead weight.
 JIT_ATTRIBUTES = ("_fun", "_jit_info")
@@ -159,9 +160,8 @@ def execution_devices(compiled: Any) -> list[Any]:
 # Arrays
 
 
-def put_weakly_typed(values: np.ndarray[Any, Any], sharding: Any) -> Any:
-    aval = _core.ShapedArray(values.shape, values.dtype, weak_type=True)
-    return jax.device_put(_literals.TypedNdArray(values, aval=aval), sharding)
+def typed_array(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
+    return _literals.TypedNdArray(values, aval=shaped_array(values.shape, values.dtype, weak_type))
 
 
 # Pytrees

@@ -20,6 +20,10 @@ def is_singleton(obj: object) -> bool:
     return isinstance(obj, (Primitive, type(threefry_prng_impl), jax.numpy.ufunc))
 
 
+def is_primitive(obj: object) -> bool:
+    return isinstance(obj, Primitive)
+
+
 def is_array(obj: object) -> bool:
     return type(obj) is compat.ARRAY_TYPE
 
@@ -30,12 +34,16 @@ def reduce(obj: Any) -> Any:
             raise SendError("the array has been deleted, most likely by donating it to a jit")
         placed = obj.committed or len(obj.sharding.device_set) > 1
         return array, (np.asarray(obj), obj.weak_type, _placement(obj.sharding) if placed else None)
+    if type(obj) is compat.TYPED_ARRAY_TYPE:  # JAX's own reduction of these loses their type.
+        return typed_array, (np.asarray(obj).view(np.ndarray), jax.typeof(obj).weak_type)
     if isinstance(obj, jax.core.Tracer):
         raise SendError("it is a tracer, which has no value outside the transformation that made it")
     if isinstance(obj, jax.Array) and jax.numpy.issubdtype(obj.dtype, jax.dtypes.prng_key):
         implementation = jax.random.key_impl(obj)
         if isinstance(implementation, str):
             return random_key, (jax.random.key_data(obj), implementation)
+    if type(obj) is compat.TRACEBACK_TYPE:  # Jaxprs hold these for error messages, and do without.
+        return type(None), ()
     if isinstance(obj, jax.Device):
         return _reduce_device(obj)
     if isinstance(obj, jax.stages.Traced):
@@ -69,7 +77,11 @@ def array(values: np.ndarray[Any, Any], weak_type: bool, placement: bytes | None
     sharding = placement and _sharding(placement)
     narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype
     with jax.enable_x64(True) if narrowed else contextlib.nullcontext():
-        return compat.put_weakly_typed(values, sharding) if weak_type else jax.device_put(values, sharding)
+        return jax.device_put(typed_array(values, True) if weak_type else values, sharding)
+
+
+def typed_array(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
+    return compat.typed_array(values, weak_type)
 
 
 def random_key(data: Any, implementation: str) -> Any:

@@ -15,6 +15,8 @@ def kind_of(obj: object) -> str | None:
         return "jit"
     if isinstance(obj, types.FunctionType):
         return "pmap" if compat.is_pmap(obj) else None
+    if type(obj) is jax.export.Exported:
+        return "library jit"
     return "executable" if isinstance(obj, jax.stages.Compiled | jax.stages.Lowered) else None
 
 

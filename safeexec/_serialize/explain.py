@@ -39,25 +39,30 @@ def _format_size(size: int) -> str:
 
 
 class Explanation:
-    """Shows as a tree, both when printed and in a notebook."""
+    """A tree, as text and in a notebook. One that is dropped unread prints itself."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self._text, self._read = text, False
 
     def __repr__(self) -> str:
+        self._read = True
         return self._text
 
     def __contains__(self, text: str) -> bool:
-        return text in self._text
+        return text in repr(self)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self._text)}</pre>"
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+    def __del__(self) -> None:
+        if not self._read:
+            print(self)
 
 
 def explain(obj: object) -> Explanation:
-    """A tree of what would be sent for `obj`: jits and their options, sizes, and what cannot be sent.
+    """Show what would be sent for `obj`: jits and their options, sizes, and what cannot be sent.
 
-    Print it, or make it the last line of a notebook cell.
+    A bare call prints it, or shows it in a notebook. `str()` of the result is the text.
     """
     root = _Survey().node(obj, "obj", "obj")
     lines = list(_draw(root, "", "", 0))
@@ -95,7 +100,7 @@ class _Survey:
             node.important = parts.kind in ("jit", "pmap")
             return node
         self._seen[id(obj)] = obj, path
-        if hasattr(obj, "nbytes") and hasattr(obj, "dtype") and not getattr(obj.dtype, "hasobject", False):
+        if _is_array(obj) and not getattr(obj.dtype, "hasobject", False):
             node.size, node.is_data = int(obj.nbytes), True
             return node
         children = parts.children
@@ -116,6 +121,11 @@ class _Survey:
         return node
 
 
+def _is_array(obj: Any) -> bool:
+    from_library = type(obj).__module__.startswith(("numpy", "jax"))
+    return from_library and hasattr(obj, "dtype") and isinstance(getattr(obj, "nbytes", None), int)
+
+
 def _describe(obj: Any) -> str:
     if kind := wrappers.kind_of(obj):
         return f"{kind} {wrappers.label(obj)}"
@@ -126,7 +136,7 @@ def _describe(obj: Any) -> str:
         return f"{'class' if isinstance(obj, type) else 'module'} {obj.__name__}"
     if type(obj) in (bool, int, float, complex, type(None)):
         return type(obj).__name__ if type(obj) is int and obj.bit_length() > 64 else repr(obj)
-    if type(obj).__module__.startswith(("numpy", "jax")) and hasattr(obj, "shape") and hasattr(obj, "dtype"):
+    if _is_array(obj):
         return f"array {obj.dtype}{list(obj.shape)}"
     length = f" of length {len(obj)}" if type(obj) in (list, tuple, dict, set, str, bytes) else ""
     return type(obj).__name__ + length
@@ -150,7 +160,7 @@ def _draw(node: _Node, branch: str, indent: str, depth: int) -> Iterator[str]:
 
 
 def _is_plumbing(node: _Node) -> bool:
-    return node.label.startswith(("keys()", "__reduce__()[0]", "__module__", "__doc__", "__bases__"))
+    return node.label.startswith(("keys()", "__reduce__()[0]",  "__module__", "__doc__", "__bases__"))
 
 
 def _data_nodes(node: _Node) -> Iterator[_Node]:

@@ -92,6 +92,8 @@ class _Walk:
         kind = wrappers.kind_of(obj)
         if kind == "program":
             return _hash(kind, [obj.text.encode()])
+        if kind == "library jit" and hasattr(obj, "mlir_module_serialized"):  # from `jax.export`
+            return _hash(kind, [obj.mlir_module_serialized, repr((obj.in_tree, obj.out_tree)).encode()])
         return self._parts(anatomy.by_value(obj, kind), obj)
 
     def digest(self, obj: Any) -> bytes:

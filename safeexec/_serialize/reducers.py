@@ -3,12 +3,13 @@
 import functools
 import os
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from safeexec import _presence
 from safeexec._cache import LRU
-from safeexec._errors import InputError, InputTypeError
+from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._serialize import context, exceptions, functions, names
 
 T = TypeVar("T")
@@ -45,6 +46,8 @@ def reduce(obj: Any) -> Any:
         return _by_name(names.library_name_of(obj)) or reduce_memoised(obj)
     if cls is functools.cached_property:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+    if cls is weakref.WeakKeyDictionary:  # as inside every `functools.singledispatch` function
+        return cls, (), None, None, iter(list(obj.items()))
     if cls is types.ModuleType and names.is_importable(obj.__name__):
         return module, (obj.__name__,)
     if isinstance(obj, BaseException):
@@ -69,7 +72,10 @@ def _reduce_jax(obj: Any) -> Any:
     if reduction is not None:
         return reduction
     if values.is_singleton(obj):
-        return _by_name(names.search(obj))
+        name = names.search(obj)
+        if name is None and values.is_primitive(obj):
+            raise SendError("a primitive's rules do not travel. Define it in a module that workers can import")
+        return _by_name(name)
     if hasattr(obj, "__dict__") and (name := names.library_name_of(obj)):
         return _by_name(name)
     if is_jax_decorator(obj):
