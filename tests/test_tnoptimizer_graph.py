@@ -204,3 +204,4 @@ def test_large_terms_get_programs_of_their_own_unless_they_share_their_work():
     arrays = [np.ones(2000)] * 3
     assert len(partition.among_programs(read_terms(jax.make_jaxpr(apart)(arrays)))) == 3
     assert len(partition.among_programs(read_terms(jax.make_jaxpr(together)(arrays)))) == 1
+    assert_same_as_jax(lambda arrays: sum(apart(arrays)), random_arrays(3, (2000,)))

@@ -30,7 +30,7 @@ _ONE, _MINUS_ONE = np.int32(1), np.int32(2)
 
 def _broadcast(slots: Slots, shape: Any, broadcast_dimensions: Any, **_: Any) -> Slots:
     added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(slots, added), shape)
+    return np.broadcast_to(np.expand_dims(slots, tuple(added)), shape)
 
 
 def _slice(slots: Slots, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Slots:
