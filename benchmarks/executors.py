@@ -70,7 +70,7 @@ def duration(seconds):
 
 def report(what, ours, peer, theirs, target):
     cells = what, duration(ours), peer, duration(theirs), f"{theirs / ours:,.2f}", target
-    print("", *cells, "", sep=" | ", flush=True)
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def vqe():

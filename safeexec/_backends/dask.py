@@ -17,7 +17,7 @@ from safeexec._backends.lanes import Listener
 from safeexec._errors import ShutdownError
 from safeexec._frames import Chunk
 from safeexec._scratch import Scratch
-from safeexec._worker import run
+from safeexec._worker import run, run_while_quick
 from safeexec._worker.serving import preload, release
 
 _POLL_SECONDS = 0.25
@@ -43,6 +43,8 @@ class DaskLanes:
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
         self._demand: Any = None
+        self._piles: dict[str, list[tuple[Any, bytes]]] = {}
+        self._piling = threading.Lock()
 
     @property
     def workers(self) -> int:
@@ -96,6 +98,7 @@ class DaskLanes:
                 if address == worker:
                     call.cancel()
             self._gates.pop(worker, None)
+            self._piles.pop(worker, None)
             self._greeted.discard(worker)
             self._listener.left(worker, f"dask worker {worker} left the cluster", None)
         for worker in sorted(slots.keys() - before.keys()):
@@ -112,39 +115,68 @@ class DaskLanes:
         return b"".join(chunks)
 
     def send(self, worker: Any, ticket: Any, request: Any, blobs: Sequence[Chunk], together: bool) -> None:
-        call = self._on_loop(self._call(worker, ticket, request, b"".join(blobs), together))
+        self._begin(worker, self._call(worker, [(ticket, request)], b"".join(blobs), together))
+
+    def send_repeat(self, worker: Any, ticket: Any, request: Any) -> None:
+        """Those that pile up before the event loop gets to them share the cost of one dask task."""
+        if len(request) > _MAX_IN_GRAPH // self.prefetch:
+            self.send(worker, ticket, request, (), False)
+            return
+        with self._piling:
+            pile = self._piles.setdefault(worker, [])
+            pile.append((ticket, request))
+            if len(pile) == 1:
+                self._begin(worker, self._call_pile(worker))
+
+    def _begin(self, worker: str, coroutine: Coroutine[Any, Any, None]) -> None:
+        call = self._on_loop(coroutine)
         self._calls[call] = worker
         call.add_done_callback(self._calls.pop)
 
-    async def _call(self, worker: str, ticket: Any, request: bytes, blobs: bytes, together: bool) -> None:
-        client, listener = self._client, self._listener
-        report: Callable[[], None]
+    async def _call_pile(self, worker: str) -> None:
+        with self._piling:
+            pile = self._piles.pop(worker, [])
+        await self._call(worker, pile, b"", False)
+
+    async def _call(self, worker: str, jobs: list[tuple[Any, bytes]], blobs: bytes, together: bool) -> None:
+        listener, deliver = self._listener, self._deliveries.put
         try:
-            # A later task must not overtake the blobs that it counts on.
-            async with self._gates.setdefault(worker, asyncio.Lock()):
-                ahead = b"" if together else blobs
-                # A direct call also fails cleanly where a task would take the worker down.
-                if ahead or worker not in self._greeted:
-                    await client.run(preload, ahead, self._owner, workers=[worker])
-                    self._greeted.add(worker)
-            args = [await self._argument(data, worker) for data in (request, blobs)[: 1 + together]]
-            key = f"safeexec-{uuid.uuid4().hex}"
-            future = client.submit(run, *args, key=key, pure=False, workers=[worker])
-            try:
-                message = await client.gather(future, asynchronous=True)
-            finally:
-                future.release()
-            report = functools.partial(listener.replied, worker, ticket, message)
+            messages = await self._run(worker, [request for _, request in jobs], blobs, together)
         except (OSError, KilledWorker, CancelledError, asyncio.CancelledError, KeyError) as error:
             if (this := asyncio.current_task()) and this.cancelling():
                 raise
             # Most likely the worker has left, and the watcher will cancel this once it has seen that.
             await asyncio.sleep(8 * _POLL_SECONDS)
-            report = functools.partial(listener.lost, worker, ticket, f"dask reported {error!r}")
+            for ticket, _ in jobs:
+                deliver(functools.partial(listener.lost, worker, ticket, f"dask reported {error!r}"))
         except Exception as error:
             error.add_note(f"Dask worker {worker} could not call safeexec. Is it installed there?")
-            report = functools.partial(listener.failed, worker, ticket, error)
-        self._deliveries.put(report)
+            for ticket, _ in jobs:
+                deliver(functools.partial(listener.failed, worker, ticket, error))
+        else:
+            for (ticket, _), message in zip(jobs, messages, strict=False):
+                deliver(functools.partial(listener.replied, worker, ticket, message))
+            for ticket, _ in reversed(jobs[len(messages) :]):
+                listener.handed_back(worker, ticket)
+
+    async def _run(self, worker: str, requests: list[bytes], blobs: bytes, together: bool) -> list[bytes]:
+        client = self._client
+        # A later task must not overtake the blobs that it counts on.
+        async with self._gates.setdefault(worker, asyncio.Lock()):
+            ahead = b"" if together else blobs
+            # A direct call also fails cleanly where a task would take the worker down.
+            if ahead or worker not in self._greeted:
+                await client.run(preload, ahead, self._owner, workers=[worker])
+                self._greeted.add(worker)
+        several = len(requests) > 1
+        args = [await self._argument(data, worker) for data in requests + [blobs] * together]
+        key = f"safeexec-{uuid.uuid4().hex}"
+        future = client.submit(run_while_quick if several else run, *args, key=key, workers=[worker])
+        try:
+            result = await client.gather(future, asynchronous=True)
+        finally:
+            future.release()
+        return list(result) if several else [result]
 
     async def _argument(self, data: bytes, worker: str) -> Any:
         if len(data) <= _MAX_IN_GRAPH:

@@ -17,6 +17,9 @@ class Listener(Protocol):
 
     def replied(self, worker: Hashable, ticket: Any, message: Chunk) -> None: ...
 
+    def handed_back(self, worker: Hashable, ticket: Any) -> None:
+        """It was not started, and may go to any worker."""
+
     def lost(self, worker: Hashable, ticket: Any, cause: str) -> None:
         """No reply will come, though sending again may work."""
 
@@ -45,6 +48,9 @@ class Lanes(Protocol):
 
     def send(self, worker: Any, ticket: Any, request: Any, blobs: Sequence[Chunk], together: bool) -> None:
         """Must not wait for the worker. With `together`, nothing may come between blobs and request."""
+
+    def send_repeat(self, worker: Any, ticket: Any, request: Any) -> None:
+        """Send one of a long run of quick tasks, whose blobs the worker has."""
 
     def starved(self) -> None:
         """Tasks are waiting and there is no worker."""

@@ -178,6 +178,9 @@ class PoolLanes:
             worker.tickets.pop()
             raise
 
+    def send_repeat(self, worker: Any, ticket: Any, request: Any) -> None:
+        self.send(worker, ticket, request, (), False)
+
     def starved(self) -> None:
         pass
 

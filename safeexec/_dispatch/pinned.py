@@ -90,11 +90,15 @@ class PinnedDispatcher(RemoteDispatcher):
             return
         reply = answer.reply
         if reply.outcomes is None:
-            self._post(self._on_missed, worker, ticket)
+            ticket.was_missed = True
+            self.handed_back(worker, ticket)
         else:
             # Posted first, so that whoever the result wakes finds the worker free.
             self._post(self._routing.finish, worker, ticket, reply.seconds, reply.build_seconds)
             ticket.settle(answer)
+
+    def handed_back(self, worker: Hashable, ticket: Task) -> None:
+        self._post(self._on_handed_back, worker, ticket)
 
     def lost(self, worker: Hashable, ticket: Task, cause: str) -> None:
         self._post(self._on_lost, worker, ticket, cause)
@@ -142,13 +146,13 @@ class PinnedDispatcher(RemoteDispatcher):
                 routing.waiting.popleft().fail(copy.copy(self._breakage))
         elif routing.waiting and not routing.workers:
             self._lanes.starved()
-        for worker, task in routing.assignments():
+        for worker, task, repeat in routing.assignments():
             try:
-                self._send(worker, task)
+                self._send(worker, task, repeat)
             except Exception as error:
                 self.failed(worker.name, task, error)
 
-    def _send(self, worker: Worker, task: Task) -> None:
+    def _send(self, worker: Worker, task: Task, repeat: bool) -> None:
         enclosed: list[Chunk] = []
         if task.was_missed or not all(worker.blobs.get(blob.key) for blob in task.blobs):
             new = [b for b in blobs.closure(task.blobs) if task.was_missed or not worker.blobs.get(b.key)]
@@ -156,11 +160,13 @@ class PinnedDispatcher(RemoteDispatcher):
                 worker.blobs.put(blob.key, True)
             enclosed = blobs.pack(new)
         task.bytes_sent += task.size + _frames.size(enclosed)
-        self._lanes.send(worker.name, task, task.request, enclosed, task.was_missed)
+        if repeat and not enclosed:
+            self._lanes.send_repeat(worker.name, task, task.request)
+        else:
+            self._lanes.send(worker.name, task, task.request, enclosed, task.was_missed)
 
-    def _on_missed(self, name: Hashable, task: Task) -> None:
+    def _on_handed_back(self, name: Hashable, task: Task) -> None:
         if self._routing.finish(name, task):
-            task.was_missed = True
             self._routing.waiting.appendleft(task)
 
     def _on_left(self, name: Hashable, cause: str, running: int | None) -> None:

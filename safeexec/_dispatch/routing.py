@@ -80,8 +80,11 @@ class Routing:
             route.streak = 0
         return True
 
-    def assignments(self) -> Iterator[tuple[Worker, Task]]:
-        """Start what can start now, oldest first, and set `wake_at` to when more might."""
+    def assignments(self) -> Iterator[tuple[Worker, Task, bool]]:
+        """Start what can start now, oldest first, and set `wake_at` to when more might.
+
+        The flag marks one of a long run of quick tasks.
+        """
         self.wake_at = math.inf
         passed: list[Task] = []
         passed_routes: set[Route] = set()
@@ -105,7 +108,7 @@ class Routing:
                     worker.slow_tasks += not quick
                     route.holders.add(worker.name)
                     route.in_flight += 1
-                    yield worker, task
+                    yield worker, task, quick and route.in_flight > 1
         finally:
             self.waiting.extendleft(reversed(passed))
 

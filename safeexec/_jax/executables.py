@@ -5,10 +5,14 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
+from safeexec._cache import IdentityTable
 from safeexec._errors import LoadError, SendError
 from safeexec._jax import compat, machine
 
 ADVICE = "Send the jit instead: it compiles once on the workers"
+
+# Serialising an executable that was itself loaded leaves out its machine code.
+_loaded: IdentityTable[tuple[bytes, dict[str, Any]]] = IdentityTable(4096)
 
 
 class _CompiledLowering(jax.stages.Lowered):
@@ -31,6 +35,8 @@ class _CompiledLowering(jax.stages.Lowered):
 
 
 def take_apart(stage: Any) -> tuple[bytes, dict[str, Any]]:
+    if arrived_as := _loaded.get(stage):
+        return arrived_as
     lowered = isinstance(stage, jax.stages.Lowered)
     try:
         compiled = stage.compile() if lowered else stage
@@ -62,5 +68,13 @@ def load(data: bytes, options: dict[str, Any]) -> Any:
     compat.initialise_lapack()
     devices = [available[number] for number in options["devices"]]
     in_tree, out_tree = options["trees"]
-    compiled = serialize_executable.deserialize_and_load(data, in_tree, out_tree, platform, devices)
-    return compiled if options["text"] is None else _CompiledLowering(compiled, options["text"])
+    try:
+        compiled = serialize_executable.deserialize_and_load(data, in_tree, out_tree, platform, devices)
+    except Exception as error:
+        raise LoadError(f"JAX cannot load this executable ({error}). {ADVICE}.") from error
+    _loaded.put(compiled, (data, options | {"text": None}))
+    if options["text"] is None:
+        return compiled
+    lowered = _CompiledLowering(compiled, options["text"])
+    _loaded.put(lowered, (data, options))
+    return lowered

@@ -86,7 +86,9 @@ def from_reduction(obj: Any, reduction: Any) -> Parts:
     held = getattr(obj, "__dict__", {}).items()
     attributes = {id(value): f".{name}" for name, value in held if type(value) not in ATOMS}
     if isinstance(obj, tuple):
-        attributes |= {id(item): f".{name}" for name, item in zip(getattr(obj, "_fields", ()), obj, strict=False)}
+        attributes |= {
+            id(item): f".{name}" for name, item in zip(getattr(obj, "_fields", ()), obj, strict=False)
+        }
     attributes[id(type(obj))] = ".__class__"
     children = [] if build is vars(copyreg)["__newobj__"] else [(".__reduce__()[0]", build)]
     for index, arg in enumerate(args or ()):

@@ -160,7 +160,7 @@ def _draw(node: _Node, branch: str, indent: str, depth: int) -> Iterator[str]:
 
 
 def _is_plumbing(node: _Node) -> bool:
-    return node.label.startswith(("keys()", "__reduce__()[0]",  "__module__", "__doc__", "__bases__"))
+    return node.label.startswith(("keys()", "__reduce__()[0]", "__module__", "__doc__", "__bases__"))
 
 
 def _data_nodes(node: _Node) -> Iterator[_Node]:

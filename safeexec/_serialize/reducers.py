@@ -74,7 +74,9 @@ def _reduce_jax(obj: Any) -> Any:
     if values.is_singleton(obj):
         name = names.search(obj)
         if name is None and values.is_primitive(obj):
-            raise SendError("a primitive's rules do not travel. Define it in a module that workers can import")
+            raise SendError(
+                "a primitive's rules do not travel. Define it in a module that workers can import"
+            )
         return _by_name(name)
     if hasattr(obj, "__dict__") and (name := names.library_name_of(obj)):
         return _by_name(name)

@@ -17,7 +17,7 @@ from safeexec._worker import host, keeping
 from safeexec._worker.replies import Outcomes
 
 # A batch that runs longer than this hands the rest back, since its calls are slower than was thought.
-_BATCH_SECONDS = 0.1
+BATCH_SECONDS = 0.1
 
 
 def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
@@ -128,7 +128,7 @@ class _Job:
         if request.mode != _wire.Mode.BATCH:
             load_and_call(None, math.inf)
             return
-        calls, deadline = pickle.loads(self._batch), time.perf_counter() + _BATCH_SECONDS
+        calls, deadline = pickle.loads(self._batch), time.perf_counter() + BATCH_SECONDS
         # Each call gets a fresh copy of whatever an earlier one could have changed.
         for group in ([call] for call in calls) if request.mutable else [calls]:
             load_and_call(group, deadline)
