@@ -24,6 +24,7 @@ class Lifetime:
         self._closing = threading.RLock()
         self._refusing = self._closed = False
         self._process = os.getpid()
+        self._on_finished = self._finished
         if lender is None:
             _open.add(self)
 
@@ -38,7 +39,7 @@ class Lifetime:
                 raise ShutdownError("cannot schedule new futures after shutdown")
             future = self._lender.admit(continuing=continuing) if self._lender else TaskFuture()
             self._unfinished[future] = None
-        future.add_done_callback(self._finished)
+        future.add_done_callback(self._on_finished)
         return future
 
     def _finished(self, future: Any) -> None:

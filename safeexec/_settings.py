@@ -25,13 +25,13 @@ class Settings:
         self.snapshot = config.snapshot()
 
     @functools.cached_property
-    def blob(self) -> Blob:
+    def blobs(self) -> tuple[Blob]:
         _, data = Freezer(Purpose.RESULT).pickle(self.snapshot)
-        return Blob(blobs.digest(data), data)
+        return (Blob(blobs.digest(data), data),)
 
     @functools.cached_property
     def header(self) -> tuple[str, int, bytes]:
-        return sys.modules["jax"].__version__, self._config.device_count(self.snapshot), self.blob.key
+        return sys.modules["jax"].__version__, self._config.device_count(self.snapshot), self.blobs[0].key
 
     def in_force(self) -> bool:
         return self._config.raw_values() == self._values

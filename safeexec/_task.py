@@ -36,7 +36,7 @@ class Call:
     mutable = has_programs = False
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.blobs: list[Blob] = []
+        self.blobs: tuple[Blob, ...] = ()
         self.plain = _is_plain(fn, args, kwargs)
         if self.plain:
             self.stream = pickle.dumps((fn, args, kwargs), 5)
@@ -47,9 +47,9 @@ class Call:
         self.settings = _settings.current()
         self.reducers = _settings.shipped_reducers()
         if self.settings:
-            self.blobs.append(self.settings.blob)
+            self.blobs += self.settings.blobs
         if self.reducers:
-            self.blobs.append(self.reducers)
+            self.blobs += (self.reducers,)
 
     def _pickle(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         freezer = Freezer(Purpose.TASK)
@@ -58,7 +58,7 @@ class Call:
         except Exception as error:
             raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
         self.buffers, self.classes = pickler.buffers, freezer.classes
-        self.blobs += pickler.blobs.values()
+        self.blobs = tuple(pickler.blobs.values())
         self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
         self.has_programs = bool(pickler.programs)
         self.label = program_label(fn, pickler.programs)
@@ -98,6 +98,11 @@ def program_label(fn: object, programs: dict[bytes, str]) -> str:
 
 class Task:
     """Owns a request until its future has ended."""
+
+    __slots__ = (
+        *("future", "request", "blobs", "route", "has_programs", "label", "bytes_sent", "size", "created"),
+        *("deaths", "was_missed", "_settings", "_classes", "_mode", "_ledger"),
+    )
 
     def __init__(
         self, future: TaskFuture[Any], call: Call, request: Any, size: int, mode: _wire.Mode, ledger: Ledger

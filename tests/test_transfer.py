@@ -62,6 +62,15 @@ def test_ahead_of_time_objects(remote):
     assert remote.stats().compiles == before
 
 
+def test_executables_come_back_from_workers(pool):
+    def compile_there():
+        return jax.jit(lambda x: jnp.sin(x) * 3 + x).lower(X).compile()
+
+    for _ in range(3):
+        returned = pool.submit(probes.identity, pool.submit(compile_there).result()).result()
+        assert_same(returned(X), compile_there()(X))
+
+
 def test_executable_with_a_callback_says_to_send_the_jit(pool):
     compiled = jax.jit(lambda x: jax.pure_callback(np.sin, x, x)).lower(X).compile()
     with pytest.raises(safeexec.SafeExecError, match="Send the jit"):

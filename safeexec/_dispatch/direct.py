@@ -5,7 +5,6 @@ elsewhere reports what it lacks before it runs anything, and the task is sent ag
 """
 
 import contextlib
-import functools
 import os
 import threading
 from concurrent.futures import BrokenExecutor, Future
@@ -26,18 +25,23 @@ class DirectDispatcher(RemoteDispatcher):
         self._backend = backend
         self._spooled: LRU[bytes, bool] = LRU(4096, 2**31)
         self._spooling = threading.Lock()
+        self._latest: tuple[Blob, ...] = ()
+        # Not held by the callbacks, which a future keeps for as long as it lives.
+        self._tasks: dict[Future[bytes], Task] = {}
+        self._on_finished = self._finished  # bound once, since fewer objects mean fewer collections
 
     @property
     def workers(self) -> int | None:
         return getattr(self._backend, "workers", None)
 
     def dispatch(self, task: Task) -> None:
-        if not all(self._spooled.get(blob.key) for blob in task.blobs):
+        if task.blobs is not self._latest and not all(self._spooled.get(blob.key) for blob in task.blobs):
             with self._spooling:
                 for blob in blobs.closure(task.blobs):
                     if not self._spooled.get(blob.key):
                         self._spool(blob)
                         task.bytes_sent += len(blob.data)
+        self._latest = task.blobs
         self._hand_over(task)
 
     def _spool(self, blob: Blob) -> None:
@@ -59,10 +63,11 @@ class DirectDispatcher(RemoteDispatcher):
         inner = self._backend.submit(run, task.request, *enclosed)
         if not enclosed:
             task.future.inner = inner
-        inner.add_done_callback(functools.partial(self._finished, [task]))
+        self._tasks[inner] = task
+        inner.add_done_callback(self._on_finished)
 
-    def _finished(self, holder: list[Task], inner: Future[bytes]) -> None:
-        task = holder.pop()  # A future keeps its callbacks, which must not keep the request.
+    def _finished(self, inner: Future[bytes]) -> None:
+        task = self._tasks.pop(inner)
         try:
             answer = task.read(inner.result())
             if answer.reply.outcomes is not None:

@@ -241,6 +241,10 @@ def jit_call_in_progress() -> JitCall | None:
     )
 
 
+def compiling_ahead_of_time() -> bool:
+    return any(f.f_code.co_qualname == "Lowered.compile" for f in _frames())
+
+
 def cache_key_in_progress() -> str | None:
     """The persistent cache's key for the program about to be looked up there."""
     key = _locals_of("compile_or_get_cached").get("cache_key")

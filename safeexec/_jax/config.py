@@ -32,6 +32,7 @@ _PROCESS_OPTIONS = (
 _DEVICE_COUNT = "jax_num_cpu_devices"
 _MESH, _ENTERED_MESH = "mesh", "entered mesh"
 
+_device_count = compat.options()[_DEVICE_COUNT]
 _value_of = operator.attrgetter("value")
 _carried: tuple[int, dict[str, Any]] = (0, {})
 
@@ -49,9 +50,7 @@ def _options() -> dict[str, Any]:
 
 def raw_values() -> list[Any]:
     """A quick reading, equal to an earlier one exactly when `snapshot()` would be."""
-    values = list(map(_value_of, _options().values()))
-    values += (getattr(jax.config, _DEVICE_COUNT), *compat.meshes())
-    return values
+    return [*map(_value_of, _options().values()), _device_count.value, *compat.meshes()]
 
 
 def snapshot() -> Snapshot:

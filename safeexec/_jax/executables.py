@@ -1,5 +1,6 @@
 """Ahead-of-time objects, which no longer hold their function and so travel as machine code."""
 
+import sys
 from typing import Any
 
 import jax
@@ -45,6 +46,10 @@ def take_apart(stage: Any) -> tuple[bytes, dict[str, Any]]:
     except Exception as error:
         raise SendError(f"JAX cannot serialise this executable ({error}). {ADVICE}") from error
     platform = devices[0].platform
+    if platform == "cpu" and sys.platform == "linux" and b"_fusion" in data and b"\x7fELF" not in data:
+        raise SendError(
+            f"it came from JAX's persistent cache, so JAX will not give its machine code. {ADVICE}"
+        )
     return data, {
         "trees": (in_tree, out_tree),
         "platform": platform,

@@ -70,8 +70,9 @@ def claim() -> None:
         return
     with contextlib.suppress(OSError):
         fcntl.flock(_thread.claim, fcntl.LOCK_EX)
-        # A worker that was killed while it held the claim may have left half an entry.
-        if os.pread(_thread.claim, 1, 0) == b"1":
+        # A worker that was killed while it held the claim may have left half an entry. And an executable
+        # from the cache cannot be serialised, which whoever compiles ahead of time may want to do.
+        if os.pread(_thread.claim, 1, 0) == b"1" or compat.compiling_ahead_of_time():
             Path(folder, f"{key}-cache").unlink(missing_ok=True)
         os.pwrite(_thread.claim, b"1", 0)
         if next(_lookups) % _LOOKUPS_BETWEEN_TRIMS == 0:
