@@ -8,7 +8,7 @@ import nox
 nox.options.sessions = ["lint", "types", "tests"]
 
 ROOT = Path(__file__).parent
-PYTEST = ("python", "-m", "pytest", "--numprocesses=2", "--dist=worksteal")
+PYTEST = ("python", "-m", "pytest", "--numprocesses=2", "--dist=worksteal", "--durations=25")
 
 
 def install(session, *requirements):

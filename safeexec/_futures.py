@@ -5,6 +5,8 @@ import threading
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
+from safeexec._compat import stdlib
+
 T = TypeVar("T")
 
 
@@ -26,7 +28,7 @@ class TaskFuture(Future[T]):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        stdlib.initialise_future(self)
         self.inner: Future[Any] | None = None
         self._claim = threading.Lock()  # taken for good by whichever comes first, a start or a cancellation
 

@@ -91,6 +91,10 @@ def _table(rows: Sequence[Sequence[str]], left: set[int]) -> list[str]:
     ]
 
 
+def _new_row(rows: dict[str, Usage], name: str) -> Usage:
+    return rows.setdefault(name if len(rows) < _MAX_ROWS else _OTHERS, Usage())
+
+
 class Ledger:
     """Adds up replies from any thread, in bounded memory."""
 
@@ -110,9 +114,8 @@ class Ledger:
                 if not build.from_cache:
                     usage.compiles += 1
                     self._log.append(Compile(worker, program, build.name, build.seconds, reason))
-            for rows, name in ((self._workers, worker), (self._programs, program)):
-                row = rows.get(name) or rows.setdefault(name if len(rows) < _MAX_ROWS else _OTHERS, Usage())
-                row._add(usage)
+            (self._workers.get(worker) or _new_row(self._workers, worker))._add(usage)
+            (self._programs.get(program) or _new_row(self._programs, program))._add(usage)
         if builds:
             self._history.warn()
 

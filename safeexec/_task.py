@@ -39,10 +39,13 @@ class Call:
         self.blobs: tuple[Blob, ...] = ()
         self.plain = _is_plain(fn, args, kwargs)
         if self.plain:
-            self.stream = pickle.dumps((fn, args, kwargs), 5)
+            try:
+                self.stream = pickle.dumps((fn, args, kwargs), 5)
+            except pickle.PicklingError:
+                self.plain = False
             self.label = fn.__qualname__
             self.route: Hashable = self.label
-        else:
+        if not self.plain:
             self._pickle(fn, args, kwargs)
         self.settings = _settings.current()
         self.reducers = _settings.shipped_reducers()
@@ -85,8 +88,10 @@ def _is_plain(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if not (IMMUTABLE.issuperset(map(type, args)) and IMMUTABLE.issuperset(map(type, kwargs.values()))):
         return False
     cls = type(fn)
-    if cls is types.BuiltinFunctionType or (cls is type and fn.__module__ == "builtins"):
-        return names.name_of(fn) is not None
+    if cls is types.BuiltinFunctionType:
+        return type(fn.__self__) is types.ModuleType
+    if cls is type:
+        return fn.__module__ == "builtins" and names.name_of(fn) is not None
     return cls is types.FunctionType and names.name_of(fn) is not None and not wrappers.kind_of(fn)
 
 
@@ -131,6 +136,7 @@ class Task:
     def settle(self, answer: "Answer") -> None:
         """End the future with the outcome in `answer`, whatever goes wrong on the way."""
         try:
+            self._record(answer.reply)
             ended = self._load(answer)
         except BaseException as error:
             self.fail(error)
@@ -147,15 +153,17 @@ class Task:
         self.request = None
         self.future.fail(error)
 
-    def _load(self, answer: "Answer") -> list[Ended]:
-        reply, settings = answer.reply, self._settings
-        outcomes = reply.outcomes or []
+    def _record(self, reply: _wire.Reply) -> None:
+        settings, outcomes = self._settings, reply.outcomes or ()
         waited = max(0.0, time.perf_counter() - self.created - reply.seconds)
         ran = max(0.0, reply.seconds - reply.build_seconds)
         usage = Usage(len(outcomes), reply.traces, 0, self.bytes_sent, waited, reply.build_seconds, ran)
         self._ledger.record(
             reply.worker, self.label, usage, reply.builds, settings.snapshot if settings else None
         )
+
+    def _load(self, answer: "Answer") -> list[Ended]:
+        settings, outcomes = self._settings, answer.reply.outcomes or ()
         atoms = [Ended(value, None) for kind, value in outcomes if kind == _wire.Outcome.ATOM]
         if len(atoms) == len(outcomes):
             return atoms

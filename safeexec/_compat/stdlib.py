@@ -1,7 +1,29 @@
-"""Private attributes of the standard library's executors, which loky's share."""
+"""Private names of the standard library's futures and executors, which loky's share."""
 
+import _thread
+import threading
 from collections.abc import Callable
 from typing import Any
+
+
+class _SlimCondition(_thread.RLock):  # type: ignore[misc]
+    """A `threading.Condition` in two objects rather than nine, which locks without calling Python code."""
+
+    __slots__ = ("_waiters",)
+    _waiters: list[Any]
+
+    wait = threading.Condition.wait
+    notify = threading.Condition.notify
+    notify_all = threading.Condition.notify_all
+
+
+def initialise_future(future: Any) -> None:
+    """What `Future.__init__` does. Its condition is a large part of what an empty task costs."""
+    condition = future._condition = _SlimCondition()
+    condition._waiters = []
+    future._state = "PENDING"
+    future._result = future._exception = None
+    future._waiters, future._done_callbacks = [], []
 
 
 def max_workers(executor: object) -> int | None:

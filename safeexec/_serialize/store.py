@@ -68,7 +68,8 @@ class Store:
         """Take in the frames of `blobs.pack`, skipping any blob whose needs are not here."""
         received = {}
         with self._lock:
-            for keys, data in zip(frames[::2], map(memoryview, frames[1::2]), strict=True):
+            for keys, frame in zip(frames[::2], frames[1::2], strict=True):
+                data = memoryview(frame)
                 key, *needed = keys_in(keys)
                 entry = self._alive.get(key)
                 needs = {name: found for name in needed if (found := self._alive.get(name))}

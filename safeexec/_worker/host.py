@@ -14,6 +14,8 @@ from safeexec._worker.imports import when_imported
 
 Snapshot = tuple[tuple[str, Any], ...]
 
+_AS_THEY_ARE = contextlib.nullcontext()
+
 
 class _Host:
     """JAX's settings are adopted by the whole process while one task runs alone, so that the threads it
@@ -31,8 +33,6 @@ class _Host:
         self._matching: tuple[Snapshot, list[Any]] | None = None
 
     def _prepare(self) -> None:
-        if self._prepared:
-            return
         with _preparing:
             if not self._prepared:
                 loky.keep_this_worker()
@@ -79,7 +79,8 @@ class _Host:
             self._request = request
             if self._jax_ready and self._tasks == 1:
                 self._configure(request)
-        self._prepare()
+        if not self._prepared:
+            self._prepare()
 
     def leave(self) -> None:
         with self._lock:
@@ -101,10 +102,10 @@ class _Host:
                 if self._jax_ready:
                     self._adopt()
             if wanted is None or (wanted is self._adopted and not self._jax_ready):
-                return contextlib.nullcontext()
+                return _AS_THEY_ARE
             from_process = self._jax_ready and self._matching is not None and self._matching[0] is wanted
             if alone and from_process:
-                return contextlib.nullcontext()
+                return _AS_THEY_ARE
         from safeexec._jax import config
 
         return config.applied(wanted, pinned=not alone)
@@ -124,7 +125,7 @@ class _Driver:
 
     def settings(self, wanted: Snapshot | None) -> contextlib.AbstractContextManager[None]:
         if wanted is None:
-            return contextlib.nullcontext()
+            return _AS_THEY_ARE
         from safeexec._jax import config
 
         return config.applied(wanted, pinned=True)
@@ -146,7 +147,7 @@ def for_request(request: _wire.Request) -> _Host | _Driver:
 
 
 def check_jax_version(request: _wire.Request) -> None:
-    if request.jax and _presence.imported():
+    if request.jax and "jax" in sys.modules and _presence.imported():
         driver, worker = request.jax[0], sys.modules["jax"].__version__
         if driver != worker and driver.split(".")[:2] != worker.split(".")[:2]:
             raise VersionError(

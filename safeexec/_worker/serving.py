@@ -19,6 +19,9 @@ from safeexec._worker.replies import Outcomes
 # A batch that runs longer than this hands the rest back, since its calls are slower than was thought.
 BATCH_SECONDS = 0.1
 
+# Plain requests need only the settings, which seldom change.
+_last_plain: tuple[list[bytes], dict[bytes, store.Entry]] = [], {}
+
 
 def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
     started = time.perf_counter()
@@ -57,8 +60,10 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
 
 def _find(request: _wire.Request, blobs: Chunk) -> dict[bytes, store.Entry] | None:
     """The request's blobs, or None if one is neither here, nor enclosed, nor in the driver's folder."""
-    if not request.keys:
-        return {}
+    global _last_plain
+    keys, entries = _last_plain
+    if request.keys == keys:
+        return entries
     cache = store.shared()
     enclosed = cache.receive(_frames.unpack(blobs)) if len(blobs) else {}
     entries = {}
@@ -68,6 +73,8 @@ def _find(request: _wire.Request, blobs: Chunk) -> dict[bytes, store.Entry] | No
             return None
         entries[key] = entry
     cache.use(entries, request.owner)
+    if request.plain:
+        _last_plain = request.keys, entries
     return entries
 
 
