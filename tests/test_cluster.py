@@ -26,7 +26,8 @@ def start_worker(number, scheduler):
         stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": ""},
     )
     worker.stdout.readline()
-    ip("link", "add", f"outer{number}", "type", "veth", "peer", f"inner{number}", "netns", str(worker.pid))
+    ip("link", "add", f"outer{number}", "type", "veth", "peer", "name", f"inner{number}",
+       "netns", str(worker.pid))
     ip("link", "set", f"outer{number}", "master", "bridge0", "up")
     worker.stdin.write(b"go\\n")
     worker.stdin.close()
@@ -66,7 +67,7 @@ with LocalCluster(n_workers=0, **options) as cluster, Client(cluster) as client:
 def test_workers_join_and_leave_in_mid_run(tmp_path):
     if not (shutil.which("ip") and shutil.which("unshare")):
         pytest.skip("needs the programs ip and unshare")
-    probe = ["unshare", "--net", "--mount", "ip", "link", "add", "a", "type", "veth", "peer", "b"]
+    probe = ["unshare", "--net", "--mount", "ip", "link", "add", "v0", "type", "veth", "peer", "name", "v1"]
     if subprocess.run(probe, check=False).returncode:
         pytest.skip("needs the privilege to make network namespaces")
     script = DEFINITIONS.format(qubits=4, depth=2) + DRIVER
