@@ -55,7 +55,7 @@ def encode(structure: Any, leaves: Iterator[Any], samples: Samples) -> Any:
     elif issubclass(cls, tuple) and not compat.is_registered_pytree(cls):
         head = {"node": cls.__name__, "module": cls.__module__, "fields": list(cls._fields)}
     else:
-        head = {"node": cls.__name__, "data": encode_value(data)}
+        head = {"node": cls.__name__, "module": cls.__module__, "data": encode_value(data)}
     samples[_identify(head)] = node
     return {**head, "dict" if cls is dict else "children": children}
 
@@ -97,18 +97,20 @@ def decode(node: Any, samples: Samples) -> Any:
     if node is None or isinstance(node, list) or "tuple" in node:
         data: Any = (tuple if isinstance(node, dict) else type(node), None)
     else:
-        data = samples.get(_identify(node)) or _find(node)
+        data = samples.get(_identify(node)) or _find(node, samples)
     children = [decode(child, samples) for child in _children(node)]
     return jax.tree_util.PyTreeDef.from_node_data_and_children(jax.tree_util.default_registry, data, children)
 
 
-def _find(node: dict[str, Any]) -> tuple[Any, Any]:
+def _find(node: dict[str, Any], samples: Samples) -> tuple[Any, Any]:
     name = node.get("node", "dict")
+    loaded = getattr(sys.modules.get(node.get("module", "builtins")), "__dict__", {}).get(name)
     if "fields" in node:
-        loaded = getattr(sys.modules.get(node["module"]), "__dict__", {}).get(name)
         fields = tuple(node["fields"])
         return loaded if getattr(loaded, "_fields", None) == fields else _named_tuple(name, fields), None
-    classes = [cls for cls in compat.registered_pytree_classes() if cls.__name__ == name]
+    registered = [cls for cls in compat.registered_pytree_classes() if cls.__name__ == name]
+    given = {cls for cls, _ in samples.values()}
+    classes = [c for c in registered if c in given] or [c for c in registered if c is loaded] or registered
     data = node.get("keys", node.get("data"))
     if len(classes) != 1 or '"fingerprint"' in json.dumps(data):
         raise InputError(
