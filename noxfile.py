@@ -8,7 +8,8 @@ import nox
 nox.options.sessions = ["lint", "types", "tests"]
 
 ROOT = Path(__file__).parent
-PYTEST = ("python", "-m", "pytest", "--numprocesses=2", "--dist=worksteal", "--durations=25")
+PYTEST = ("python", "-m", "pytest", "--numprocesses=2", "--dist=worksteal")
+WITH_SLOW = ("-m", "not cluster")
 
 
 def install(session, *requirements):
@@ -37,16 +38,16 @@ def tests(session):
 
 @nox.session(python="3.11")
 def oldest(session):
-    """The tests on the oldest supported Python and JAX."""
+    """All the tests on the oldest supported Python and JAX."""
     session.install("--editable", ".[test]", "jax==0.10.2")
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, *WITH_SLOW, *session.posargs)
 
 
 @nox.session(python="3.13")
 def newest(session):
-    """The tests on the newest supported Python and JAX."""
+    """All the tests on the newest supported Python and JAX."""
     session.install("--upgrade", "--editable", ".[test]", "jax")
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, *WITH_SLOW, *session.posargs)
 
 
 @nox.session

@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import pytest
 from engines import BACKENDS, PROCESS_BACKENDS, opened
@@ -8,6 +9,25 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Costly repeats, mostly on a further back end, that would take the default run past its time limit.
+SLOW = [
+    r"test_(transfer|settings|properties|scale|compiled_once|program|sweep\w*|tnoptimizer\w*)\.py.*\[spawn",
+    r"test_transfer\.py.*\[(loky|dask)-(numba|flax|equinox)",
+    r"test_(properties|scale|state_machine|devices)\.py.*\[(dask|loky\])",
+    r"test_a_thousand_programs",
+    r"test_from_a_jupyter_kernel\[others",
+    r"test_ends_as_low_as_global_lbfgs.*\[8-[234]",
+    r"test_peps_with_truncation",
+    r"test_(physical_problems|circuit_target)\[pool",
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(re.search(pattern, item.nodeid) for pattern in SLOW):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

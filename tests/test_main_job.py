@@ -34,7 +34,8 @@ def test_from_a_script(tmp_path):
 
 
 @pytest.mark.timeout(400)
-def test_from_a_jupyter_kernel(tmp_path):
+@pytest.mark.parametrize("backends", [BACKENDS[:1], BACKENDS[1:]], ids=["pool", "others"])
+def test_from_a_jupyter_kernel(backends, tmp_path):
     from jupyter_client import KernelManager
 
     manager, printed = KernelManager(transport="ipc"), []
@@ -45,13 +46,13 @@ def test_from_a_jupyter_kernel(tmp_path):
     try:
         client.start_channels()
         client.wait_for_ready(timeout=100)
-        for cell in (SMALL, EVERY_BACK_END, f"run_all({BACKENDS})", "safeexec.explain(energy)"):
+        for cell in (SMALL, EVERY_BACK_END, f"run_all({backends})", "safeexec.explain(energy)"):
             reply = client.execute_interactive(cell, output_hook=lambda m: printed.append(m["content"]))
             assert reply["content"]["status"] == "ok", "\n".join(reply["content"]["traceback"])
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
-    assert_runs_agree("".join(m["text"] for m in printed if m.get("name") == "stdout"), runs=6)
+    assert_runs_agree("".join(m["text"] for m in printed if m.get("name") == "stdout"), len(backends) + 1)
     assert any("cones" in message.get("data", {}).get("text/html", "") for message in printed)
 
 

@@ -128,6 +128,8 @@ class _Walk:
         cls = type(obj)
         if cls is types.CodeType:
             return self._code(obj)
+        if cls.__module__.startswith(("numba.core.types", "numba.core.typing")):
+            return _hash("numba", [str(obj).encode()])  # Their state holds serial numbers.
         if cls is pickle.PickleBuffer:
             return _hash("buffer", [obj.raw()])
         if cls is object or cls is typing.TypeVar or cls.__module__ == "flax.ids":
