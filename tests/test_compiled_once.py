@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import probes
 import pytest
-from checks import on_every_worker, until
+from checks import on_every_worker, run_script, until
 from engines import PROCESS_BACKENDS, opened
 from probes import TraceLog
 
@@ -208,3 +208,20 @@ def test_one_warning_says_what_keeps_changing(backend):
         "new object",
     ):
         assert sum(cause in message for message in messages) == 1
+
+
+def test_lazy_imports_do_not_void_earlier_traces(tmp_path):
+    script = """
+        import jax, safeexec
+        traces = []
+        local, remote = jax.jit(lambda x: traces.append(x) or x), jax.jit(lambda x: -x)
+        local(1)
+        with safeexec.pool(1) as ex:
+            ex.submit(remote, 1).result()
+            ex.submit(lambda: __import__("jax.extend") and None).result()
+            ex.submit(remote, 1).result()
+        safeexec.freeze(remote, 1)(1)
+        local(1)
+        print(len(traces), ex.stats().traces)
+    """
+    assert run_script(script, tmp_path).split() == ["1", "1"]

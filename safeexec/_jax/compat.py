@@ -20,6 +20,8 @@ from jax._src import xla_bridge as _xla_bridge
 from jax._src.interpreters import mlir as _mlir
 from jaxlib import _jax
 
+# Not from `jax.extend`, whose import makes JAX 0.12 trace every function again.
+Primitive = _core.Primitive
 JIT_TYPE: type = _jax.PjitFunction
 ARRAY_TYPE: type = _jax.ArrayImpl
 TYPED_ARRAY_TYPE: type = _literals.TypedNdArray

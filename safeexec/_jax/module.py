@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from safeexec._errors import FormatError, InputError, UnsupportedTransformError
@@ -126,7 +125,7 @@ def _without_locations(exported: Any) -> bytes:
 
 # JAX's own call of an export cannot explain what it does not support, hence these primitives. `_tangent` is
 # the derivative of `_call`, and exists only to be transposed.
-_call, _tangent = Primitive("safeexec_program"), Primitive("safeexec_program_tangent")
+_call, _tangent = compat.Primitive("safeexec_program"), compat.Primitive("safeexec_program_tangent")
 _call.multiple_results = _tangent.multiple_results = True
 
 

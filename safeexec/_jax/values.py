@@ -8,8 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.extend.random import threefry_prng_impl
 
 from safeexec._errors import LoadError, SendError
 from safeexec._jax import compat
@@ -17,11 +15,11 @@ from safeexec._jax import compat
 
 def is_singleton(obj: object) -> bool:
     """Whether JAX knows `obj` by identity, and it does not say where it is defined."""
-    return isinstance(obj, (Primitive, type(threefry_prng_impl), jax.numpy.ufunc))
+    return is_primitive(obj) or isinstance(obj, jax.numpy.ufunc) or type(obj).__name__ == "PRNGImpl"
 
 
 def is_primitive(obj: object) -> bool:
-    return isinstance(obj, Primitive)
+    return isinstance(obj, compat.Primitive)
 
 
 def is_array(obj: object) -> bool:

@@ -1,6 +1,7 @@
 """Readying a worker process, and putting the driver's JAX settings in force there."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import sys
@@ -47,6 +48,8 @@ class _Host:
     def _on_jax(self) -> None:
         from safeexec._jax import config, monitor, shared_cache
 
+        # It adds to the key of every trace, so a later import by some task would have them all made again.
+        importlib.import_module("jax.extend")
         monitor.install()
         with self._lock:
             self._config, self._shared_cache = config, shared_cache
