@@ -45,7 +45,10 @@ class Machine(RuleBasedStateMachine):
             self.ex = safeexec.pool(2, retries=20)
         else:
             self.ex = safeexec.wrap(client or self.stack.enter_context(raw(backend)))
-        self.expected, self.open, self.kills = {}, True, 0
+        self.expected = {}
+        # Preconditions read these alone: hypothesis replays steps, and needs the same rules on offer each
+        # time, whereas the moment at which a broken pool starts to refuse tasks varies.
+        self.submits, self.open, self.kills = 0, True, 0
 
     def send(self, *call):
         try:
@@ -58,13 +61,15 @@ class Machine(RuleBasedStateMachine):
     @rule(program=st.sampled_from(PROGRAMS), delay=st.sampled_from([0, 0.02]), count=st.integers(1, 12))
     def submit(self, program, delay, count):
         for _ in range(count):
-            x = len(self.expected)
+            x = self.submits = self.submits + 1
             if future := self.send(task, program, x, delay, self.log):
                 self.expected[future] = x, program.value + x
 
-    @precondition(lambda self: self.expected)
+    @precondition(lambda self: self.submits)
     @rule(back=st.integers(0, 8))
     def cancel(self, back):
+        if not self.expected:
+            return
         future = list(self.expected)[-1 - back % len(self.expected)]
         if future.cancel():
             assert wait([future], timeout=0).done
@@ -85,7 +90,7 @@ class Machine(RuleBasedStateMachine):
     def max_kills(self):
         return 3 if self.backend == "pool" else 1
 
-    @precondition(lambda self: len(self.expected) > 12)
+    @precondition(lambda self: self.submits > 12)
     @rule(block=st.booleans(), cancel_futures=st.booleans())
     def shutdown(self, block, cancel_futures):
         self.open = False
