@@ -15,6 +15,7 @@ from safeexec._errors import LoadError
 from safeexec._serialize import context, names
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+_HOOK = "__init_subclass__"
 _SIMPLE = (str, int, float, bool, type(None))
 # Made by the interpreter or by a metaclass for each class anew.
 _STRUCTURAL = frozenset({"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__abstractmethods__"})
@@ -55,9 +56,11 @@ def attributes(cls: type) -> dict[str, Any]:
     if isinstance(cls, enum.EnumType):
         sunder = {name for name in vars(cls) if name[:1] == "_" == name[-1:] and name[:2] != "__"}
         hidden = hidden | set(cls.__members__) | (sunder - {"_missing_"}) | {"__new__", "__new_member__"}
+    with _lock:  # `_create` may have lifted a hook.
+        present = sorted(vars(cls).items())
     return {
         name: value
-        for name, value in sorted(vars(cls).items())
+        for name, value in present
         if name not in hidden and type(value) not in (types.MemberDescriptorType, types.GetSetDescriptorType)
     }
 
@@ -91,7 +94,7 @@ def pytree_registration(cls: type) -> tuple[Any, ...] | None:
     if not pytrees.is_registered(cls):
         return None
     for base in cls.__mro__[1:]:
-        hooked = type(base).__module__ not in ("builtins", "abc") or "__init_subclass__" in vars(base)
+        hooked = type(base).__module__ not in ("builtins", "abc") or _HOOK in vars(base)
         if hooked and names.is_library(base.__module__) and pytrees.is_registered(base):
             return None
     registration = pytrees.registration(cls)
@@ -115,7 +118,7 @@ def reduce(cls: type) -> tuple[Any, ...]:
 def _declared_fields(cls: type) -> dict[str, dict[Any, Any]]:
     """Bases such as equinox's `Module` read the fields and their metadata while the class is created."""
     if "__dataclass_fields__" not in vars(cls) or not any(map(dataclasses.is_dataclass, cls.__bases__)):
-        hooked = any("__init_subclass__" in vars(base) for base in cls.__mro__[1:-1])
+        hooked = any(_HOOK in vars(base) for base in cls.__mro__[1:-1])
         if not (hooked and dataclasses.is_dataclass(cls)):
             return {}
     declared = vars(cls).get("__annotations__", {})
@@ -137,11 +140,7 @@ def make(
     """The counterpart known by `key`, created empty if this process has none yet."""
 
     def create(extra: dict[str, Any]) -> type:
-        def write(scope: dict[str, Any]) -> None:
-            for attribute, value in (body | extra).items():
-                scope[attribute] = value
-
-        return types.new_class(name, parents, {"metaclass": metaclass}, write)
+        return _create(metaclass, name, parents, body | extra)
 
     with _lock:
         cls = _by_token.get(key)
@@ -155,6 +154,34 @@ def make(
             _by_token[key], _origins[cls] = cls, (key, None)
     if _origins[cls][1] is None:
         _recently_loaded.put(key, cls)
+    return cls
+
+
+def _create(metaclass: type, name: str, parents: tuple[Any, ...], body: dict[str, Any]) -> type:
+    """Make a class without running the metaclass or `__init_subclass__` of any class that travels with it.
+
+    What those did is among the attributes already, and they may need the whole body or the class's keywords.
+    """
+    maker: Any = next(m for m in metaclass.__mro__ if issubclass(m, type) and not goes_by_value(m))
+    resolved = types.resolve_bases(parents)
+    scope = maker.__prepare__(name, resolved)
+    for attribute, value in (body | ({} if resolved is parents else {"__orig_bases__": parents})).items():
+        scope[attribute] = value
+    hooks = {
+        base: vars(base)[_HOOK]
+        for parent in resolved
+        for base in parent.__mro__
+        if _HOOK in vars(base) and goes_by_value(base)
+    }
+    try:
+        for base in hooks:
+            type.__delattr__(base, _HOOK)
+        cls: type = maker.__new__(metaclass, name, resolved, scope)
+    finally:
+        for base, hook in hooks.items():
+            type.__setattr__(base, _HOOK, hook)
+    if isinstance(cls, metaclass):
+        maker.__init__(cls, name, resolved, scope)
     return cls
 
 
