@@ -169,6 +169,48 @@ def registered_pytrees():
 
 
 @sample
+def classes_with_hooks():
+    class Meta(type):
+        def __new__(cls, name, bases, body, *, factor=1, **options):
+            return super().__new__(cls, name, bases, body | {"scale": factor * body["scale"]}, **options)
+
+    class Base(metaclass=Meta):
+        scale, seen = 1, []
+
+        def __init_subclass__(cls, *, offset):
+            cls.offset = offset
+            cls.seen.append(cls.__name__)
+
+    class Layer(Base, factor=2, offset=5):
+        scale = 3
+
+    def task(layer, x):
+        type(Base)("Late", (Base,), {"scale": 0}, offset=0)
+        assert layer.seen.pop() == "Late"
+        return x * layer.scale + layer.offset + len(layer.seen)
+
+    return task, Layer(), X
+
+
+@sample
+def settings_as_decorators_and_by_name():
+    from jax import enable_x64
+
+    @jax.numpy_dtype_promotion("standard")
+    @jax.default_matmul_precision("highest")
+    def norm(x):
+        assert jax.config.jax_default_matmul_precision == "highest"
+        return x @ x
+
+    def task(x):
+        with enable_x64(True):
+            return jitted(x), np.asarray(jnp.zeros(2))
+
+    jitted = jax.jit(norm)
+    return task, X
+
+
+@sample
 def enums_and_sentinels():
     class Mode(enum.Enum):
         UP = 1.0

@@ -26,6 +26,7 @@ JIT_TYPE: type = _jax.PjitFunction
 ARRAY_TYPE: type = _jax.ArrayImpl
 TYPED_ARRAY_TYPE: type = _literals.TypedNdArray
 TRACEBACK_TYPE: type = _jax.Traceback
+OPTION_TYPE: type = _config.State
 
 # `functools.wraps` copies these from a jit to whatever wraps it, where they are dead weight.
 JIT_ATTRIBUTES = ("_fun", "_jit_info")

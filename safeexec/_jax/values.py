@@ -15,7 +15,8 @@ from safeexec._jax import compat
 
 def is_singleton(obj: object) -> bool:
     """Whether JAX knows `obj` by identity, and it does not say where it is defined."""
-    return is_primitive(obj) or isinstance(obj, jax.numpy.ufunc) or type(obj).__name__ == "PRNGImpl"
+    known = compat.Primitive, compat.OPTION_TYPE, jax.numpy.ufunc
+    return isinstance(obj, known) or type(obj).__name__ == "PRNGImpl"
 
 
 def is_primitive(obj: object) -> bool:
