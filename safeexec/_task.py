@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import time
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeexec import _process, _settings, _wire
@@ -33,6 +33,7 @@ class Call:
     buffers: Sequence[memoryview] = ()
     # Results name these classes without describing them, so they must outlive the task.
     classes: Sequence[type] = ()
+    originals: Mapping[bytes, Any] | None = None  # what results may name by key
     mutable = has_programs = False
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -60,7 +61,7 @@ class Call:
             pickler, self.stream = freezer.pickle((fn, args, kwargs), out_of_band=True)
         except Exception as error:
             raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
-        self.buffers, self.classes = pickler.buffers, freezer.classes
+        self.buffers, self.classes, self.originals = pickler.buffers, freezer.classes, freezer.originals
         self.blobs = tuple(pickler.blobs.values())
         self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
         self.has_programs = bool(pickler.programs)
@@ -106,7 +107,7 @@ class Task:
 
     __slots__ = (
         *("future", "request", "blobs", "route", "has_programs", "label", "bytes_sent", "size", "created"),
-        *("deaths", "was_missed", "_settings", "_classes", "_mode", "_ledger"),
+        *("deaths", "was_missed", "_settings", "_classes", "_originals", "_mode", "_ledger"),
     )
 
     def __init__(
@@ -121,7 +122,7 @@ class Task:
         self.created = time.perf_counter()
         self.deaths = 0
         self.was_missed = False
-        self._settings, self._classes = call.settings, call.classes
+        self._settings, self._classes, self._originals = call.settings, call.classes, call.originals
         self._mode, self._ledger = mode, ledger
 
     def read(self, message: Chunk) -> "Answer":
@@ -131,7 +132,7 @@ class Task:
                 f"The driver runs {_wire.versions()} but a worker runs {_wire.sender(message)}. "
                 "Start the workers from the same environment as the driver."
             )
-        return Answer(_wire.Reply._make(header), frames)
+        return Answer(_wire.Reply._make(header), frames, self._originals)
 
     def settle(self, answer: "Answer") -> None:
         """End the future with the outcome in `answer`, whatever goes wrong on the way."""
@@ -174,6 +175,7 @@ class Task:
 class Answer(NamedTuple):
     reply: _wire.Reply
     frames: list[Any]
+    originals: Mapping[bytes, Any] | None
 
     def load(self, kind: int, content: Any) -> Ended:
         if kind == _wire.Outcome.ATOM:
@@ -196,7 +198,9 @@ class Answer(NamedTuple):
         start, blob_frames, writable = _wire.Parcel(*fields)
         middle = start + 1 + blob_frames
         buffers = _wire.buffers(self.frames[middle : middle + len(writable)], writable)
-        return store.shared().load(self.frames[start], self.frames[start + 1 : middle], buffers)
+        return store.shared().load(
+            self.frames[start], self.frames[start + 1 : middle], buffers, self.originals
+        )
 
     def _exception(self, failure: _wire.Failure) -> BaseException:
         chain: list[BaseException] = []

@@ -149,6 +149,19 @@ def test_a_trace_made_after_a_change_is_not_reused(remote):
     assert [remote.submit(task, model, scale).result() for scale in range(4)] == [0, 1, 2, 3]
 
 
+def test_a_trace_made_after_a_change_to_one_entry_of_a_large_array_is_not_reused(pool):
+    table = np.zeros(100_000, np.float32)
+
+    def total(x):
+        return x + table.sum()
+
+    def task(value):
+        table[54_321] = value
+        return float(jax.jit(total)(0.0))
+
+    assert [pool.submit(task, value).result() for value in (1, 2, 0)] == [1, 2, 0]
+
+
 def test_sharing_within_a_task_survives(remote):
     shared = []
     assert remote.submit(lambda other: other is shared, shared).result()

@@ -1,4 +1,4 @@
-"""Repeating the registration of a pytree class in another process."""
+"""Custom pytree nodes: their static parts, and repeating their registration in another process."""
 
 from typing import Any
 
@@ -27,3 +27,23 @@ def register(cls: type, how: tuple[Any, ...]) -> None:
         jax.tree_util.register_dataclass(cls, *how)
     else:
         jax.tree_util.register_pytree_node(cls, *how)
+
+
+def is_node(obj: object) -> bool:
+    return is_registered(type(obj))
+
+
+def static_parts(obj: object) -> list[Any]:
+    """A node's metadata, and the leaves that no jit can trace, which equinox for one takes as static."""
+    if not is_node(obj):
+        return []
+    try:
+        children, metadata = jax.tree_util.flatten_one_level(obj)
+        leaves = jax.tree.leaves(list(children), is_leaf=_is_custom_node)
+    except Exception:  # An object need not be fit to flatten in order to be returned.
+        return []
+    return [metadata, *(leaf for leaf in leaves if callable(leaf) and not is_node(leaf))]
+
+
+def _is_custom_node(obj: object) -> bool:
+    return type(obj) not in (tuple, list, dict) and is_node(obj)

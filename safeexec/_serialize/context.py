@@ -30,6 +30,7 @@ class Source(Protocol):
 class Load:
     sources: Mapping[bytes, Source]
     arena: Arena | None = None
+    originals: Mapping[bytes, Any] = dataclasses.field(default_factory=dict)
     # Filled in as the load goes.
     keepers: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     constants: dict[bytes, Any] = dataclasses.field(default_factory=dict)
@@ -53,6 +54,11 @@ def current() -> Load:
 def fetch(key: bytes) -> Any:
     """The program that travels beside the stream under `key`."""
     return current().sources[key].value()
+
+
+def original(key: bytes) -> Any:
+    """The object that this process sent under `key`, with the task whose result is being loaded."""
+    return current().originals[key]
 
 
 def earlier(key: bytes | None) -> Any:

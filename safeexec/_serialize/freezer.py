@@ -1,5 +1,6 @@
 """Turning a compiled wrapper into a blob, once, and again only after something it reads is rebound."""
 
+import collections
 import contextlib
 import dataclasses
 import types
@@ -58,6 +59,7 @@ class _Watch:
 class _Frozen:
     watches: list[_Watch] = dataclasses.field(default_factory=list)
     classes: weakref.WeakSet[type] = dataclasses.field(default_factory=weakref.WeakSet)
+    functions: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     has_code: bool = False
 
 
@@ -70,6 +72,8 @@ class Freezer:
     def __init__(self, purpose: Purpose) -> None:
         self.purpose = purpose
         self.classes: list[type] = []
+        # What has a key in the top-level stream, then what has one inside each of its programs.
+        self.originals: collections.ChainMap[bytes, Any] = collections.ChainMap()
         self.has_code = False
         self.constants: dict[tuple[Any, ...], tuple[Any, Blob]] = {}
         self._open: list[tuple[object, _Frozen]] = []
@@ -107,6 +111,9 @@ class Freezer:
             outer_frozen = self._open[-1][1]
             outer_frozen.watches = list(dict.fromkeys(outer_frozen.watches + frozen.watches))
             outer_frozen.classes |= frozen.classes
+            outer_frozen.functions |= frozen.functions
+        elif self.originals.maps[0].setdefault(blob.key, wrapper) is wrapper:
+            self.originals.maps.append(frozen.functions)
         return blob
 
     def _recall(self, wrapper: object) -> tuple[Blob, _Frozen] | None:
@@ -143,6 +150,7 @@ class Freezer:
             pickler = Pickler(self, identities.without_constants(), **options)
             data = pickler.stream(obj)
         pickler.mutable = identities.saw_mutable
+        (self._open[-1][1].functions if self._open else self.originals).update(identities.by_key())
         return pickler, data
 
     def constant(self, array: Any) -> Blob:

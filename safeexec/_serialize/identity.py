@@ -10,10 +10,11 @@ import hashlib
 import itertools
 import sys
 import types
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
-from safeexec import _process
+from safeexec import _presence, _process
 from safeexec._cache import IdentityTable
 from safeexec._serialize import blobs, classes, code, functions, names, pickler, reducers, wrappers
 from safeexec._serialize.blobs import Blob
@@ -59,11 +60,10 @@ def _is_immutable(value: object) -> bool:
 
 
 def _is_plain_instance(obj: object) -> bool:
-    """Whether `obj` is hashed by identity and is nothing but its `__dict__`."""
+    """Whether `obj` is nothing but its `__dict__`."""
     cls = type(obj)
     return (
-        cls.__hash__ is object.__hash__
-        and (cls.__new__ is object.__new__ or reducers.is_jax_decorator(obj))
+        (cls.__new__ is object.__new__ or reducers.is_jax_decorator(obj))
         and cls.__dictoffset__ != 0
         and all(getattr(cls, hook) is getattr(object, hook) for hook in _PICKLING_HOOKS)
         and not any(hasattr(cls, hook) for hook in ("__setstate__", "__del__", "__getnewargs__"))
@@ -71,6 +71,14 @@ def _is_plain_instance(obj: object) -> bool:
         and cls not in reducers.registered
         and cls not in pickler.Pickler.dispatch_table
     )
+
+
+def _is_pytree(obj: object) -> bool:
+    if not _presence.imported():
+        return False
+    from safeexec._jax import pytrees
+
+    return pytrees.is_node(obj)
 
 
 class Digests:
@@ -226,6 +234,9 @@ class Identities(Digests):
         self._keys.clear()
         return self
 
+    def by_key(self) -> dict[bytes, object]:
+        return {key: obj for obj, key, _ in self._keys.values() if key is not None}
+
     def function_key(self, function: types.FunctionType) -> tuple[bytes | None, bool]:
         self._saw_rebinding = self._saw_rebinding or code.facts(function.__code__).rebinds
         return self._key(function)
@@ -233,7 +244,7 @@ class Identities(Digests):
     def object_key(self, obj: Any) -> bytes | None:
         if self._only_constants:
             return None
-        cls = type(obj)
+        cls: Any = type(obj)
         if cls is types.MethodType:
             self._selves.add(id(obj.__self__))
             return None
@@ -241,9 +252,13 @@ class Identities(Digests):
             return None if names.library_name_of(obj) else self._key(obj)[0]
         if id(obj) in self._keys:
             return self._keys[id(obj)][1]
+        # A bound method compares its `self` by identity, whatever that object's own `==` does.
+        has_methods = callable(obj) or id(obj) in self._selves
+        if cls.__hash__ is not object.__hash__ and (not has_methods or _is_pytree(obj)):
+            return None
         if self._objects >= _MAX_OBJECTS or not (cls is functools.partial or _is_plain_instance(obj)):
             return None
-        wanted = callable(obj) or id(obj) in self._selves or self._is_argument_of_jit(obj)
+        wanted = has_methods or self._is_argument_of_jit(obj)
         if not (wanted or "jax" in sys.modules) or (cls is not functools.partial and reducers.by_name(obj)):
             return None
         self._objects += 1
@@ -291,7 +306,7 @@ class Identities(Digests):
 
 
 class _AsLoaded:
-    """A source for digests on a worker, where programs are known by address and arrays by a sample."""
+    """A source for digests on a worker, where programs are known by address and arrays by a checksum."""
 
     purpose = pickler.Purpose.RESULT
 
@@ -299,7 +314,7 @@ class _AsLoaded:
         return Blob(b"%x" % id(wrapper), b"")
 
     def constant(self, array: Any) -> Blob:
-        return Blob(blobs.digest(array.flat[:: array.size // 1021 or 1].tobytes()), b"")
+        return Blob(b"%x" % zlib.crc32(blobs.array_bytes(array)), b"")
 
     def saw_function(self, function: types.FunctionType, held: functions.Captures) -> None:
         pass

@@ -13,6 +13,7 @@ from safeexec import _process
 from safeexec._errors import SendError
 from safeexec._serialize import blobs, classes, code, context, functions, names, reducers, wrappers
 from safeexec._serialize.blobs import Blob
+from safeexec._serialize.statics import Origin, Statics
 
 PROTOCOL = 5
 
@@ -75,6 +76,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         out_of_band: bool = False,
         known_classes: Collection[type] = (),
         extra_reducers: Mapping[tuple[str, str], Callable[[], reducers.Reducer]] | None = None,
+        origin: Origin | None = None,
         write: Callable[[Any], object] | None = None,
     ) -> None:
         self._chunks: list[bytes] = []
@@ -90,6 +92,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._identities = identities
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
+        self._statics = origin and Statics(origin)
         self._namespaces: dict[int, _Namespace] = {}
         self._cells: dict[int, tuple[types.FunctionType, int]] = {}
 
@@ -101,6 +104,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if cls is _Namespace:
             return functions.namespace, obj.args
+        if self._statics and (reduction := self._statics.reduce(obj)):
+            return reduction
         if reducers.registered and cls in reducers.registered:
             return reducers.registered[cls](obj)
         if self._extra_reducers and (load := self._extra_reducers.get((cls.__module__, cls.__qualname__))):

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from safeexec._frames import Chunk
@@ -30,6 +30,7 @@ class Entry:
         self.data = data
         self.needs = needs
         self.owners: set[bytes] = set()
+        self.constants: dict[bytes, Any] = {}  # the functions inside that have keys, once it is loaded
         self._value: Any = _UNLOADED
         self._class_states: list[tuple[type, dict[str, Any]]] = []
         self._lock = threading.RLock()
@@ -41,7 +42,12 @@ class Entry:
                 self._value = load.run(self.data)
                 needed = (state for entry in self.needs.values() for state in entry._class_states)
                 self._class_states = list({s[0]: s for s in (*needed, *load.class_states)}.values())
+                for constants in (*(entry.constants for entry in self.needs.values()), load.constants):
+                    self.constants |= constants
         return self._value
+
+    def holds(self, obj: object) -> bool:
+        return self._value is obj
 
     def restore_classes(self) -> Iterator[type]:
         """Put back the classes that the program was frozen with, in case it is traced again."""
@@ -107,12 +113,18 @@ class Store:
             for key in [key for key, entry in self._recent.items() if unwanted(entry)]:
                 del self._recent[key]
 
-    def load(self, stream: Chunk, frames: Sequence[Chunk], buffers: Iterable[Any] = ()) -> Any:
+    def load(
+        self,
+        stream: Chunk,
+        frames: Sequence[Chunk],
+        buffers: Iterable[Any] = (),
+        originals: Mapping[bytes, Any] | None = None,
+    ) -> Any:
         """Load a stream that comes with all its blobs. Programs seen before are not loaded again."""
         entries = self.receive(frames) if frames else {}
         if entries:
             self.use(entries)
-        return context.Load(entries).run(stream, buffers)
+        return context.Load(entries, originals=originals or {}).run(stream, buffers)
 
 
 _shared = Store()

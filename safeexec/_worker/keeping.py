@@ -1,10 +1,12 @@
 """Deciding which of a task's functions and objects keep their identity for later tasks."""
 
+import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from safeexec._cache import LRU
-from safeexec._serialize import context, identity
+from safeexec._serialize import context, identity, store, wrappers
 
 _free: list[context.Arena] = []
 _constant_functions: LRU[bytes, Any] = LRU(512, 2**29)
@@ -22,8 +24,8 @@ def lease() -> context.Arena:
 class Keeper:
     """Keeps what JAX may have traced, unless the task had changed it by the time of the trace."""
 
-    def __init__(self, load: context.Load, size: int) -> None:
-        self._load, self._size = load, size
+    def __init__(self, load: context.Load, entries: Mapping[bytes, store.Entry], size: int) -> None:
+        self._load, self._entries, self._size = load, entries, size
         self._pristine = identity.present_digests(load.keepers) if load.keepers else {}
         self._traced: set[str] = set()
 
@@ -32,6 +34,28 @@ class Keeper:
             self._traced.add(name)
             now = identity.present_digests({key: self._load.keepers[key] for key in self._pristine})
             self._pristine = {key: seen for key, seen in self._pristine.items() if now.get(key) == seen}
+
+    def origin(self, obj: object) -> bytes | None:
+        """The key that `obj` arrived under, unless the task has changed it."""
+        key = self._keys.get(id(obj))
+        if key is None:
+            found = (key for key, entry in self._entries.items() if entry.holds(obj))
+            return next(found, None) if wrappers.kind_of(obj) else None
+        if key not in self._load.keepers:
+            return key
+        unchanged = key in self._pristine and identity.present_digests({key: obj}) == {
+            key: self._pristine[key]
+        }
+        return key if unchanged else None
+
+    @functools.cached_property
+    def _keys(self) -> dict[int, bytes]:
+        tables = (
+            *(entry.constants for entry in self._entries.values()),
+            self._load.constants,
+            self._load.keepers,
+        )
+        return {id(obj): key for table in tables for key, obj in table.items()}
 
     def finish(self) -> None:
         load = self._load

@@ -165,8 +165,8 @@ class _Job:
             host.check_jax_version(request)
             self._outcomes.known_classes = classes | {cls for cls, _ in load.class_states}
             size = len(self._stream) + sum(len(entry.data) for entry in self._entries.values())
-            keeper = keeping.Keeper(load, size)
-            self._activity.before_trace = keeper.before_trace
+            keeper = keeping.Keeper(load, self._entries, size)
+            self._activity.before_trace, self._outcomes.origin = keeper.before_trace, keeper.origin
             if calls is None:
                 calls = args if request.mode == _wire.Mode.CHUNK else [args]
             # Entered again, since a module imported by the load may have changed the settings.
