@@ -34,6 +34,7 @@ class Load:
     # Filled in as the load goes.
     keepers: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     constants: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    programs: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     class_states: list[tuple[type, dict[str, Any]]] = dataclasses.field(default_factory=list)
 
     def run(self, stream: Chunk, buffers: Iterable[Any] = ()) -> Any:
@@ -53,7 +54,9 @@ def current() -> Load:
 
 def fetch(key: bytes) -> Any:
     """The program that travels beside the stream under `key`."""
-    return current().sources[key].value()
+    load = current()
+    load.programs[key] = load.sources[key].value()
+    return load.programs[key]
 
 
 def original(key: bytes) -> Any:

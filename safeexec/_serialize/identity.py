@@ -7,7 +7,6 @@ each task. A key covers everything in the object's reach, so a changed object ne
 import collections
 import functools
 import hashlib
-import itertools
 import sys
 import types
 import zlib
@@ -15,8 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
 from safeexec import _presence, _process
-from safeexec._cache import IdentityTable
-from safeexec._serialize import blobs, classes, code, functions, names, pickler, reducers, wrappers
+from safeexec._serialize import blobs, classes, code, functions, names, pickler, reducers, serials, wrappers
 from safeexec._serialize.blobs import Blob
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -24,9 +22,6 @@ _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _MAX_OBJECTS = 128
 # Data that is neither called nor a `self` is rarely a static argument, so little is spent on it.
 _SPARE_STREAM_BYTES, _SPARE_ARRAY_BYTES = 1 << 18, 1 << 24
-
-_serials: IdentityTable[bytes] = IdentityTable(1 << 16)
-_counter = itertools.count()
 
 
 class CycleError(Exception):
@@ -232,6 +227,7 @@ class Identities(Digests):
     def without_constants(self) -> Self:
         self._allow_constants = False
         self._keys.clear()
+        self._occurrences.clear()
         return self
 
     def by_key(self) -> dict[bytes, object]:
@@ -288,17 +284,17 @@ class Identities(Digests):
             return None, False
         if constant and self._allow_constants:
             self._saw_constant = True
-            self._occurrences[digest] += 1  # Equal twins must stay two functions.
-            return digest + b"%d" % self._occurrences[digest], True
+            return self._numbered(digest), True
         self.saw_mutable = True
         if self._only_constants:
             return None, False
         # Two equal objects may be changed differently by their tasks, so they must not share a trace.
-        serial = _serials.get(obj)
-        if serial is None:
-            serial = b"%d" % next(_counter)
-            _serials.put(obj, serial)
-        return blobs.digest(digest, _process.token(), serial), False
+        return self._numbered(blobs.digest(digest, _process.token(), serials.of(obj))), False
+
+    def _numbered(self, digest: bytes) -> bytes:
+        """Twins in one stream must stay two objects."""
+        self._occurrences[digest] += 1
+        return digest + b"%d" % self._occurrences[digest]
 
     def constant(self, array: Any) -> Blob | None:
         captured = self._only_constants or blobs.address(array) in self.captured_arrays

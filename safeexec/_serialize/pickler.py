@@ -11,9 +11,9 @@ import cloudpickle
 
 from safeexec import _process
 from safeexec._errors import SendError
-from safeexec._serialize import blobs, classes, code, context, functions, names, reducers, wrappers
+from safeexec._serialize import blobs, classes, code, context, functions, names, reducers, serials, wrappers
 from safeexec._serialize.blobs import Blob
-from safeexec._serialize.statics import Origin, Statics
+from safeexec._serialize.returning import Arrivals, Returning
 
 PROTOCOL = 5
 
@@ -76,7 +76,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         out_of_band: bool = False,
         known_classes: Collection[type] = (),
         extra_reducers: Mapping[tuple[str, str], Callable[[], reducers.Reducer]] | None = None,
-        origin: Origin | None = None,
+        arrivals: Arrivals | None = None,
         write: Callable[[Any], object] | None = None,
     ) -> None:
         self._chunks: list[bytes] = []
@@ -92,19 +92,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._identities = identities
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
-        self._statics = origin and Statics(origin)
+        self._returning = arrivals and Returning(arrivals)
         self._namespaces: dict[int, _Namespace] = {}
         self._cells: dict[int, tuple[types.FunctionType, int]] = {}
 
     def stream(self, obj: object) -> bytes:
-        self.dump(obj)
+        self.dump(self._returning.enclose(obj) if self._returning else obj)
         return b"".join(self._chunks)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if cls is _Namespace:
             return functions.namespace, obj.args
-        if self._statics and (reduction := self._statics.reduce(obj)):
+        if self._returning and (reduction := self._returning.reduce(obj)):
             return reduction
         if reducers.registered and cls in reducers.registered:
             return reducers.registered[cls](obj)
@@ -166,7 +166,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if constant:
             return functions.make_constant, (body, held.library or place, key), *tail
         if not held.library and id(scope) not in self._namespaces:
-            in_arena = (_process.token() + b"%x" % id(scope),) if key else ()
+            # A function that came back from a worker has new globals each time.
+            name = b"%x" % id(scope) if key is None or serials.inherited(function) is None else key
+            in_arena = (_process.token() + name,) if key else ()
             self._namespaces[id(scope)] = _Namespace(*place, *in_arena)
         shared = []
         for index, cell in enumerate(function.__closure__ or ()):

@@ -46,9 +46,6 @@ class Entry:
                     self.constants |= constants
         return self._value
 
-    def holds(self, obj: object) -> bool:
-        return self._value is obj
-
     def restore_classes(self) -> Iterator[type]:
         """Put back the classes that the program was frozen with, in case it is traced again."""
         for cls, values in self._class_states:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from safeexec._cache import LRU
-from safeexec._serialize import context, identity, store, wrappers
+from safeexec._serialize import context, identity, store
 
 _free: list[context.Arena] = []
 _constant_functions: LRU[bytes, Any] = LRU(512, 2**29)
@@ -35,25 +35,23 @@ class Keeper:
             now = identity.present_digests({key: self._load.keepers[key] for key in self._pristine})
             self._pristine = {key: seen for key, seen in self._pristine.items() if now.get(key) == seen}
 
-    def origin(self, obj: object) -> bytes | None:
-        """The key that `obj` arrived under, unless the task has changed it."""
-        key = self._keys.get(id(obj))
-        if key is None:
-            found = (key for key, entry in self._entries.items() if entry.holds(obj))
-            return next(found, None) if wrappers.kind_of(obj) else None
+    def key_of(self, obj: object) -> bytes | None:
+        return self._keys.get(id(obj))
+
+    def is_unchanged(self, key: bytes) -> bool:
         if key not in self._load.keepers:
-            return key
-        unchanged = key in self._pristine and identity.present_digests({key: obj}) == {
-            key: self._pristine[key]
-        }
-        return key if unchanged else None
+            return True  # a program, or a function with nothing mutable in reach
+        now = identity.present_digests({key: self._load.keepers[key]})
+        return key in self._pristine and now.get(key) == self._pristine[key]
 
     @functools.cached_property
     def _keys(self) -> dict[int, bytes]:
+        load, entries = self._load, self._entries
         tables = (
-            *(entry.constants for entry in self._entries.values()),
-            self._load.constants,
-            self._load.keepers,
+            *(entry.constants for entry in entries.values()),
+            load.programs,
+            load.constants,
+            load.keepers,
         )
         return {id(obj): key for table in tables for key, obj in table.items()}
 

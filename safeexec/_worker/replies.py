@@ -11,7 +11,7 @@ from safeexec._frames import Chunk
 from safeexec._serialize import anatomy, blobs, exceptions, stored
 from safeexec._serialize.freezer import Freezer
 from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.statics import Origin
+from safeexec._serialize.returning import Arrivals
 
 _ATOMS = frozenset({type(None), bool, int, float})
 _ATOM = int(_wire.Outcome.ATOM)
@@ -58,7 +58,7 @@ class Outcomes:
         self.entries: list[tuple[int, Any]] = []
         self.frames: list[Chunk] = []
         self.known_classes: Collection[type] = ()
-        self.origin: Origin | None = None
+        self.arrivals: Arrivals | None = None
         self._reducers: dict[tuple[str, str], Any] | None = None
 
     def use_reducers(self, data: Chunk) -> None:
@@ -102,7 +102,7 @@ class Outcomes:
             out_of_band=True,
             known_classes=self.known_classes,
             extra_reducers=self._reducers,
-            origin=self.origin,
+            arrivals=self.arrivals,
         )
         blob_frames = blobs.to_frames(blobs.closure(pickler.blobs.values())) if pickler.blobs else []
         parcel = len(self.frames), len(blob_frames), [not buffer.readonly for buffer in pickler.buffers]

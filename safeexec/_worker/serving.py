@@ -166,7 +166,7 @@ class _Job:
             self._outcomes.known_classes = classes | {cls for cls, _ in load.class_states}
             size = len(self._stream) + sum(len(entry.data) for entry in self._entries.values())
             keeper = keeping.Keeper(load, self._entries, size)
-            self._activity.before_trace, self._outcomes.origin = keeper.before_trace, keeper.origin
+            self._activity.before_trace, self._outcomes.arrivals = keeper.before_trace, keeper
             if calls is None:
                 calls = args if request.mode == _wire.Mode.CHUNK else [args]
             # Entered again, since a module imported by the load may have changed the settings.

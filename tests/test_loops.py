@@ -142,3 +142,48 @@ def test_what_the_task_changed_comes_back_as_a_copy(pool):
     layer = Layer(X, Counts())
     assert pool.submit(count, layer).result().static.table.sum() == 1
     assert layer.static.table.sum() == 0
+
+
+def test_copies_in_plain_containers_are_traced_once(pool):
+    import optax
+
+    class Settings:
+        rate = 0.5
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def update(optimiser, settings, x):
+        return settings.rate * optimiser.update(x, optimiser.init(x))[0]
+
+    state = optax.sgd(1.0), Settings(), X
+    last, tracers = run(pool, lambda s: (*s[:2], update(*s)), state)
+    assert last[1] is not state[1]
+    np.testing.assert_array_equal(last[2], X * (-0.5) ** 5)
+    assert 0 < len(tracers) == len(set(tracers))
+
+
+def test_a_copy_and_its_original_stay_apart(pool):
+    def make():
+        seen = []
+        return lambda: seen.append(1) or len(seen)
+
+    original = make()
+    copies = list(pool.map(lambda f: f, [original, original]))
+    assert pool.submit(lambda *fs: [f() for f in fs], original, *copies).result() == [1, 1, 1]
+    assert [f() for f in (original, *copies)] == [1, 1, 1]
+
+
+def test_an_object_that_holds_a_jit_of_its_own_method(pool):
+    class Trainer:
+        def __init__(self):
+            self.weights, self.step = X, jax.jit(self.update)
+
+        def update(self, weights):
+            return weights + 1
+
+        def advance(self):
+            self.weights = self.step(self.weights)
+            return self
+
+    trainer, tracers = run(pool, Trainer.advance, Trainer())
+    np.testing.assert_array_equal(trainer.weights, X + 5)
+    assert 0 < len(tracers) == len(set(tracers))
