@@ -3,7 +3,10 @@
 import dataclasses
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+# The JAX settings that a task runs under, each with its name.
+Snapshot = tuple[tuple[str, Any], ...]
 
 
 class Build(NamedTuple):

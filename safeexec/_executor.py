@@ -11,10 +11,11 @@ from concurrent.futures import Executor, Future
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from safeexec import _batching, _wire
+from safeexec._arguments import whole_number
 from safeexec._dispatch import choosing
 from safeexec._dispatch.base import Dispatcher, RemoteDispatcher
 from safeexec._dispatch.pinned import PinnedDispatcher
-from safeexec._errors import InputError, InputTypeError, SendError
+from safeexec._errors import InputError, SendError
 from safeexec._lifetime import Lifetime
 from safeexec._progress import Progress
 from safeexec._stats import Stats
@@ -72,7 +73,7 @@ class SafeExecutor(Executor):
             chunksize: How many calls make one task.
             progbar: Whether to show how many calls have ended.
         """
-        chunksize = _whole_number("chunksize", chunksize, least=1)
+        chunksize = whole_number("chunksize", chunksize, least=1)
         deadline = None if timeout is None else time.monotonic() + timeout
         calls: Iterable[tuple[Any, ...]] = zip(*iterables, strict=False)
         sizes = [operator.length_hint(each, -1) for each in iterables]
@@ -170,14 +171,6 @@ def _from_batches(
         bar.close()
 
 
-def _whole_number(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise InputTypeError(f"{name} must be an integer, not {value!r}.")
-    if value < least:
-        raise InputError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
-
-
 def wrap(executor: Any, *, owns: bool = True) -> SafeExecutor:
     """Make `executor` safe for JAX code. Wrapping the result again is harmless.
 
@@ -211,8 +204,8 @@ def pool(
     from safeexec._backends import environment
     from safeexec._backends.pool import PoolLanes
 
-    workers = None if workers is None else _whole_number("workers", workers, least=1)
-    retries = _whole_number("retries", retries, least=0)
+    workers = None if workers is None else whole_number("workers", workers, least=1)
+    retries = whole_number("retries", retries, least=0)
     if devices not in (None, "cpu", "gpu"):
         raise InputError(f'devices must be "gpu", "cpu" or None, not {devices!r}.')
     gpus = environment.find_gpus() if devices == "gpu" else []

@@ -24,7 +24,7 @@ class Progress:
         self._bar: Any = None
         self._logging = enabled and not _can_redraw()
         self._started = self._logged_at = time.monotonic()
-        self._logged_count = 0
+        self._logged = 0, ""
         if self._logging:
             self._log()
         elif enabled:
@@ -46,12 +46,12 @@ class Progress:
         with self._lock:
             if self._bar is not None:
                 self._bar.close()
-            elif self._logging and self._done != self._logged_count:
+            elif self._logging and (self._done, self._note) != self._logged:
                 self._log()
             self._bar, self._logging = None, False
 
     def _log(self) -> None:
-        self._logged_at, self._logged_count = time.monotonic(), self._done
+        self._logged_at, self._logged = time.monotonic(), (self._done, self._note)
         count = f"{self._done}" if self._total is None else f"{self._done}/{self._total}"
         line = f"{self._label}: {count} after {self._logged_at - self._started:.1f} s {self._note}"
         print(line.rstrip(), file=sys.stderr, flush=True)

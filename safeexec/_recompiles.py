@@ -5,13 +5,10 @@ import contextlib
 import dataclasses
 import sys
 import warnings
-from typing import Any
 
-from safeexec._activity import Build
+from safeexec._activity import Build, Snapshot
 from safeexec._cache import LRU
 from safeexec._errors import SafeExecWarning
-
-Snapshot = tuple[tuple[str, Any], ...]
 
 _REBUILDS_BEFORE_WARNING = 5
 _ADVICE = {

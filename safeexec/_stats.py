@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from safeexec._activity import Build
-from safeexec._recompiles import History, Snapshot
+from safeexec._activity import Build, Snapshot
+from safeexec._recompiles import History
 
 _MAX_ROWS = 2048
 _OTHERS = "(others)"

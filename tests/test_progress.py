@@ -40,3 +40,10 @@ def test_a_notebook_gets_a_bar_and_a_log_plain_lines(notebook, monkeypatch, caps
     assert ("\r" in text) == notebook
     count_to_three(enabled=False)
     assert capsys.readouterr().err == ""
+
+
+def test_a_log_ends_with_the_latest_note(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    with Progress("work", 3) as progress:
+        progress.advance(0, "loss -1.5")
+    assert capsys.readouterr().err.endswith("loss -1.5\n")

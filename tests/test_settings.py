@@ -123,3 +123,21 @@ def test_settings_apply_when_only_the_task_imports_jax(tmp_path):
         tmp_path,
     )
     assert output.split() == ["float64", "True"]
+
+
+def test_a_setting_that_a_module_makes_lasts_if_the_driver_has_no_jax(tmp_path):
+    (tmp_path / "wide.py").write_text("import jax\njax.config.update('jax_enable_x64', True)\n")
+    output = run_script(
+        """
+        import safeexec
+
+        def task():
+            import wide
+            return str(wide.jax.numpy.ones(1).dtype)
+
+        with safeexec.pool(1) as ex:
+            print(*[ex.submit(task).result() for _ in range(2)])
+        """,
+        tmp_path,
+    )
+    assert output.split() == ["float64", "float64"]

@@ -13,6 +13,7 @@ from safeexec._backends.base import Backend
 from safeexec._cache import LRU
 from safeexec._dispatch.base import RemoteDispatcher
 from safeexec._errors import ShutdownError
+from safeexec._files import write_atomically
 from safeexec._serialize import blobs
 from safeexec._serialize.blobs import Blob
 from safeexec._task import Task
@@ -25,7 +26,6 @@ class DirectDispatcher(RemoteDispatcher):
         self._backend = backend
         self._spooled: LRU[bytes, bool] = LRU(4096, 2**31)
         self._spooling = threading.Lock()
-        self._latest: tuple[Blob, ...] = ()
         # Not held by the callbacks, which a future keeps for as long as it lives.
         self._tasks: dict[Future[bytes], Task] = {}
         self._on_finished = self._finished  # bound once, since fewer objects mean fewer collections
@@ -35,25 +35,17 @@ class DirectDispatcher(RemoteDispatcher):
         return getattr(self._backend, "workers", None)
 
     def dispatch(self, task: Task) -> None:
-        if task.blobs is not self._latest and not all(self._spooled.get(blob.key) for blob in task.blobs):
+        if not all(self._spooled.get(blob.key) for blob in task.blobs):
             with self._spooling:
                 for blob in blobs.closure(task.blobs):
                     if not self._spooled.get(blob.key):
                         self._spool(blob)
                         task.bytes_sent += len(blob.data)
-        self._latest = task.blobs
         self._hand_over(task)
 
     def _spool(self, blob: Blob) -> None:
-        path = os.path.join(self.folder, blob.key.hex())
-        draft = f"{path}.draft"
         with contextlib.suppress(OSError):  # On a full disk, workers ask for it instead.
-            try:
-                with open(draft, "wb") as file:
-                    file.writelines(blobs.pack([blob]))
-                os.replace(draft, path)
-            except OSError:
-                os.unlink(draft)
+            write_atomically(os.path.join(self.folder, blob.key.hex()), *blobs.pack([blob]), durable=False)
         for key in self._spooled.put(blob.key, True, len(blob.data)):
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self.folder, key.hex()))

@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 
+from safeexec._activity import Snapshot
 from safeexec._jax import compat
-
-Snapshot = tuple[tuple[str, Any], ...]
 
 # These describe a process, its caches or its network, not the result of a computation.
 _PROCESS_OPTIONS = (

@@ -9,11 +9,10 @@ import threading
 from typing import Any
 
 from safeexec import _presence, _process, _wire
+from safeexec._activity import Snapshot
 from safeexec._compat import cotengra, loky
 from safeexec._errors import VersionError
 from safeexec._worker.imports import when_imported
-
-Snapshot = tuple[tuple[str, Any], ...]
 
 _AS_THEY_ARE = contextlib.nullcontext()
 
@@ -65,7 +64,7 @@ class _Host:
 
     def _adopt(self) -> None:
         if self._adopted is None:
-            return
+            return  # A driver without JAX has no settings, so those that a task's modules make must last.
         config = self._config
         values = config.raw_values()
         if self._original is None:
@@ -145,8 +144,8 @@ def _renew() -> None:
 os.register_at_fork(after_in_child=_renew)
 
 
-def for_request(request: _wire.Request) -> _Host | _Driver:
-    return _Driver() if request.driver == _process.token() else _host
+def current(*, is_worker: bool) -> _Host | _Driver:
+    return _host if is_worker else _Driver()
 
 
 def check_jax_version(request: _wire.Request) -> None:

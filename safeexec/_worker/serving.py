@@ -33,10 +33,10 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
     entries = _find(request, blobs)
     if entries is not None:
         outer, _activity.current.activity = _activity.current.activity, activity
-        away = request.driver != _process.token()
-        if away:
+        is_worker = request.driver != _process.token()
+        if is_worker:
             _activity.running.append(activity)
-        here = host.for_request(request)
+        here = host.current(is_worker=is_worker)
         try:
             here.enter(request)
             _Job(request, frames, entries, activity, outcomes, here.settings).run()
@@ -44,7 +44,7 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
             outcomes.add_error(error)
         finally:
             _activity.current.activity, activity.before_trace = outer, None
-            if away:
+            if is_worker:
                 _activity.running.remove(activity)
             here.leave()
     reply = (
@@ -117,12 +117,12 @@ class _Job:
         entries: dict[bytes, store.Entry],
         activity: _activity.Activity,
         outcomes: Outcomes,
-        settings: Callable[[host.Snapshot | None], contextlib.AbstractContextManager[None]],
+        settings: Callable[[_activity.Snapshot | None], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._request, self._entries = request, entries
         self._stream, self._batch, *self._buffers = frames
         self._activity, self._outcomes, self._settings = activity, outcomes, settings
-        self._snapshot: host.Snapshot | None = None
+        self._snapshot: _activity.Snapshot | None = None
 
     def run(self) -> None:
         request = self._request

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from safeexec._arguments import whole_number
 from safeexec._errors import InputError, InputTypeError
-from safeexec._executor import _whole_number, wrap
+from safeexec._executor import wrap
 from safeexec.quimb._sweep.ansatz import Ansatz
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.dispatch import Dispatcher
@@ -67,9 +68,9 @@ def sweep(
         raise InputError(
             "Give either terms, to minimise an energy, or target=, to fit a state, and not both."
         )
-    _whole_number("max_sweeps", max_sweeps, least=0)
+    whole_number("max_sweeps", max_sweeps, least=0)
     if group_size is not None:
-        _whole_number("group_size", group_size, least=1)
+        whole_number("group_size", group_size, least=1)
     if not isinstance(tol, numbers.Real):
         raise InputTypeError(f"tol must be a number, not {tol!r}.")
     if not 0 <= tol < math.inf:
