@@ -205,3 +205,10 @@ def test_golden_files_of_format_1(minor):
 def test_data_without_bytecode_opens_on_any_python():
     loaded = loads((GOLDEN / "dumps-1-data.bin").read_bytes())
     assert_same(loaded["sine"](loaded["x"]), jnp.sin(X))
+
+
+def test_a_masked_array_counts_by_data_mask_and_fill_value():
+    arrays = [np.ma.array([1.0, 2], **options) for options in ({}, {"mask": [0, 1]}, {"fill_value": 0})]
+    prints = [safeexec.fingerprint(array) for array in arrays]
+    assert len(set(prints)) == 3
+    assert [safeexec.fingerprint(safeexec.loads(safeexec.dumps(array))) for array in arrays] == prints

@@ -206,6 +206,9 @@ class _Walk:
         numpy = sys.modules.get("numpy")
         if numpy is None:
             return None
+        if type(obj) is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+            # A round trip spells out the mask and the fill value that were left to their defaults.
+            return self.digest(("masked", obj.data, numpy.ma.getmaskarray(obj), obj.fill_value))
         tag = "numpy"
         if names.is_jax(type(obj).__module__):
             from safeexec._jax import values
