@@ -53,11 +53,11 @@ def pack(blobs: Iterable[Blob]) -> list[Chunk]:
     return _frames.pack(to_frames(blobs))
 
 
-def is_large_array(obj: object) -> bool:
-    numpy = sys.modules.get("numpy")
-    if numpy is None or type(obj) is not getattr(numpy, "ndarray", None):
-        return False
-    array: Any = obj
+def is_array(obj: object) -> bool:
+    return type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def is_large(array: Any) -> bool:
     return bool(array.nbytes >= LARGE_ARRAY_BYTES and not array.dtype.hasobject)
 
 

@@ -104,12 +104,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if cls is _Namespace:
             return functions.namespace, obj.args
-        if self._returning and (reduction := self._returning.reduce(obj)):
-            return reduction
         if reducers.registered and cls in reducers.registered:
             return reducers.registered[cls](obj)
         if self._extra_reducers and (load := self._extra_reducers.get((cls.__module__, cls.__qualname__))):
             return load()(obj)
+        if blobs.is_array(obj):  # Asked early, since most of a task's objects are arrays.
+            return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
+        if self._returning and (reduction := self._returning.reduce(obj)):
+            return reduction
         if issubclass(cls, type):
             return self.reduce_class(obj)
         if kind := wrappers.kind_of(obj):
@@ -117,8 +119,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is types.FunctionType:
             by_name = reference(obj)
             return self.reduce_function(obj) if by_name is None else by_name
-        if blobs.is_large_array(obj):
-            return self.reduce_large_array(obj)
         reduction = reducers.reduce(obj)
         key = self._identities.object_key(obj) if self._identities else None
         if key is not None:
