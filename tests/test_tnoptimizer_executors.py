@@ -13,6 +13,7 @@ import pytest
 import safeexec
 from safeexec._errors import SafeExecWarning
 from safeexec._jax.graph.running import Result
+from safeexec._serialize import store
 from safeexec.quimb import TNOptimizer
 from safeexec.quimb._optimizer.overhead import OverheadCheck
 
@@ -44,6 +45,18 @@ def test_a_warm_step_sends_each_worker_one_vector(pool):
     assert after.tasks - before.tasks == 20
     assert (after.traces, after.compiles) == (before.traces, before.compiles)
     assert (after.bytes_sent - before.bytes_sent) / 20 < optimizer.vectorizer.vector.nbytes + 2000
+
+
+def test_workers_do_not_keep_the_vectors_of_past_steps():
+    with safeexec.pool(1) as pool:
+        target = {"x": np.ones(20_000, np.float32)}
+        options = {"autodiff_backend": "jax", "progbar": False, "cache": False}
+        optimizer = TNOptimizer(target, lambda t: (t["x"] ** 2).sum(), executor=pool, **options)
+        held = []
+        for scale in (1, 2, 3):
+            assert optimizer.vectorized_value_and_grad(np.full(20_000, scale))[0] == 20_000 * scale**2
+            held.append(pool.submit(lambda: len(store.shared())).result())
+    assert len(set(held)) == 1
 
 
 def test_a_scan_compiles_once_on_workers(pool):

@@ -145,9 +145,9 @@ class Handler:
                     lowered = [programs.lower(terms, variables, wanted) for terms in groups]
                 return [programs.compile_here(lowered, self._store, progress.advance)]
 
-        probes = [jax.export.default_export_platform] * workers
+        probes = [partial(jax.export.default_export_platform)] * workers
         for probe in probes:
-            self.executor.submit(probe)  # not awaited: the workers start JAX while this process traces
+            self.executor.submit(probe.func)  # not awaited: the workers start JAX while this process traces
         shares = partition.among_workers(self._traced(variables), workers)
         platforms = sorted(set(run_pure(self.executor, probes)))
         assignments = []

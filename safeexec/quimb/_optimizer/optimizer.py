@@ -15,6 +15,7 @@ from safeexec._jax.graph.store import Store
 from safeexec.quimb._compat import OptimizerBase
 from safeexec.quimb._optimizer.handler import Handler
 from safeexec.quimb._optimizer.problem import Problem
+from safeexec.quimb._optimizer.vectorizer import Vectorizer
 
 Loss = Callable[..., Any]
 
@@ -51,6 +52,7 @@ class TNOptimizer(OptimizerBase):
 
     handler: Any = None
     bounds: Any
+    vectorizer: Any
 
     def __init__(
         self,
@@ -123,6 +125,8 @@ class TNOptimizer(OptimizerBase):
             raise InputError("There is nothing to optimise. Check tags, shared_tags and constant_tags.")
         constants = tree_map(_as_constant, self.loss_constants)
         losses = self.loss_fn if isinstance(self.loss_fn, list) else [self.loss_fn]
+        if not isinstance(self.vectorizer, Vectorizer):
+            self.vectorizer = Vectorizer(self.vectorizer.unpack())
         layout = self.vectorizer.ref_tree
         problem = Problem(
             self._tagged_target, layout, self.norm_fn, losses, constants, dict(self.loss_kwargs)
