@@ -6,6 +6,7 @@ Name rows to run only those; with --results, the others are kept from the earlie
 """
 
 import argparse
+import functools
 import json
 import os
 import platform
@@ -20,7 +21,7 @@ from pathlib import Path
 
 ROWS = [f"ising-{size}" for size in ("4x2", "4x3", "10x3", "16x2", "16x3", "32x2", "32x3")]
 ROWS += ["qaoa", "peps", "mps", "workers"]
-CACHED_ROW = "ising-16x2"
+CACHED_ROW, CLOSE_ROW = "ising-16x2", "mps"
 
 
 def clocks():
@@ -80,6 +81,23 @@ def measure(row, contender, cap):
     }
 
 
+def measure_in_turns(row):
+    """Warm steps of both optimisers in one process, for a difference smaller than the machine's drift."""
+    import ising
+    import quimb.tensor as qtn
+    from tnoptimizer_problems import PROBLEMS
+
+    from safeexec.quimb import TNOptimizer
+
+    optimizers = {
+        "stock": PROBLEMS[row](qtn.TNOptimizer),
+        "safeexec": PROBLEMS[row](TNOptimizer, cache=False),
+    }
+    steps = {name: functools.partial(ising.step, optimizer) for name, optimizer in optimizers.items()}
+    rounds = [{name: time_steps(step, seconds=0) for name, step in steps.items()} for _ in range(40)]
+    return {name: medians([timings[name] for timings in rounds]) for name in steps}
+
+
 def measure_workers():
     """Warm steps of one heavy problem on 1 and on 2 one-core workers, in alternating rounds.
 
@@ -112,7 +130,7 @@ def measure_workers():
                 for thread in process.threads():
                     os.sched_setaffinity(thread.id, {core})
             contenders[workers] = optimizer, processes
-        rounds = [{workers: timed_step(*pair) for workers, pair in contenders.items()} for _ in range(11)]
+        rounds = [{workers: timed_step(*pair) for workers, pair in contenders.items()} for _ in range(31)]
     return {workers: medians([timings[workers] for timings in rounds]) for workers in contenders}
 
 
@@ -137,6 +155,9 @@ def run_row(row, cap):
         if row == CACHED_ROW:
             in_fresh_process(row, "cached", cap, directory)
             figures["cached"] = in_fresh_process(row, "cached", cap, directory)
+        if row == CLOSE_ROW:
+            for name, step in in_fresh_process(row, "turns", cap, directory).items():
+                figures[name]["step"] = step
     ours, stock = figures["safeexec"], figures["stock"]
     for name in () if "stopped_at" in stock else ("loss", "gradient_norm"):
         if abs(ours[name] - stock[name]) > 1e-3 * max(1.0, abs(stock[name])):
@@ -196,7 +217,7 @@ def plot(results, clock, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="row", help=f"any of {', '.join(ROWS)}; default: all")
-    parser.add_argument("--cap", type=float, default=240, help="CPU seconds after which quimb is stopped")
+    parser.add_argument("--cap", type=float, default=1200, help="CPU seconds after which quimb is stopped")
     parser.add_argument("--results", type=Path, help="a JSON file to keep the figures in")
     parser.add_argument("--report", action="store_true", help="only print and plot what --results holds")
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="which times to show")
@@ -210,9 +231,13 @@ def main():
         (row,) = options.rows
         if row != "workers" and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-        print(
-            json.dumps(measure_workers() if row == "workers" else measure(row, options.measure, options.cap))
-        )
+        if row == "workers":
+            figures = measure_workers()
+        elif options.measure == "turns":
+            figures = measure_in_turns(row)
+        else:
+            figures = measure(row, options.measure, options.cap)
+        print(json.dumps(figures))
         return
 
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
