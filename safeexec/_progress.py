@@ -9,7 +9,9 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 def _can_redraw() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    # By the stream itself, since a script may import ipykernel without running in it.
+    in_notebook = any(cls.__module__.startswith("ipykernel.") for cls in type(sys.stderr).__mro__)
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
 
 
 class Progress:

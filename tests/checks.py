@@ -57,6 +57,27 @@ def run_script(source, folder, *args, timeout=200, **options):
     return output
 
 
+def run_notebook(cells, folder):
+    """Run `cells` in a real Jupyter kernel and return the content of each message that it put out."""
+    from jupyter_client import KernelManager
+
+    manager, printed = KernelManager(transport="ipc"), []
+    manager.connection_file = str(folder / "kernel.json")
+    manager.ip = str(folder / "k")
+    manager.start_kernel(env=os.environ | {"PYTHONPATH": str(TESTS), "IPYTHONDIR": str(folder)})
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(timeout=100)
+        for cell in cells:
+            reply = client.execute_interactive(cell, output_hook=lambda m: printed.append(m["content"]))
+            assert reply["content"]["status"] == "ok", "\n".join(reply["content"]["traceback"])
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    return printed
+
+
 def until(condition, seconds=60):
     """Wait for `condition()` to be true, and return it."""
     deadline = time.monotonic() + seconds

@@ -14,12 +14,14 @@ settings.load_profile("quick")
 SLOW = [
     r"test_(transfer|settings|properties|scale|compiled_once|program|sweep\w*|tnoptimizer\w*)\.py.*\[spawn",
     r"test_transfer\.py.*\[(loky|dask)-(numba|flax|equinox)",
+    r"test_loops\.py.*\[(spawn|loky|dask)-(?!function\])",
+    r"test_same_answer_and_no_second_trace\[loky",
     r"test_(properties|scale|state_machine|devices)\.py.*\[(dask|loky\])",
     r"test_a_thousand_programs",
     r"test_from_a_jupyter_kernel\[others",
-    r"test_ends_as_low_as_global_lbfgs.*\[8-[234]",
+    r"test_ends_as_low_as_global_lbfgs.*\[(8-[234]|6-[34])",
     r"test_peps_with_truncation",
-    r"test_(physical_problems|circuit_target)\[pool",
+    r"test_(physical_problems|circuit_target|operators_bound\w*|optimisers)\[pool",
 ]
 
 

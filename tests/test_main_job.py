@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checks import TESTS, run_script
+from checks import run_notebook, run_script
 from main_job import SMALL, assert_runs_agree
 
 EVERY_BACK_END = """
@@ -36,22 +36,8 @@ def test_from_a_script(tmp_path):
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("backends", [BACKENDS[:1], BACKENDS[1:]], ids=["pool", "others"])
 def test_from_a_jupyter_kernel(backends, tmp_path):
-    from jupyter_client import KernelManager
-
-    manager, printed = KernelManager(transport="ipc"), []
-    manager.connection_file = str(tmp_path / "kernel.json")
-    manager.ip = str(tmp_path / "k")
-    manager.start_kernel(env=os.environ | {"PYTHONPATH": str(TESTS), "IPYTHONDIR": str(tmp_path)})
-    client = manager.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(timeout=100)
-        for cell in (SMALL, EVERY_BACK_END, f"run_all({backends})", "safeexec.explain(energy)"):
-            reply = client.execute_interactive(cell, output_hook=lambda m: printed.append(m["content"]))
-            assert reply["content"]["status"] == "ok", "\n".join(reply["content"]["traceback"])
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+    cells = SMALL, EVERY_BACK_END, f"run_all({backends})", "safeexec.explain(energy)"
+    printed = run_notebook(cells, tmp_path)
     assert_runs_agree("".join(m["text"] for m in printed if m.get("name") == "stdout"), len(backends) + 1)
     assert any("cones" in message.get("data", {}).get("text/html", "") for message in printed)
 

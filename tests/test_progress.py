@@ -1,11 +1,11 @@
 """The progress display that `map`, `TNOptimizer` and `sweep` share."""
 
+import importlib
 import os
 import sys
 import termios
-import types
 
-import pytest
+from checks import run_notebook
 
 from safeexec._progress import Progress
 
@@ -29,21 +29,22 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     assert "\rwork: 100%|" in text
 
 
-@pytest.mark.parametrize("notebook", [True, False])
-def test_a_notebook_gets_a_bar_and_a_log_plain_lines(notebook, monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    if notebook:
-        monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
+def test_a_notebook_gets_a_bar(tmp_path):
+    printed = run_notebook(["import test_progress; test_progress.count_to_three()"], tmp_path)
+    assert "\rwork: 100%|" in "".join(message.get("text", "") for message in printed)
+
+
+def test_a_log_gets_plain_lines_even_if_ipykernel_is_imported(capsys):
+    importlib.import_module("ipykernel")
     count_to_three()
     text = capsys.readouterr().err
     assert "3/3" in text
-    assert ("\r" in text) == notebook
+    assert "\r" not in text
     count_to_three(enabled=False)
     assert capsys.readouterr().err == ""
 
 
-def test_a_log_ends_with_the_latest_note(monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+def test_a_log_ends_with_the_latest_note(capsys):
     with Progress("work", 3) as progress:
         progress.advance(0, "loss -1.5")
     assert capsys.readouterr().err.endswith("loss -1.5\n")
