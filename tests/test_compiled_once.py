@@ -138,6 +138,18 @@ def test_a_program_stays_with_its_worker_but_none_idles_under_load(tmp_path):
         assert len(set(on_every_worker(ex, task, tmp_path))) == 2
 
 
+def test_a_new_combination_of_programs_goes_to_the_worker_that_has_part_of_it(tmp_path):
+    log = TraceLog(tmp_path)
+    known = terms(log, 2)
+    with safeexec.pool(2) as ex:
+        step(ex, known)
+        for n, index in enumerate([1, 1, 0, 0, 1]):
+            new = jax.jit(lambda x, n=n: x + n)
+            result = ex.submit(lambda f, g: g(f(X)[0]), known[index], new).result()
+            assert result == 3 * (index + 0.5) + n
+    assert log.counts().total() == 2
+
+
 def test_an_idle_worker_takes_over_from_a_holder_that_stays_busy(tmp_path):
     first, second, third = terms(TraceLog(tmp_path), 3)
     with safeexec.pool(2) as ex:

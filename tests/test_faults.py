@@ -127,12 +127,13 @@ def test_many_threads_and_a_cache_too_small(backend, monkeypatch):
         ex.submit(probes.evict)
         results[number] = [float(future.result()) for future in futures]
 
-    with opened(backend) as ex, pytest.warns(UserWarning, match="evicted"):  # noqa: PT031
+    with opened(backend) as ex, pytest.warns(UserWarning, match="keeps recompiling"):  # noqa: PT031
         threads = [threading.Thread(target=client, args=(ex, number)) for number in range(8)]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
+    assert ex.stats().traces > len(programs) * 2  # so the workers did lose programs
     assert results == {number: [2.0 * ((number + i) % 4) for i in range(8)] for number in range(8)}
 
 

@@ -7,8 +7,10 @@ import warnings
 from functools import partial
 
 import ising
+import jax
 import numpy as np
 import pytest
+from checks import on_every_worker
 
 import safeexec
 from safeexec._errors import SafeExecWarning
@@ -19,6 +21,14 @@ from safeexec.quimb._optimizer.overhead import OverheadCheck
 
 pytestmark = pytest.mark.filterwarnings("ignore:A step takes", "error:.*term by term")
 small = partial(ising.optimizer, TNOptimizer, qubits=3, depth=1, cache=False)
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    """Both workers are ready, and no other file's tasks have decided which of them holds what."""
+    with safeexec.pool(2) as own:
+        on_every_worker(own, jax.device_count, tmp_path_factory.mktemp("ready"))
+        yield own
 
 
 def test_every_executor_repeats_itself_and_agrees_with_this_process(ex):

@@ -132,7 +132,7 @@ class Routing:
             worker = min(at_home, key=_load)
             return worker, self._expect_quick(task, route, worker)
         if idle and (repeated or not _is_attached(task, route)):
-            return min(idle, key=_load), False
+            return min(idle, key=lambda worker: (-_programs_held(worker, task), _load(worker))), False
         if queueable := [worker for worker in open_workers if self._expect_quick(task, route, worker)]:
             return min(queueable, key=_load), True
         if idle:
@@ -155,6 +155,12 @@ class Routing:
 def _is_attached(task: Task, route: Route) -> bool:
     """Whether moving the task away from its holders would cost a trace."""
     return bool(route.holders) and (task.has_programs or route.build_seconds > 0)
+
+
+def _programs_held(worker: Worker, task: Task) -> int:
+    """A route is new when any of its programs is, though a worker may have compiled the others."""
+    keys = task.route if isinstance(task.route, tuple) else ()
+    return sum(bool(worker.blobs.get(key)) for key in keys)
 
 
 def _load(worker: Worker) -> tuple[float, int]:
