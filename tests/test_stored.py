@@ -15,6 +15,7 @@ import pytest
 from checks import assert_same, run_script
 from counting import compiles
 from samples import SAMPLES, X
+from stored_kinds import KINDS
 
 import safeexec
 from safeexec import SafeExecError, dumps, fingerprint, loads, spec
@@ -200,6 +201,14 @@ def test_golden_files_of_format_1(minor):
     for name, (function, *args) in golden_object().items():
         loaded, expected = stored[name][0](*stored[name][1:]), function(*args)
         assert_same(jax.tree.leaves(loaded), jax.tree.leaves(expected))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the files hold bytecode of Python 3.11")
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_stored_by_the_first_release_still_works(kind):
+    stored, *stored_args = loads((GOLDEN / "dumps-1-python3.11" / f"{kind}.bin").read_bytes())
+    function, *args = KINDS[kind]()
+    assert_same(jax.tree.leaves(stored(*stored_args)), jax.tree.leaves(function(*args)))
 
 
 def test_data_without_bytecode_opens_on_any_python():
