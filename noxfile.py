@@ -19,9 +19,10 @@ def install(session, *requirements):
 
 @nox.session
 def lint(session):
-    install(session, "ruff")
+    install(session, "import-linter", "ruff")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": str(ROOT)})
 
 
 @nox.session

@@ -1,22 +1,50 @@
 """Run JAX code on any executor, correctly and compiled once."""
 
 from safeexec._backends.base import Backend
-from safeexec._errors import SafeExecError
-from safeexec._executor import SafeExecutor, pool, wrap
+from safeexec._driver.executor import SafeExecutor, pool, wrap
+from safeexec._errors import (
+    FormatError,
+    InputError,
+    InputTypeError,
+    LoadError,
+    MissingModuleError,
+    RemoteError,
+    SafeExecError,
+    SafeExecWarning,
+    SendError,
+    ShutdownError,
+    UnsupportedTransformError,
+    VersionError,
+    WorkerDiedError,
+)
 from safeexec._program import Program, freeze
 from safeexec._serialize.explain import explain
 from safeexec._serialize.fingerprint import fingerprint
 from safeexec._serialize.reducers import register_reducer
 from safeexec._serialize.spec import Spec, spec
 from safeexec._serialize.stored import dumps, loads
-from safeexec._version import __version__
+from safeexec._system.version import __version__
+from safeexec._telemetry.stats import Stats
 
 __all__ = [
     "Backend",
+    "FormatError",
+    "InputError",
+    "InputTypeError",
+    "LoadError",
+    "MissingModuleError",
     "Program",
+    "RemoteError",
     "SafeExecError",
+    "SafeExecWarning",
     "SafeExecutor",
+    "SendError",
+    "ShutdownError",
     "Spec",
+    "Stats",
+    "UnsupportedTransformError",
+    "VersionError",
+    "WorkerDiedError",
     "__version__",
     "dumps",
     "explain",

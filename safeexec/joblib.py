@@ -8,7 +8,7 @@ from typing import Any
 import joblib
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
-from safeexec._executor import SafeExecutor, pool, wrap
+from safeexec._driver.executor import SafeExecutor, pool, wrap
 
 __all__: list[str] = []
 

@@ -1,5 +1,4 @@
 import contextlib
-import re
 
 import pytest
 from engines import BACKENDS, PROCESS_BACKENDS, opened
@@ -10,26 +9,15 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# Costly repeats, mostly on a further back end, that would take the default run past its time limit.
-SLOW = [
-    r"test_(transfer|settings|properties|scale|compiled_once|program|sweep\w*|tnoptimizer\w*)\.py.*\[spawn",
-    r"test_transfer\.py.*\[(loky|dask)-(numba|flax|equinox)",
-    r"test_loops\.py.*\[(spawn|loky|dask)-(?!function\])",
-    r"test_same_answer_and_no_second_trace\[loky",
-    r"test_(properties|scale|state_machine|devices)\.py.*\[(dask|loky\])",
-    r"test_a_thousand_programs",
-    r"test_from_a_jupyter_kernel\[others",
-    r"test_ends_as_low_as_global_lbfgs.*\[(8-[234]|6-[34])",
-    r"test_peps_with_truncation",
-    r"test_(physical_problems|circuit_target|operators_bound\w*|optimisers)\[pool",
-]
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Marks as slow the cases that a `slow_on` marker picks."""
     for item in items:
-        if any(re.search(pattern, item.nodeid) for pattern in SLOW):
-            item.add_marker(pytest.mark.slow)
+        case = item.callspec.id.split("-") if hasattr(item, "callspec") else []
+        for marker in item.iter_markers("slow_on"):
+            if set(marker.args) & set(case) and marker.kwargs.get("unless") not in case:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,8 @@
 import re
 
 import pytest
-from checks import TESTS, run_script
+from checks import ROOT, run_script
 
-ROOT = TESTS.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())

@@ -15,8 +15,8 @@ from distributed import KilledWorker
 
 from safeexec._backends.lanes import Listener
 from safeexec._errors import ShutdownError
-from safeexec._frames import Chunk
-from safeexec._scratch import Scratch
+from safeexec._system.framing import Chunk
+from safeexec._system.scratch_folder import Scratch
 from safeexec._worker import run, run_while_quick
 from safeexec._worker.serving import preload, release
 

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
-from safeexec._frames import Chunk
-from safeexec._scratch import Scratch
+from safeexec._system.framing import Chunk
+from safeexec._system.scratch_folder import Scratch
 
 
 class Listener(Protocol):

@@ -16,7 +16,6 @@ from jax._src import literals as _literals
 from jax._src import mesh as _mesh
 from jax._src import named_sharding as _named_sharding
 from jax._src import tree_util as _tree_util
-from jax._src import xla_bridge as _xla_bridge
 from jax._src.interpreters import mlir as _mlir
 from jaxlib import _jax
 
@@ -30,10 +29,6 @@ OPTION_TYPE: type = _config.State
 
 # `functools.wraps` copies these from a jit to whatever wraps it, where they are dead weight.
 JIT_ATTRIBUTES = ("_fun", "_jit_info")
-
-
-def backends_started() -> bool:
-    return bool(_xla_bridge._backends)
 
 
 def initialise_lapack() -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from safeexec._activity import Snapshot
+from safeexec._compat import jax_presence
 from safeexec._jax import compat
+from safeexec._telemetry.recording import Snapshot
 
 # These describe a process, its caches or its network, not the result of a computation.
 _PROCESS_OPTIONS = (
@@ -105,7 +106,7 @@ def adopt(settings: Snapshot) -> None:
 
 def adopt_device_count(count: int) -> None:
     """Give this process as many CPU devices as the driver has, if it is not too late."""
-    if count > 0 and not compat.backends_started():
+    if count > 0 and not jax_presence.started():
         jax.config.update(_DEVICE_COUNT, count)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-from safeexec._cache import IdentityTable
 from safeexec._errors import LoadError, SendError
 from safeexec._jax import compat, machine
+from safeexec._system.tables import IdentityTable
 
 ADVICE = "Send the jit instead: it compiles once on the workers"
 

@@ -3,7 +3,7 @@
 import jax
 import jaxlib.version
 
-from safeexec._process import cpu_signature
+from safeexec._system.this_process import cpu_signature
 
 
 def signature(backend: str | None = None) -> str:

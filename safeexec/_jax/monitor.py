@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from safeexec import _activity
 from safeexec._jax import compat, shared_cache
+from safeexec._telemetry import recording
 
 _TRACE = "/jax/core/compile/jaxpr_trace_duration"
 _LOWER = "/jax/core/compile/jaxpr_to_mlir_module_duration"
@@ -48,7 +48,7 @@ def _on_start(event: str, value: float, **details: str | int) -> None:
     if event in (_TRACE, _LOWER, _COMPILE):
         _thread.depth += 1
         _thread.cache_hit = False
-        activity = _activity.active()
+        activity = recording.active()
         if event == _TRACE and _thread.depth == 1 and activity and activity.before_trace:
             activity.before_trace(str(details.get("fun_name")))
 
@@ -66,7 +66,7 @@ def _on_end(event: str, duration_secs: float, **details: str | int) -> None:
     _thread.depth = max(0, _thread.depth - 1)
     if event == _COMPILE:
         shared_cache.release()
-    activity = _activity.active()
+    activity = recording.active()
     if activity is None:
         return
     if _thread.depth == 0:
@@ -80,7 +80,7 @@ def _on_end(event: str, duration_secs: float, **details: str | int) -> None:
             site, facts = _describe_call()
         except Exception:  # A user's `__repr__` or pytree must not fail the compile.
             site, facts = "", {}
-        activity.builds.append(_activity.Build(name, site, duration_secs, _thread.cache_hit, facts))
+        activity.builds.append(recording.Build(name, site, duration_secs, _thread.cache_hit, facts))
 
 
 def _describe_call() -> tuple[str, dict[str, str]]:

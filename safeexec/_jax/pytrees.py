@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from safeexec._cache import IdentityTable
 from safeexec._jax import compat
+from safeexec._system.tables import IdentityTable
 
 is_registered = compat.is_registered_pytree
 

@@ -11,7 +11,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from safeexec._jax import compat
-from safeexec._process import cpu_signature
+from safeexec._system.this_process import cpu_signature
 
 _FOLDER_OPTION = "jax_compilation_cache_dir"
 _THRESHOLD_OPTION = "jax_persistent_cache_min_compile_time_secs"

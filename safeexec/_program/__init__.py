@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safeexec._errors import InputTypeError
-from safeexec._files import write_atomically
+from safeexec._system.files import write_atomically
 
 if TYPE_CHECKING:
     from safeexec._jax.module import Module

@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 
-from safeexec import _envelope, _frames
 from safeexec._errors import FormatError, SafeExecError
 from safeexec._jax.module import Module, parse
 from safeexec._program import trees
 from safeexec._program.signature import Signature
+from safeexec._system import envelope, framing
 
-_ARCHIVE = _envelope.Format(b"\x93SXP", version=1, name="saved safeexec Program")
+_ARCHIVE = envelope.Format(b"\x93SXP", version=1, name="saved safeexec Program")
 _TEXT_VERSION = 1
 _TITLE = "safeexec program, format "
 _FUNCTION, _VJP, _CHECKSUM = "--- function ---", "--- vjp ---", "checksum: "
@@ -66,14 +66,14 @@ def _assemble(
 def to_archive(signature: Signature, module: Module) -> bytes:
     vjp = b"" if isinstance(module.vjp, str) else module.vjp.bytecode
     return _ARCHIVE.seal(
-        _frames.pack([json.dumps(_header(signature, module)).encode(), module.bytecode, vjp])
+        framing.pack([json.dumps(_header(signature, module)).encode(), module.bytecode, vjp])
     )
 
 
 def from_archive(data: bytes, samples: trees.Samples) -> tuple[Signature, Module]:
     body = _ARCHIVE.open(data)
     with _reading():
-        header, function, vjp = map(bytes, _frames.unpack(body))
+        header, function, vjp = map(bytes, framing.unpack(body))
         return _assemble(json.loads(header), function, vjp, samples)
 
 

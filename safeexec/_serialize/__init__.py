@@ -1,5 +1,5 @@
 """Taking objects apart and putting them back together. Knows nothing of executors.
 
-Stored `dumps` bytes name the public functions of these modules that rebuild objects, so those functions
-keep their module, name and signature.
+Stored `dumps` bytes name the functions that rebuild objects. Those keep their signatures, and are listed in
+`stored_names`.
 """

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from safeexec import _frames
-from safeexec._frames import Chunk
 from safeexec._serialize import context
+from safeexec._system import framing
+from safeexec._system.framing import Chunk
 
 KEY_BYTES = 16
 LARGE_ARRAY_BYTES = 1 << 16
@@ -50,7 +50,7 @@ def to_frames(blobs: Iterable[Blob]) -> list[Chunk]:
 
 
 def pack(blobs: Iterable[Blob]) -> list[Chunk]:
-    return _frames.pack(to_frames(blobs))
+    return framing.pack(to_frames(blobs))
 
 
 def is_array(obj: object) -> bool:

@@ -9,10 +9,11 @@ import types
 import weakref
 from typing import Any
 
-from safeexec import _presence, _process
-from safeexec._cache import LRU
+from safeexec._compat import jax_presence
 from safeexec._errors import LoadError
 from safeexec._serialize import context, names
+from safeexec._system import this_process
+from safeexec._system.tables import LRU
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _HOOK = "__init_subclass__"
@@ -46,7 +47,7 @@ def token(cls: type) -> bytes:
     """What `cls` and its counterparts in other processes are all known by."""
     with _lock:
         if cls not in _origins:
-            _origins[cls] = os.urandom(12), _process.token()
+            _origins[cls] = os.urandom(12), this_process.token()
             _by_token[_origins[cls][0]] = cls
         return _origins[cls][0]
 
@@ -87,7 +88,7 @@ def member_attributes(cls: type) -> dict[str, dict[str, Any]]:
 
 def pytree_registration(cls: type) -> tuple[Any, ...] | None:
     """How `cls` was made a pytree node, unless importing or subclassing will do so again."""
-    if not _presence.imported():
+    if not jax_presence.imported():
         return None
     from safeexec._jax import pytrees
 
@@ -193,7 +194,7 @@ def known(key: bytes, name: str) -> type:
 
 
 def fill(cls: type, state: tuple[dict[str, Any], dict[str, dict[str, Any]], Any]) -> None:
-    if _origins[cls][1] == _process.token():
+    if _origins[cls][1] == this_process.token():
         return  # The original is never rewritten from a copy.
     values, by_member, registration = state
     restore(cls, values)

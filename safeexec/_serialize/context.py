@@ -6,8 +6,9 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from safeexec._cache import LRU
-from safeexec._frames import Chunk
+from safeexec._serialize import stored_names
+from safeexec._system.framing import Chunk
+from safeexec._system.tables import LRU
 
 
 class Arena:
@@ -37,10 +38,11 @@ class Load:
     programs: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     class_states: list[tuple[type, dict[str, Any]]] = dataclasses.field(default_factory=list)
 
-    def run(self, stream: Chunk, buffers: Iterable[Any] = ()) -> Any:
+    def run(self, stream: Chunk, buffers: Iterable[Any] = (), *, stored: bool = False) -> Any:
+        """Unpickle `stream`. One that is `stored` may name code that has moved."""
         outer = _current.set(self)
         try:
-            return pickle.loads(stream, buffers=buffers)
+            return (stored_names.unpickle if stored else pickle.loads)(stream, buffers=buffers)
         finally:
             _current.reset(outer)
 

@@ -13,9 +13,10 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
-from safeexec import _presence, _process
+from safeexec._compat import jax_presence
 from safeexec._serialize import blobs, classes, code, functions, names, pickler, reducers, serials, wrappers
 from safeexec._serialize.blobs import Blob
+from safeexec._system import this_process
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
@@ -32,7 +33,7 @@ class _NotWorthItError(Exception):
     pass
 
 
-class Source(pickler.Freezer, Protocol):
+class Source(pickler.BlobSource, Protocol):
     def constant(self, array: Any) -> Blob: ...
 
 
@@ -69,7 +70,7 @@ def _is_plain_instance(obj: object) -> bool:
 
 
 def _is_pytree(obj: object) -> bool:
-    if not _presence.imported():
+    if not jax_presence.imported():
         return False
     from safeexec._jax import pytrees
 
@@ -289,7 +290,7 @@ class Identities(Digests):
         if self._only_constants:
             return None, False
         # Two equal objects may be changed differently by their tasks, so they must not share a trace.
-        return self._numbered(blobs.digest(digest, _process.token(), serials.of(obj))), False
+        return self._numbered(blobs.digest(digest, this_process.token(), serials.of(obj))), False
 
     def _numbered(self, digest: bytes) -> bytes:
         """Twins in one stream must stay two objects."""

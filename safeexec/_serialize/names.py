@@ -11,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from safeexec._cache import LRU
+from safeexec._serialize import stored_names
+from safeexec._system.tables import LRU
 
 Name = tuple[str, str]
 
@@ -20,6 +21,7 @@ _searched: LRU[int, tuple[object, Name | None]] = LRU(1024)
 
 
 def resolve(module: str, qualname: str) -> Any:
+    module, qualname = stored_names.today(module, qualname)
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 

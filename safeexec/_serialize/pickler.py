@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from safeexec import _process
 from safeexec._errors import SendError
 from safeexec._serialize import blobs, classes, code, context, functions, names, reducers, serials, wrappers
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.returning import Arrivals, Returning
+from safeexec._system import this_process
 
 PROTOCOL = 5
 
@@ -24,7 +24,7 @@ class Purpose(enum.Enum):
     STORAGE = enum.auto()
 
 
-class Freezer(Protocol):
+class BlobSource(Protocol):
     purpose: Purpose
 
     def blob(self, wrapper: object, kind: str) -> Blob | None:
@@ -70,7 +70,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(
         self,
-        freezer: Freezer,
+        source: BlobSource,
         identities: Identities | None = None,
         *,
         out_of_band: bool = False,
@@ -88,7 +88,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.programs: dict[bytes, str] = {}
         self.has_code = False
         self.mutable = False
-        self._freezer = freezer
+        self._source = source
         self._identities = identities
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
@@ -133,9 +133,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not names.is_jax(obj.__module__):
                 self.programs[f"{obj.__module__}.{obj.__qualname__}".encode()] = wrappers.label(obj)
             return by_name
-        if kind == "executable" and self._freezer.purpose is Purpose.STORAGE:
+        if kind == "executable" and self._source.purpose is Purpose.STORAGE:
             raise SendError("machine code runs only where it was compiled. Send the jit, or freeze() it")
-        blob = self._freezer.blob(obj, kind)
+        blob = self._source.blob(obj, kind)
         if blob is None:
             return wrappers.take_apart(obj, kind).reduce()
         self.blobs[blob.key] = blob
@@ -149,7 +149,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if name is None:
             if not classes.goes_by_value(cls):
                 return super().reducer_override(cls)
-            self._freezer.saw_class(cls)
+            self._source.saw_class(cls)
             return classes.reduce(cls)
         registration = classes.pytree_registration(cls)
         if registration is not None:
@@ -158,7 +158,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reduce_function(self, function: types.FunctionType) -> Any:
         held = functions.captures(function)
-        self._freezer.saw_function(function, held)
+        self._source.saw_function(function, held)
         key, constant = self._identities.function_key(function) if self._identities else (None, False)
         body, scope = self._code(function, held), function.__globals__
         place = scope.get("__name__"), scope.get("__package__")
@@ -168,7 +168,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not held.library and id(scope) not in self._namespaces:
             # A function that came back from a worker has new globals each time.
             name = b"%x" % id(scope) if key is None or serials.inherited(function) is None else key
-            in_arena = (_process.token() + name,) if key else ()
+            in_arena = (this_process.token() + name,) if key else ()
             self._namespaces[id(scope)] = _Namespace(*place, *in_arena)
         shared = []
         for index, cell in enumerate(function.__closure__ or ()):
@@ -183,7 +183,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         body = function.__code__
         if held.library and names.is_jax(held.library) and (name := code.reference(held.library, body)):
             return name
-        if self._freezer.purpose is Purpose.STORAGE:
+        if self._source.purpose is Purpose.STORAGE:
             return code.marshal_value(code.without_folders(body))
         return code.facts(body).marshalled
 

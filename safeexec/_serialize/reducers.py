@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from safeexec import _presence
-from safeexec._cache import LRU
+from safeexec._compat import jax_presence
 from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._serialize import context, exceptions, functions, names
+from safeexec._system.tables import LRU
 
 T = TypeVar("T")
 Reducer = Callable[[Any], Any]
@@ -53,7 +53,7 @@ def reduce(obj: Any) -> Any:
     if isinstance(obj, BaseException):
         return None if exceptions.has_own_reduction(obj) else exceptions.reduce(obj)
     home = cls.__module__
-    if names.is_jax(home) and _presence.imported():
+    if names.is_jax(home) and jax_presence.imported():
         return _reduce_jax(obj)
     if cls.__dictoffset__ and cls.__basicsize__ <= _Empty.__basicsize__ and names.is_library(home):
         # A library's marker, such as `dataclasses.MISSING`, means something only by identity.

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from safeexec import _presence
+from safeexec._compat import jax_presence
 from safeexec._serialize import context, serials, wrappers
 
 
@@ -43,7 +43,7 @@ class Returning:
             if wrappers.kind_of(obj) or self._static.get(id(obj), (obj, None))[1]:
                 return context.original, (key,)
             self._copies.append((obj, key))
-        if _presence.imported():
+        if jax_presence.imported():
             from safeexec._jax import pytrees
 
             # The pickler meets a node before its parts, so they are found in time.

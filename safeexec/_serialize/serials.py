@@ -2,7 +2,7 @@
 
 import itertools
 
-from safeexec._cache import IdentityTable
+from safeexec._system.tables import IdentityTable
 
 _own: IdentityTable[bytes] = IdentityTable(1 << 16)
 _inherited: IdentityTable[bytes] = IdentityTable(1 << 16)

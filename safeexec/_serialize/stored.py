@@ -5,13 +5,13 @@ import struct
 import sys
 from typing import Any
 
-from safeexec import _envelope, _frames
 from safeexec._errors import LoadError, SafeExecError, VersionError
-from safeexec._serialize import anatomy, blobs, store
-from safeexec._serialize.freezer import Freezer
+from safeexec._serialize import anatomy, blob_cache, blobs
 from safeexec._serialize.pickler import Purpose
+from safeexec._serialize.serializer import Serializer
+from safeexec._system import envelope, framing
 
-_FORMAT = _envelope.Format(b"\x93SXD", version=1, name="safeexec.dumps() data")
+_FORMAT = envelope.Format(b"\x93SXD", version=1, name="safeexec.dumps() data")
 # The Python version and its bytecode's magic number, which is zero if there is no bytecode inside.
 _PYTHON = struct.Struct("<BB2s")
 _BYTECODE, _NO_BYTECODE = importlib.util.MAGIC_NUMBER[:2], bytes(2)
@@ -23,14 +23,14 @@ def dumps(obj: object) -> bytes:
     Raises:
         SafeExecError: Some part cannot be serialised. The message gives the path to it.
     """
-    freezer = Freezer(Purpose.STORAGE)
+    serializer = Serializer(Purpose.STORAGE)
     try:
-        pickler, stream = freezer.pickle(obj)
+        pickler, stream = serializer.pickle(obj)
     except Exception as error:
         raise anatomy.send_error([("obj", obj)], error) from error
-    bytecode = _BYTECODE if pickler.has_code or freezer.has_code else _NO_BYTECODE
+    bytecode = _BYTECODE if pickler.has_code or serializer.has_code else _NO_BYTECODE
     frames = [stream, *blobs.to_frames(blobs.closure(pickler.blobs.values()))]
-    return _FORMAT.seal([_PYTHON.pack(*sys.version_info[:2], bytecode), *_frames.pack(frames)])
+    return _FORMAT.seal([_PYTHON.pack(*sys.version_info[:2], bytecode), *framing.pack(frames)])
 
 
 def loads(data: bytes | bytearray | memoryview) -> Any:
@@ -47,9 +47,9 @@ def loads(data: bytes | bytearray | memoryview) -> Any:
             f"{sys.version_info.major}.{sys.version_info.minor} cannot run. Load it with Python "
             f"{major}.{minor}, and use safeexec.freeze() for a form that every version reads."
         )
-    stream, *frames = _frames.unpack(body[_PYTHON.size :])
+    stream, *frames = framing.unpack(body[_PYTHON.size :])
     try:
-        return store.shared().load(stream, frames)
+        return blob_cache.shared().load(stream, frames)
     except SafeExecError:
         raise
     except Exception as error:

@@ -5,10 +5,9 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safeexec import _presence
-from safeexec._compat import numba
-from safeexec._resident import Resident
+from safeexec._compat import jax_presence, numba
 from safeexec._serialize import context, functions, names
+from safeexec._serialize.resident import Resident
 
 
 class Wrapper(NamedTuple):
@@ -49,7 +48,7 @@ def kind_of(obj: Any) -> str | None:
             return "numba" if numba.is_compiled(obj) else None
         if not module.startswith(("jax", "safeexec._jax")):
             return "library jit" if callable(obj) and _is_library_jit(obj) else None
-    if not _presence.imported():
+    if not jax_presence.imported():
         return None
     from safeexec._jax import wrappers
 

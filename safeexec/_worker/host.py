@@ -8,10 +8,11 @@ import sys
 import threading
 from typing import Any
 
-from safeexec import _presence, _process, _wire
-from safeexec._activity import Snapshot
-from safeexec._compat import cotengra, loky
+from safeexec._compat import cotengra, jax_presence, loky
 from safeexec._errors import VersionError
+from safeexec._protocol import messages
+from safeexec._system import this_process
+from safeexec._telemetry.recording import Snapshot
 from safeexec._worker.imports import when_imported
 
 _AS_THEY_ARE = contextlib.nullcontext()
@@ -27,7 +28,7 @@ class _Host:
         self._lock = threading.RLock()
         self._prepared = self._jax_ready = False
         self._tasks = 0
-        self._request: _wire.Request | None = None
+        self._request: messages.Request | None = None
         self._adopted: Snapshot | None = None
         self._original: tuple[list[Any], Snapshot] | None = None
         self._matching: tuple[Snapshot, list[Any]] | None = None
@@ -57,7 +58,7 @@ class _Host:
                 self._configure(self._request)
                 self._adopt()
 
-    def _configure(self, request: _wire.Request) -> None:
+    def _configure(self, request: messages.Request) -> None:
         self._shared_cache.point_at(request.scratch)
         if request.jax:
             self._config.adopt_device_count(request.jax[1])
@@ -75,7 +76,7 @@ class _Host:
             if config.snapshot() == self._adopted:
                 self._matching = self._adopted, config.raw_values()
 
-    def enter(self, request: _wire.Request) -> None:
+    def enter(self, request: messages.Request) -> None:
         with self._lock:
             self._tasks += 1
             self._request = request
@@ -116,8 +117,8 @@ class _Host:
 class _Driver:
     """Stands in for the host when an executor runs tasks in the driver's process, which must not change."""
 
-    def enter(self, request: _wire.Request) -> None:
-        if _presence.imported():
+    def enter(self, request: messages.Request) -> None:
+        if jax_presence.imported():
             from safeexec._jax import monitor
 
             monitor.install()
@@ -148,11 +149,11 @@ def current(*, is_worker: bool) -> _Host | _Driver:
     return _host if is_worker else _Driver()
 
 
-def check_jax_version(request: _wire.Request) -> None:
-    if request.jax and "jax" in sys.modules and _presence.imported():
+def check_jax_version(request: messages.Request) -> None:
+    if request.jax and "jax" in sys.modules and jax_presence.imported():
         driver, worker = request.jax[0], sys.modules["jax"].__version__
         if driver != worker and driver.split(".")[:2] != worker.split(".")[:2]:
             raise VersionError(
-                f"The driver has JAX {driver} but worker {_process.name()} has JAX {worker}, and their "
+                f"The driver has JAX {driver} but worker {this_process.name()} has JAX {worker}, and their "
                 f"defaults and formats differ. Install jax=={driver} on the workers."
             )

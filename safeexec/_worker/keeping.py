@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from safeexec._cache import LRU
-from safeexec._serialize import context, identity, store
+from safeexec._serialize import blob_cache, context, identity
+from safeexec._system.tables import LRU
 
 _free: list[context.Arena] = []
 _constant_functions: LRU[bytes, Any] = LRU(512, 2**29)
@@ -24,7 +24,7 @@ def lease() -> context.Arena:
 class Keeper:
     """Keeps what JAX may have traced, unless the task had changed it by the time of the trace."""
 
-    def __init__(self, load: context.Load, entries: Mapping[bytes, store.Entry], size: int) -> None:
+    def __init__(self, load: context.Load, entries: Mapping[bytes, blob_cache.Entry], size: int) -> None:
         self._load, self._entries, self._size = load, entries, size
         self._pristine = identity.present_digests(load.keepers) if load.keepers else {}
         self._traced: set[str] = set()

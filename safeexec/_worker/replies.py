@@ -6,15 +6,15 @@ import traceback
 from collections.abc import Collection
 from typing import Any
 
-from safeexec import _wire
-from safeexec._frames import Chunk
+from safeexec._protocol import messages
 from safeexec._serialize import anatomy, blobs, exceptions, stored
-from safeexec._serialize.freezer import Freezer
 from safeexec._serialize.pickler import Purpose
 from safeexec._serialize.returning import Arrivals
+from safeexec._serialize.serializer import Serializer
+from safeexec._system.framing import Chunk
 
 _ATOMS = frozenset({type(None), bool, int, float})
-_ATOM = int(_wire.Outcome.ATOM)
+_ATOM = int(messages.Outcome.ATOM)
 _MAX_CAUSES = 8
 
 
@@ -45,7 +45,7 @@ class _Stripped:
 
 def _sendable(value: object) -> object:
     try:
-        Freezer(Purpose.RESULT).pickle(value)
+        Serializer(Purpose.RESULT).pickle(value)
     except Exception:
         return Shown(value)
     return value
@@ -76,7 +76,7 @@ class Outcomes:
             failed_to_compute = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
             self.add_error(error if failed_to_compute else anatomy.send_error([("result", value)], error))
         else:
-            self.entries.append((_wire.Outcome.VALUE.value, parcel))
+            self.entries.append((messages.Outcome.VALUE.value, parcel))
 
     def add_error(self, error: BaseException) -> None:
         text = "".join(traceback.format_exception(error))
@@ -86,7 +86,7 @@ class Outcomes:
         while link is not None and len(chain) < _MAX_CAUSES and (parcel := self._error_parcel(link)):
             chain.append(parcel)
             link = link.__cause__
-        self.entries.append((_wire.Outcome.FAILURE.value, tuple(_wire.Failure(chain, summary, text))))
+        self.entries.append((messages.Outcome.FAILURE.value, tuple(messages.Failure(chain, summary, text))))
 
     def _error_parcel(self, error: BaseException) -> tuple[Any, ...] | None:
         for form in (lambda: error, lambda: _Stripped(error)):
@@ -97,7 +97,7 @@ class Outcomes:
         return None
 
     def _parcel(self, value: object, *, copy: bool) -> tuple[Any, ...]:
-        pickler, stream = Freezer(Purpose.RESULT).pickle(
+        pickler, stream = Serializer(Purpose.RESULT).pickle(
             value,
             out_of_band=True,
             known_classes=self.known_classes,

@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from safeexec import _activity, _frames, _process, _wire
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError
-from safeexec._frames import Chunk
-from safeexec._serialize import context, store
+from safeexec._protocol import messages
+from safeexec._serialize import blob_cache, context
+from safeexec._system import framing, this_process
+from safeexec._system.framing import Chunk
+from safeexec._telemetry import recording
 from safeexec._worker import host, keeping
 from safeexec._worker.replies import Outcomes
 
@@ -20,22 +22,22 @@ from safeexec._worker.replies import Outcomes
 BATCH_SECONDS = 0.1
 
 # Plain requests need only the settings, which seldom change.
-_last_plain: tuple[list[bytes], dict[bytes, store.Entry]] = [], {}
+_last_plain: tuple[list[bytes], dict[bytes, blob_cache.Entry]] = [], {}
 
 
 def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
     started = time.perf_counter()
-    header, frames = _wire.unpack(message)
+    header, frames = messages.unpack(message)
     if header is None:
-        return _wire.pack((), [])
-    request = _wire.Request._make(header)
-    activity, outcomes = _activity.Activity(), Outcomes()
+        return messages.pack((), [])
+    request = messages.Request._make(header)
+    activity, outcomes = recording.Activity(), Outcomes()
     entries = _find(request, blobs)
     if entries is not None:
-        outer, _activity.current.activity = _activity.current.activity, activity
-        is_worker = request.driver != _process.token()
+        outer, recording.current.activity = recording.current.activity, activity
+        is_worker = request.driver != this_process.token()
         if is_worker:
-            _activity.running.append(activity)
+            recording.running.append(activity)
         here = host.current(is_worker=is_worker)
         try:
             here.enter(request)
@@ -43,29 +45,29 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
         except BaseException as error:
             outcomes.add_error(error)
         finally:
-            _activity.current.activity, activity.before_trace = outer, None
+            recording.current.activity, activity.before_trace = outer, None
             if is_worker:
-                _activity.running.remove(activity)
+                recording.running.remove(activity)
             here.leave()
     reply = (
-        _process.name(),
+        this_process.name(),
         None if entries is None else outcomes.entries,
         time.perf_counter() - started,
         activity.traces,
         activity.seconds,
         [tuple(build) for build in activity.builds],
     )
-    return _wire.pack(reply, outcomes.frames)
+    return messages.pack(reply, outcomes.frames)
 
 
-def _find(request: _wire.Request, blobs: Chunk) -> dict[bytes, store.Entry] | None:
+def _find(request: messages.Request, blobs: Chunk) -> dict[bytes, blob_cache.Entry] | None:
     """The request's blobs, or None if one is neither here, nor enclosed, nor in the driver's folder."""
     global _last_plain
     keys, entries = _last_plain
     if request.keys == keys:
         return entries
-    cache = store.shared()
-    enclosed = cache.receive(_frames.unpack(blobs)) if len(blobs) else {}
+    cache = blob_cache.shared()
+    enclosed = cache.receive(framing.unpack(blobs)) if len(blobs) else {}
     entries = {}
     for key in request.keys:
         entry = enclosed.get(key) or cache.find(key) or _read_spooled(request.scratch, key)
@@ -78,51 +80,53 @@ def _find(request: _wire.Request, blobs: Chunk) -> dict[bytes, store.Entry] | No
     return entries
 
 
-def _read_spooled(scratch: str | None, key: bytes) -> store.Entry | None:
-    cache = store.shared()
+def _read_spooled(scratch: str | None, key: bytes) -> blob_cache.Entry | None:
+    cache = blob_cache.shared()
     try:
         with open(os.path.join(scratch or os.devnull, key.hex()), "rb") as file:
-            frames = _frames.unpack(file.read())
+            frames = framing.unpack(file.read())
     except OSError:
         return None
-    needs = [cache.find(needed) or _read_spooled(scratch, needed) for needed in store.keys_in(frames[0])[1:]]
+    needs = [
+        cache.find(needed) or _read_spooled(scratch, needed) for needed in blob_cache.keys_in(frames[0])[1:]
+    ]
     return cache.receive(frames).get(key) if all(needs) else None
 
 
 def preload(blobs: bytes, owner: bytes) -> None:
     """Take in blobs ahead of the request that needs them."""
-    cache = store.shared()
+    cache = blob_cache.shared()
     if blobs:
-        cache.use(cache.receive(_frames.unpack(blobs)), owner)
+        cache.use(cache.receive(framing.unpack(blobs)), owner)
 
 
 def release(owner: bytes) -> None:
     """Free what only the executor `owner` has used."""
 
-    def unowned(entry: store.Entry) -> bool:
+    def unowned(entry: blob_cache.Entry) -> bool:
         was_owned = owner in entry.owners
         entry.owners.discard(owner)
         return was_owned and not entry.owners
 
-    store.shared().evict(unowned)
-    if not len(store.shared()):
+    blob_cache.shared().evict(unowned)
+    if not len(blob_cache.shared()):
         keeping.forget()
 
 
 class _Job:
     def __init__(
         self,
-        request: _wire.Request,
+        request: messages.Request,
         frames: list[Any],
-        entries: dict[bytes, store.Entry],
-        activity: _activity.Activity,
+        entries: dict[bytes, blob_cache.Entry],
+        activity: recording.Activity,
         outcomes: Outcomes,
-        settings: Callable[[_activity.Snapshot | None], contextlib.AbstractContextManager[None]],
+        settings: Callable[[recording.Snapshot | None], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._request, self._entries = request, entries
         self._stream, self._batch, *self._buffers = frames
         self._activity, self._outcomes, self._settings = activity, outcomes, settings
-        self._snapshot: _activity.Snapshot | None = None
+        self._snapshot: recording.Snapshot | None = None
 
     def run(self) -> None:
         request = self._request
@@ -132,7 +136,7 @@ class _Job:
         if request.reducers:
             self._outcomes.use_reducers(self._entries[request.reducers].data)
         load_and_call = self._import_and_call if request.plain else self._load_and_call
-        if request.mode != _wire.Mode.BATCH:
+        if request.mode != messages.Mode.BATCH:
             load_and_call(None, math.inf)
             return
         calls, deadline = pickle.loads(self._batch), time.perf_counter() + BATCH_SECONDS
@@ -159,7 +163,7 @@ class _Job:
         load = context.Load(self._entries, arena)
         try:
             classes = {cls for entry in self._entries.values() for cls in entry.restore_classes()}
-            buffers = _wire.buffers(self._buffers, request.writable, copy=calls is not None)
+            buffers = messages.buffers(self._buffers, request.writable, copy=calls is not None)
             with self._settings(self._snapshot):
                 function, args, kwargs = self._guard(load.run, self._stream, buffers)
             host.check_jax_version(request)
@@ -168,7 +172,7 @@ class _Job:
             keeper = keeping.Keeper(load, self._entries, size)
             self._activity.before_trace, self._outcomes.arrivals = keeper.before_trace, keeper
             if calls is None:
-                calls = args if request.mode == _wire.Mode.CHUNK else [args]
+                calls = args if request.mode == messages.Mode.CHUNK else [args]
             # Entered again, since a module imported by the load may have changed the settings.
             with self._settings(self._snapshot):
                 self._call_each(function, calls, kwargs, deadline)
@@ -177,7 +181,7 @@ class _Job:
             keeping.give_back(arena, load)
 
     def _call_each(self, function: Any, calls: Any, kwargs: dict[str, Any], deadline: float) -> None:
-        several = self._request.mode != _wire.Mode.CALL
+        several = self._request.mode != messages.Mode.CALL
         for args in calls:
             try:
                 value = function(*args, **kwargs)
@@ -202,7 +206,7 @@ class _Job:
 
 
 def _load_error(error: BaseException) -> BaseException:
-    cause = f"Worker {_process.name()} cannot load this task: {type(error).__name__}: {error}."
+    cause = f"Worker {this_process.name()} cannot load this task: {type(error).__name__}: {error}."
     if isinstance(error, ModuleNotFoundError):
         return MissingModuleError(
             f"{cause} Install the module on the workers, or send it along with "

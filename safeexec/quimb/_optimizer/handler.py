@@ -13,11 +13,11 @@ from quimb.utils import tree_flatten
 
 from safeexec._errors import SafeExecWarning
 from safeexec._jax import config
-from safeexec._jax.graph import partition
-from safeexec._jax.graph.nodes import NoShortcut, Value
-from safeexec._jax.graph.running import Result, Vector, Wanted, Window, evaluate_resident, windows_of
-from safeexec._jax.graph.store import Store
-from safeexec._progress import Progress
+from safeexec._telemetry.progress import Progress
+from safeexec.quimb._engine import partition
+from safeexec.quimb._engine.nodes import NoShortcut, Value
+from safeexec.quimb._engine.running import Result, Vector, Wanted, Window, evaluate_resident, windows_of
+from safeexec.quimb._engine.store import Store
 from safeexec.quimb._optimizer import programs
 from safeexec.quimb._optimizer.overhead import OverheadCheck
 from safeexec.quimb._optimizer.problem import Problem

@@ -11,8 +11,8 @@ from quimb.utils import tree_map
 
 import safeexec
 from safeexec._errors import InputError, InputTypeError
-from safeexec._jax.graph.store import Store
 from safeexec.quimb._compat import OptimizerBase
+from safeexec.quimb._engine.store import Store
 from safeexec.quimb._optimizer.handler import Handler
 from safeexec.quimb._optimizer.problem import Problem
 from safeexec.quimb._optimizer.vectorizer import Vectorizer

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from safeexec._errors import SafeExecWarning
-from safeexec._jax.graph.running import Result
+from safeexec.quimb._engine.running import Result
 
 _STEPS_TIMED = 3
 _MARGIN = 1.15

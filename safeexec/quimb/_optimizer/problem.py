@@ -9,9 +9,9 @@ import quimb.tensor as qtn
 from quimb.tensor.optimize import ArrayInfo, inject_variables
 from quimb.utils import tree_flatten, tree_map, tree_unflatten
 
-from safeexec._jax.graph.nodes import Value, read_terms
-from safeexec._jax.graph.running import Window
 from safeexec.quimb import _compat
+from safeexec.quimb._engine.nodes import Value, read_terms
+from safeexec.quimb._engine.running import Window
 
 
 class _Evaluated:

@@ -8,14 +8,22 @@ import jax
 import loky
 import numpy as np
 
-from safeexec._cache import LRU
 from safeexec._jax import config
-from safeexec._jax.graph.emit import SumOfTerms
-from safeexec._jax.graph.executables import Lowering, default_device
-from safeexec._jax.graph.nodes import Value
-from safeexec._jax.graph.running import ExportedCode, PythonCode, Share, Wanted, Window, Wiring, differentiate
-from safeexec._jax.graph.store import Store
-from safeexec._resident import Resident
+from safeexec._serialize.resident import Resident
+from safeexec._system.tables import LRU
+from safeexec.quimb._engine.emit import SumOfTerms
+from safeexec.quimb._engine.executables import Lowering, default_device
+from safeexec.quimb._engine.nodes import Value
+from safeexec.quimb._engine.running import (
+    ExportedCode,
+    PythonCode,
+    Share,
+    Wanted,
+    Window,
+    Wiring,
+    differentiate,
+)
+from safeexec.quimb._engine.store import Store
 from safeexec.quimb._optimizer.problem import Problem
 
 #: Each compile in flight holds its own working memory.

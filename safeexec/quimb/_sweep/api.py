@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from safeexec._arguments import whole_number
+import safeexec
 from safeexec._errors import InputError, InputTypeError
-from safeexec._executor import wrap
+from safeexec._errors.arguments import whole_number
 from safeexec.quimb._sweep.ansatz import Ansatz
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.dispatch import Dispatcher
@@ -122,7 +122,7 @@ def _borrowed(executor: Any) -> Iterator[Any]:
     if executor is None:
         yield None
         return
-    wrapped = wrap(executor, owns=False)
+    wrapped = safeexec.wrap(executor, owns=False)
     try:
         yield wrapped
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from safeexec._errors import FormatError, InputError, InputTypeError
-from safeexec._files import write_atomically
+from safeexec._system.files import write_atomically
 from safeexec.quimb._sweep.state import State
 
 _FORMAT = "safeexec.sweep"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from safeexec._resident import Resident
+from safeexec._serialize.resident import Resident
 from safeexec.quimb._sweep.arrays import Array
 from safeexec.quimb._sweep.problem import Problem
 from safeexec.quimb._sweep.segments import Segment, Update, update_segment

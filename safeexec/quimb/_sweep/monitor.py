@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from safeexec._progress import Progress
+from safeexec._telemetry.progress import Progress
 from safeexec.quimb._sweep.checkpoint import Checkpoint
 from safeexec.quimb._sweep.problem import Problem
 from safeexec.quimb._sweep.result import SweepResult

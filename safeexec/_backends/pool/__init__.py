@@ -1,0 +1,1 @@
+"""Worker processes of safeexec's own."""

@@ -1,1 +1,0 @@
-"""Getting each task to a worker, and its reply to its future."""

@@ -1,0 +1,1 @@
+"""The driver's side: the executor, its futures, and getting each task to a worker and its reply back."""

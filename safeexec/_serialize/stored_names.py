@@ -1,0 +1,91 @@
+"""The names of safeexec's that stored bytes may hold, and where each one's code is today.
+
+A pickle names the functions and classes that rebuild its objects, so this table is what lets the code move.
+An entry is never removed, and its target keeps taking the arguments that were stored for it.
+"""
+
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+from safeexec._system.framing import Chunk
+
+Name = tuple[str, str]
+
+# Each row: a module as it was stored, its module today, and the names in it, as `name` or `stored=today`.
+# Modules are relative to `safeexec`.
+_ROWS = (
+    # Stored by the first release, and moved since
+    ("_executor", "_driver.executor", "SafeExecutor pool wrap"),
+    ("_stats", "_telemetry.stats", "Compile Stats Usage"),
+    ("_resident", "_serialize.resident", "Resident"),
+    ("_backends.pool", "_backends.pool.backend", "BrokenPoolError"),
+    ("_jax.graph.store", "quimb._engine.store", "Store"),
+    # Where they were stored
+    ("_backends.base", "_backends.base", "Backend"),
+    ("_backends.pool.backend", "_backends.pool.backend", "BrokenPoolError"),
+    ("_driver.executor", "_driver.executor", "SafeExecutor pool wrap"),
+    (
+        "_errors",
+        "_errors",
+        "FormatError InputError InputTypeError LoadError MissingModuleError RemoteError RemoteTraceback "
+        "SafeExecError SafeExecWarning SendError ShutdownError UnsupportedTransformError VersionError "
+        "WorkerDiedError",
+    ),
+    ("_compat.numba", "_compat.numba", "jit vectorize"),
+    ("_jax.values", "_jax.values", "array device random_key typed_array"),
+    ("_jax.wrappers", "_jax.wrappers", "jit pmap"),
+    ("_program", "_program", "Program _unpickle freeze"),
+    ("_serialize.blobs", "_serialize.blobs", "from_buffer"),
+    ("_serialize.classes", "_serialize.classes", "fill make register"),
+    ("_serialize.context", "_serialize.context", "blank fetch replace_attributes"),
+    ("_serialize.exceptions", "_serialize.exceptions", "fill make"),
+    ("_serialize.explain", "_serialize.explain", "Explanation explain"),
+    ("_serialize.fingerprint", "_serialize.fingerprint", "fingerprint"),
+    ("_serialize.functions", "_serialize.functions", "fill make namespace"),
+    ("_serialize.names", "_serialize.names", "resolve"),
+    ("_serialize.reducers", "_serialize.reducers", "memoised module register_reducer sentinel"),
+    ("_serialize.resident", "_serialize.resident", "Resident"),
+    ("_serialize.spec", "_serialize.spec", "Spec spec"),
+    ("_serialize.stored", "_serialize.stored", "dumps loads"),
+    ("_serialize.wrappers", "_serialize.wrappers", "resident set_attributes"),
+    ("_telemetry.stats", "_telemetry.stats", "Compile Stats Usage"),
+    ("_worker.replies", "_worker.replies", "Shown"),
+    # The optimiser
+    ("quimb._engine.store", "quimb._engine.store", "Store"),
+    ("quimb._optimizer.handler", "quimb._optimizer.handler", "Handler"),
+    ("quimb._optimizer.optimizer", "quimb._optimizer.optimizer", "TNOptimizer"),
+    ("quimb._optimizer.overhead", "quimb._optimizer.overhead", "OverheadCheck"),
+    ("quimb._optimizer.problem", "quimb._optimizer.problem", "Problem"),
+    ("quimb._optimizer.vectorizer", "quimb._optimizer.vectorizer", "Vectorizer"),
+    # Sweeps
+    ("quimb._sweep.ansatz", "quimb._sweep.ansatz", "Ansatz"),
+    ("quimb._sweep.api", "quimb._sweep.api", "sweep"),
+    ("quimb._sweep.result", "quimb._sweep.result", "SweepResult"),
+    ("quimb._sweep.state", "quimb._sweep.state", "State"),
+    ("quimb._sweep.variables", "quimb._sweep.variables", "Variables"),
+)
+
+STORED_NAMES: dict[Name, Name] = {
+    (f"safeexec.{stored}", name.partition("=")[0]): (f"safeexec.{module}", name.rpartition("=")[2])
+    for stored, module, names in _ROWS
+    for name in names.split()
+}
+
+
+def today(module: str, qualname: str) -> Name:
+    """Where the object that was stored under this name is now."""
+    name, dot, attributes = qualname.partition(".")
+    module, name = STORED_NAMES.get((module, name), (module, name))
+    return module, name + dot + attributes
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, qualname: str) -> Any:
+        return super().find_class(*today(module, qualname))
+
+
+def unpickle(stream: Chunk, *, buffers: Iterable[Any] = ()) -> Any:
+    """`pickle.loads` for a stream that an earlier release may have written."""
+    return _Unpickler(io.BytesIO(stream), buffers=buffers).load()

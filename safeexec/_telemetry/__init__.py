@@ -1,0 +1,1 @@
+"""What tasks cost, why they compiled, and how far a long job has come."""

@@ -1,0 +1,67 @@
+"""Tasks that workers can import, and ways to see what they did."""
+
+import collections
+import os
+import signal
+import time
+from pathlib import Path
+
+
+class TraceLog:
+    """Call it inside a jitted function, where it runs only while JAX traces."""
+
+    def __init__(self, folder):
+        self.path = Path(folder, "traces")
+        self.path.touch()
+
+    def __call__(self, name="f"):
+        with self.path.open("a") as file:
+            print(os.getpid(), name, file=file)
+
+    def counts(self):
+        return collections.Counter(self.path.read_text().splitlines())
+
+    def assert_once_per_process(self):
+        assert set(self.counts().values()) == {1}, self.counts()
+
+
+def hold(folder, name, value=None):
+    """Say that the task has started, then wait until `release` is called."""
+    draft = Path(folder, f"draft-{name}")
+    draft.write_text(str(os.getpid()))
+    draft.rename(Path(folder, f"started-{name}"))
+    deadline = time.monotonic() + 120
+    while not Path(folder, "released").exists() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return name if value is None else value
+
+
+def holders(folder):
+    """The processes that have reached `hold`."""
+    return [int(path.read_text()) for path in sorted(Path(folder).glob("started-*"))]
+
+
+def release(folder):
+    Path(folder, "released").touch()
+
+
+def die(number=signal.SIGKILL):
+    os.kill(os.getpid(), number)
+
+
+def die_once(folder):
+    try:
+        Path(folder, "died").touch(exist_ok=False)
+    except FileExistsError:
+        return "survived"
+    die()
+
+
+def evict():
+    from safeexec._serialize import blob_cache
+
+    blob_cache.shared().evict()
+
+
+def identity(value):
+    return value
