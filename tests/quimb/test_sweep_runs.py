@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import quimb
 import quimb.tensor as qtn
+import threadpoolctl
 
 import safeexec
 from safeexec._errors import FormatError, InputError
@@ -182,6 +183,20 @@ def test_an_executor_gives_the_same_losses(ex, alone):
     assert wide(executor=ex).losses == alone
     assert ex.stats().tasks > before.tasks + 10
     assert ex.stats().compiles == before.compiles
+
+
+def blas_threads():
+    return {info["num_threads"] for info in threadpoolctl.threadpool_info() if info["user_api"] == "blas"}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_losses_do_not_depend_on_blas_threads(threads, alone):
+    during = set()
+    with threadpoolctl.threadpool_limits(threads, "blas"):
+        assert (
+            wide(callback=lambda run: len(run.losses) == 2 and during.update(blas_threads())).losses == alone
+        )
+        assert (during, blas_threads()) == ({1}, {threads})
 
 
 def test_a_raw_executor_is_left_open():

@@ -12,6 +12,7 @@ import numpy as np
 import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._errors.arguments import whole_number
+from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._sweep.ansatz import Ansatz
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.dispatch import Dispatcher
@@ -27,6 +28,7 @@ from safeexec.quimb._sweep.variables import Variables
 Tags = str | int | Iterable[str | int]
 
 
+@one_blas_thread()
 def sweep(
     circuit: Any,
     terms: Any = None,

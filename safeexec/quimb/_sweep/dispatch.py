@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from safeexec._serialize.resident import Resident
+from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._sweep.arrays import Array
 from safeexec.quimb._sweep.problem import Problem
 from safeexec.quimb._sweep.segments import Segment, Update, update_segment
@@ -45,9 +46,11 @@ class Dispatcher:
         return value, pull_back(environment)
 
 
+@one_blas_thread()
 def _update(problem: Resident[Problem], segment: Segment, angles: Array, entries: Array) -> list[Update]:
     return list(update_segment(problem.value, segment, angles, entries))
 
 
+@one_blas_thread()
 def _differentiate(problem: Resident[Problem], jobs: range, entries: Array) -> list[tuple[Array, Array]]:
     return problem.value.differentiate(jobs, entries)
