@@ -15,7 +15,6 @@ from jax._src import core as _core
 from jax._src import literals as _literals
 from jax._src import mesh as _mesh
 from jax._src import named_sharding as _named_sharding
-from jax._src import tree_util as _tree_util
 from jax._src.interpreters import mlir as _mlir
 from jaxlib import _jax
 
@@ -165,22 +164,51 @@ def typed_array(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
 # Pytrees
 
 
+def _registry() -> dict[type, list[Any]]:
+    """Each registered class with its two functions or its fields, as JAX shows them to the collector."""
+    held = gc.get_referents(jax.tree_util.default_registry)[1:]
+    found: dict[type, list[Any]] = {}
+    index = 0
+    while index < len(held):
+        if isinstance(held[index], type) and index + 1 < len(held) and held[index + 1] is held[index]:
+            entry = found[held[index]] = []
+            index += 2
+        else:
+            entry.append(held[index])
+            index += 1
+    return found
+
+
 def is_registered_pytree(cls: type) -> bool:
-    return cls in _tree_util._registry
+    """Whether `cls` was registered. JAX takes a named tuple as a node without that."""
+    return jax.tree_util.is_tree_node(cls) and (not hasattr(cls, "_fields") or cls in _registry())
 
 
 def pytree_registration(cls: type) -> tuple[Any, ...]:
     """`(data fields, meta fields, other fields)` of a dataclass node, else `(flatten, unflatten, keyed)`."""
-    flatten, unflatten = _tree_util._registry[cls]
-    if getattr(flatten, "__qualname__", "").endswith("register_dataclass.<locals>.flatten_func"):
-        cells = _cells(flatten)
-        data, meta = list(cells["data_fields"]), list(cells["meta_fields"])
-        return (
-            data,
-            meta,
-            [name for name in getattr(cls, "__dataclass_fields__", ()) if name not in data + meta],
-        )
+    entry = _registry()[cls]
+    if all(isinstance(name, str) for name in entry):
+        count = _data_field_count(cls, entry)
+        others = [name for name in getattr(cls, "__dataclass_fields__", ()) if name not in entry]
+        return entry[:count], entry[count:], others
+    flatten, unflatten = entry
     return flatten, unflatten, _keyed_flatten(cls, flatten)
+
+
+def _blank(cls: type) -> Any:
+    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    return builtin.__new__(cls)
+
+
+def _data_field_count(cls: type, fields: list[str]) -> int:
+    try:
+        node = _blank(cls)
+        for name in fields:
+            object.__setattr__(node, name, None)
+        return len(list(jax.tree_util.flatten_one_level(node)[0]))
+    except Exception:  # The fields are properties, so it takes a real instance.
+        node = next(each for each in gc.get_referrers(cls) if type(each) is cls)
+        return len(list(jax.tree_util.flatten_one_level(node)[0]))
 
 
 def _keyed_flatten(cls: type, flatten: Any) -> Any:
@@ -188,8 +216,7 @@ def _keyed_flatten(cls: type, flatten: Any) -> Any:
     if hasattr(cls, "tree_flatten_with_keys"):
         return cls.tree_flatten_with_keys
     try:
-        builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-        _tree_util.default_registry.flatten_one_level_with_keys(builtin.__new__(cls))
+        jax.tree_util.default_registry.flatten_one_level_with_keys(_blank(cls))
     except Exception as error:
         called = error.__traceback__ and error.__traceback__.tb_next
         for held in gc.get_referents(called.tb_frame) if called else ():
@@ -255,7 +282,7 @@ _OLDEST_STABLEHLO = "1.17.0"
 
 
 def registered_pytree_classes() -> list[type]:
-    return list(_tree_util._registry)
+    return list(_registry())
 
 
 def shape_constraints(dimension: Any) -> list[str]:
