@@ -46,6 +46,10 @@ class Entry:
                     self.constants |= constants
         return self._value
 
+    def private_copy(self) -> memoryview:
+        """The data, for one task to change."""
+        return memoryview(bytearray(self.data))
+
     def restore_classes(self) -> Iterator[type]:
         """Put back the classes that the program was frozen with, in case it is traced again."""
         for cls, values in self._class_states:

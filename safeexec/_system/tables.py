@@ -1,17 +1,18 @@
 """Bounded and weak tables."""
 
-import os
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
+from safeexec._system.forks import PerProcess
+
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
-class LRU(Generic[K, V]):
+class LRU(PerProcess, Generic[K, V]):
     """Keeps the most recently used entries within a count and a total size. Thread safe.
 
     The newest entry always stays, so that one oversized value is still reused.
@@ -22,9 +23,11 @@ class LRU(Generic[K, V]):
         self._max_bytes = max_bytes
         self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._bytes = 0
+        super().__init__()
+
+    def renew(self) -> None:
         # Reentrant, because dropping a value can run a finaliser that comes back here.
         self._lock = threading.RLock()
-        _tables.add(self)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -64,18 +67,6 @@ class LRU(Generic[K, V]):
     def items(self) -> list[tuple[K, V]]:
         with self._lock:
             return [(key, entry[0]) for key, entry in list(self._entries.items())]
-
-
-_tables: weakref.WeakSet[LRU[Any, Any]] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    """A fork copies a lock as it is, though the thread that held it is gone."""
-    for table in _tables:
-        table._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
 
 
 class IdentityTable(Generic[V]):

@@ -6,25 +6,25 @@ import os
 import platform
 from pathlib import Path
 
-_HOST = platform.node()
-_token = os.urandom(8)
+from safeexec._system.forks import PerProcess
+
+
+class _Identity(PerProcess):
+    def renew(self) -> None:
+        self.token = os.urandom(8)
+        self.name = f"{platform.node()}:{os.getpid()}"
+
+
+_identity = _Identity()
 
 
 def token() -> bytes:
     """Random bytes that no other process has."""
-    return _token
-
-
-def _renew() -> None:
-    global _token
-    _token = os.urandom(8)
-
-
-os.register_at_fork(after_in_child=_renew)
+    return _identity.token
 
 
 def name() -> str:
-    return f"{_HOST}:{os.getpid()}"
+    return _identity.name
 
 
 @functools.cache
