@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeexec._errors import SendError
-from safeexec._serialize import classes, functions, names, pickler, reducers, wrappers
+from safeexec._serialize import annotations, classes, functions, names, pickler, reducers, wrappers
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, type(...)})
 
@@ -34,6 +34,8 @@ def take_apart(obj: Any) -> Parts:
         return Parts(cls.__name__, [("{...}", item) for item in obj])
     if cls in reducers.registered:
         return from_reduction(obj, reducers.registered[cls](obj))
+    if cls is types.FunctionType and annotations.is_annotate(obj):
+        return from_reduction(obj, annotations.reduce_annotate(obj))
     kind = wrappers.kind_of(obj)
     if kind or issubclass(cls, type | types.FunctionType):
         name = names.library_name_of(obj)
@@ -132,7 +134,7 @@ def culprits(roots: Iterable[tuple[str, Any]]) -> Iterator[Culprit]:
             yield Culprit(path, obj, error)
             continue
         if parts.kind == "function":
-            parts.children.append((".__annotations__", obj.__annotations__))
+            parts.children.append((".__annotations__", annotations.of(obj)))
         queue.extend((path + label, child) for label, child in parts.children if type(child) not in ATOMS)
 
 

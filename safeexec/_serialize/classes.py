@@ -11,7 +11,7 @@ from typing import Any
 
 from safeexec._compat import jax_presence
 from safeexec._errors import LoadError
-from safeexec._serialize import context, names
+from safeexec._serialize import annotations, context, names
 from safeexec._system import this_process
 from safeexec._system.tables import LRU
 
@@ -53,15 +53,17 @@ def token(cls: type) -> bytes:
 
 
 def attributes(cls: type) -> dict[str, Any]:
-    hidden = _STRUCTURAL
+    hidden = _STRUCTURAL | annotations.CLASS_ATTRIBUTES
     if isinstance(cls, enum.EnumType):
         sunder = {name for name in vars(cls) if name[:1] == "_" == name[-1:] and name[:2] != "__"}
         hidden = hidden | set(cls.__members__) | (sunder - {"_missing_"}) | {"__new__", "__new_member__"}
     with _lock:  # `_create` may have lifted a hook.
-        present = sorted(vars(cls).items())
+        present = dict(vars(cls))
+    if annotations.ARE_DEFERRED and (declared := annotations.of(cls)):
+        present["__annotations__"] = declared
     return {
         name: value
-        for name, value in present
+        for name, value in sorted(present.items())
         if name not in hidden and type(value) not in (types.MemberDescriptorType, types.GetSetDescriptorType)
     }
 
@@ -122,7 +124,7 @@ def _declared_fields(cls: type) -> dict[str, dict[Any, Any]]:
         hooked = any(_HOOK in vars(base) for base in cls.__mro__[1:-1])
         if not (hooked and dataclasses.is_dataclass(cls)):
             return {}
-    declared = vars(cls).get("__annotations__", {})
+    declared = annotations.of(cls)
     return {
         field.name: {key: value for key, value in field.metadata.items() if type(value) in _SIMPLE}
         for field in dataclasses.fields(cls)

@@ -5,16 +5,19 @@ import functools
 import importlib
 import marshal
 import os
+import sys
 import types
 import weakref
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safeexec._errors import VersionError
 
 # Later versions of marshal depend on reference counts, so equal code would give unequal bytes.
 _MARSHAL_VERSION = 2
+# That version has no slices, so a list, which is never a constant, stands for each.
+_HAS_CONSTANT_SLICES = sys.version_info >= (3, 14)
 
 
 class CodeFacts(NamedTuple):
@@ -48,12 +51,28 @@ def facts(code: types.CodeType) -> CodeFacts:
                 rebinds = rebinds or outer or step.opname.endswith("_GLOBAL")
         rebinds = rebinds or not {"globals", "exec"}.isdisjoint(global_names)
         all_names = frozenset(name for part in nested(code) for name in part.co_names)
-        known = _facts[code] = CodeFacts(marshal_value(code), tuple(global_names), all_names, rebinds)
+        known = _facts[code] = CodeFacts(marshal_code(code), tuple(global_names), all_names, rebinds)
     return known
 
 
 def marshal_value(value: object) -> bytes:
     return marshal.dumps(value, _MARSHAL_VERSION)  # type: ignore[arg-type]
+
+
+def marshal_code(code: types.CodeType) -> bytes:
+    return marshal_value(_swap_slices(code) if _HAS_CONSTANT_SLICES else code)
+
+
+def _swap_slices(constant: Any) -> Any:
+    """`constant` with a list for each slice in it, and a slice for each list."""
+    cls = type(constant)
+    if cls is slice:
+        return [constant.start, constant.stop, constant.step]
+    if cls is list:
+        return slice(*constant)
+    if cls is tuple:
+        return tuple(map(_swap_slices, constant))
+    return constant.replace(co_consts=_swap_slices(constant.co_consts)) if cls is types.CodeType else constant
 
 
 def without_folders(code: types.CodeType) -> types.CodeType:
@@ -64,7 +83,7 @@ def without_folders(code: types.CodeType) -> types.CodeType:
 @functools.lru_cache(1024)
 def unmarshal(data: bytes) -> types.CodeType:
     code: types.CodeType = marshal.loads(data)
-    return code
+    return _swap_slices(code) if _HAS_CONSTANT_SLICES else code
 
 
 def reference(module: str, code: types.CodeType) -> tuple[str, int] | None:

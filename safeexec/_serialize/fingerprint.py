@@ -24,7 +24,7 @@ _INCIDENTAL = frozenset(
     f".__{name}__"
     for name in (
         *("module", "qualname", "name", "doc", "firstlineno", "static_attributes"),
-        *("annotations", "type_params", "parameters", "orig_bases"),
+        *("annotations", "annotate", "type_params", "parameters", "orig_bases"),
     )
 )
 

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from safeexec._serialize import annotations, context, names
 from safeexec._serialize import code as codes
-from safeexec._serialize import context, names
 
 # Functions with nothing mutable in reach are shared by every task and program in the process.
 _constants: weakref.WeakValueDictionary[bytes, types.FunctionType] = weakref.WeakValueDictionary()
@@ -78,7 +78,7 @@ def state(function: types.FunctionType, held: Captures) -> dict[str, Any]:
         "k": held.kwdefaults,
         "a": held.attributes,
         "i": list(_submodules(function, held)),
-        "t": None if from_jax else function.__annotations__,
+        "t": None if from_jax else annotations.of(function),
         "h": None if from_jax else function.__doc__,
         "n": function.__name__ != function.__code__.co_name and function.__name__,
         "q": function.__qualname__ != function.__code__.co_qualname and function.__qualname__,

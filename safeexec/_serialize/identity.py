@@ -14,7 +14,18 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
 from safeexec._compat import jax_presence
-from safeexec._serialize import blobs, classes, code, functions, names, pickler, reducers, serials, wrappers
+from safeexec._serialize import (
+    annotations,
+    blobs,
+    classes,
+    code,
+    functions,
+    names,
+    pickler,
+    reducers,
+    serials,
+    wrappers,
+)
 from safeexec._serialize.blobs import Blob
 from safeexec._system import this_process
 
@@ -152,6 +163,8 @@ class Digests:
     def _examine(self, value: Any) -> _Node:
         if type(value) is tuple and len(value) <= 64:
             return self._combine("tuple", value, True)
+        if type(value) is types.FunctionType and annotations.is_annotate(value):
+            return _Node(b"annotate", [], True)
         kind = wrappers.kind_of(value)
         if kind or isinstance(value, types.FunctionType | type):
             if name := names.library_name_of(value):

@@ -10,7 +10,18 @@ from typing import Any, Protocol
 import cloudpickle
 
 from safeexec._errors import SendError
-from safeexec._serialize import blobs, classes, code, context, functions, names, reducers, serials, wrappers
+from safeexec._serialize import (
+    annotations,
+    blobs,
+    classes,
+    code,
+    context,
+    functions,
+    names,
+    reducers,
+    serials,
+    wrappers,
+)
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.returning import Arrivals, Returning
 from safeexec._system import this_process
@@ -117,6 +128,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind := wrappers.kind_of(obj):
             return self._reduce_wrapper(obj, kind)
         if cls is types.FunctionType:
+            if annotations.is_annotate(obj):
+                return annotations.reduce_annotate(obj)
             by_name = reference(obj)
             return self.reduce_function(obj) if by_name is None else by_name
         reduction = reducers.reduce(obj)
@@ -184,7 +197,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if held.library and names.is_jax(held.library) and (name := code.reference(held.library, body)):
             return name
         if self._source.purpose is Purpose.STORAGE:
-            return code.marshal_value(code.without_folders(body))
+            return code.marshal_code(code.without_folders(body))
         return code.facts(body).marshalled
 
     def reduce_large_array(self, array: Any) -> Any:

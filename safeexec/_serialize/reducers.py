@@ -3,13 +3,14 @@
 import functools
 import os
 import types
+import typing
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from safeexec._compat import jax_presence
 from safeexec._errors import InputError, InputTypeError, SendError
-from safeexec._serialize import context, exceptions, functions, names
+from safeexec._serialize import annotations, context, exceptions, functions, names
 from safeexec._system.tables import LRU
 
 T = TypeVar("T")
@@ -44,6 +45,8 @@ def reduce(obj: Any) -> Any:
         return _by_name(names.search(obj)) or (sentinel, (_sentinel_token(obj),))
     if cls is MEMOISED_TYPE:
         return _by_name(names.library_name_of(obj)) or reduce_memoised(obj)
+    if cls is typing.ForwardRef and annotations.ARE_DEFERRED:
+        return annotations.reduce_forward_reference(obj)
     if cls is functools.cached_property:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if cls is weakref.WeakKeyDictionary:  # as inside every `functools.singledispatch` function

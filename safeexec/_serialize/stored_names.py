@@ -37,6 +37,7 @@ _ROWS = (
     ("_jax.values", "_jax.values", "array device random_key typed_array"),
     ("_jax.wrappers", "_jax.wrappers", "jit pmap"),
     ("_program", "_program", "Program _unpickle freeze"),
+    ("_serialize.annotations", "_serialize.annotations", "annotate forward_reference"),
     ("_serialize.blobs", "_serialize.blobs", "from_buffer"),
     ("_serialize.classes", "_serialize.classes", "fill make register"),
     ("_serialize.context", "_serialize.context", "blank fetch replace_attributes"),

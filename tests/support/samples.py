@@ -321,6 +321,14 @@ def exported_function_and_integer_cotangent():
 
 
 @sample
+def constant_slices():
+    def f(x):
+        return x[1:3], x[None, ::2][:1, 1:], (lambda: x[:-1])()
+
+    return jax.jit(f), X
+
+
+@sample
 def single_dispatch():
     describe = functools.singledispatch(lambda x: 0)
     describe.register(float, lambda x: 1)

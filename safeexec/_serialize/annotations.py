@@ -1,0 +1,63 @@
+"""Annotations as plain values. From Python 3.14 they are computed on demand, by code that may fail."""
+
+import contextlib
+import functools
+import importlib
+import sys
+import types
+import typing
+from typing import Any
+
+ARE_DEFERRED = sys.version_info >= (3, 14)
+# Where a class keeps its deferred annotations, and the function that computes them.
+CLASS_ATTRIBUTES = frozenset({"__annotate__", "__annotate_func__", "__annotations_cache__"})
+
+_VALUE, _FORWARD_REFERENCE, _STRING = 1, 3, 4  # the members of `annotationlib.Format`
+_CLASS_ANNOTATIONS = vars(type)["__annotations__"]
+
+
+def of(owner: Any) -> dict[str, Any]:
+    """The annotations of a class or function. A name that is not defined becomes a forward reference."""
+    try:
+        if not isinstance(owner, type):
+            found = owner.__annotations__
+        elif ARE_DEFERRED:
+            found = _CLASS_ANNOTATIONS.__get__(owner)
+        else:
+            found = vars(owner).get("__annotations__")
+    except Exception:
+        found = _compute(getattr(owner, "__annotate__", None))
+    return found if isinstance(found, dict) else {}
+
+
+def _compute(annotate: Any) -> Any:
+    library = importlib.import_module("annotationlib")
+    for form in (_VALUE, _FORWARD_REFERENCE, _STRING):
+        with contextlib.suppress(Exception):
+            return library.call_annotate_function(annotate, library.Format(form))
+    return {}
+
+
+def is_annotate(function: types.FunctionType) -> bool:
+    """Whether the compiler made `function` to compute annotations. `functools.wraps` hands these on."""
+    return ARE_DEFERRED and function.__code__.co_name == "__annotate__"
+
+
+def reduce_annotate(function: types.FunctionType) -> tuple[Any, ...]:
+    """By its answer, since a method's holds the whole namespace of its class."""
+    return functools.partial, (annotate, _compute(function))
+
+
+def annotate(values: dict[str, Any], form: int) -> Any:
+    if form == _STRING:
+        return importlib.import_module("annotationlib").annotations_to_string(values)
+    return dict(values)
+
+
+def reduce_forward_reference(reference: Any) -> tuple[Any, ...]:
+    """By its text, since one that Python made holds all the globals of its module."""
+    return forward_reference, (reference.__forward_arg__, reference.__forward_module__)
+
+
+def forward_reference(text: str, module: str | None) -> typing.ForwardRef:
+    return typing.ForwardRef(text, module=module)

@@ -1,0 +1,57 @@
+"""Annotations arrive, however they were written."""
+
+import sys
+
+import pytest
+from checks import run_script
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from Python 3.14")
+def test_deferred_annotations_with_names_that_only_a_type_checker_knows(tmp_path):
+    script = """
+        import abc, dataclasses, functools, threading, typing
+        from annotationlib import Format, get_annotations
+        import equinox as eqx, jax, safeexec
+        if typing.TYPE_CHECKING:
+            from nowhere import Missing
+        LOCK = threading.Lock()
+
+        class Logged:
+            def __init__(self, function):
+                functools.update_wrapper(self, function)
+
+        @dataclasses.dataclass
+        class Settings(abc.ABC):
+            rate: float
+            extra: list[Missing] | None = None
+
+            @Logged
+            def method(self, x: Missing, y: int): ...
+
+        class Row(typing.NamedTuple):
+            left: Missing
+
+        class Net(eqx.Module):
+            weight: jax.Array
+            power: int = eqx.field(static=True)
+
+        def power(x: Missing, n) -> jax.no_such_name:
+            return x**n
+
+        @jax.jit
+        def apply(net: Net, x: int) -> jax.Array:
+            return net.weight * power(x, net.power)
+
+        def describe(settings: Settings, row: Missing):
+            owners = Settings, Settings.method, Row, Net, describe
+            names = [list(get_annotations(owner, format=Format.STRING)) for owner in owners]
+            return names, dataclasses.replace(settings, rate=2), row._replace(left=3)
+
+        with safeexec.pool(1) as ex:
+            print(ex.submit(apply, Net(jax.numpy.float32(2), 3), 2).result())
+            print(ex.submit(describe, Settings(1), Row(1)).result() == describe(Settings(1), Row(1)))
+        everything = apply, describe
+        copy = safeexec.loads(safeexec.dumps(everything))
+        print(safeexec.fingerprint(copy) == safeexec.fingerprint(everything))
+    """
+    assert run_script(script, tmp_path).split() == ["16.0", "True", "True"]
