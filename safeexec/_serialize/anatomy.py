@@ -9,9 +9,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeexec._errors import SendError
-from safeexec._serialize import annotations, classes, functions, names, pickler, reducers, wrappers
-
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, type(...)})
+from safeexec._serialize import (
+    annotations,
+    classes,
+    functions,
+    kinds,
+    names,
+    nesting,
+    pickler,
+    reducers,
+    wrappers,
+)
+from safeexec._serialize.kinds import ATOMS, Kind
 
 
 class Parts(NamedTuple):
@@ -24,26 +33,20 @@ class Parts(NamedTuple):
 def take_apart(obj: Any) -> Parts:
     """Raises what pickling `obj` itself would, without looking into its parts."""
     cls = type(obj)
-    if cls in ATOMS:
-        return Parts("atom", [])
-    if cls in (list, tuple):
-        return Parts(cls.__name__, [(f"[{index}]", item) for index, item in enumerate(obj)])
+    kind, name = kinds.classify(obj)
+    if name:
+        return Parts(wrappers.kind_of(obj) or ("module" if kind is Kind.MODULE else "reference"), [], name)
+    if kind in (Kind.ATOM, Kind.HANDLE):
+        return Parts(kind.name.lower(), [])
+    if kind in (Kind.WRAPPER, Kind.CLASS, Kind.FUNCTION):
+        return by_value(obj, wrappers.kind_of(obj))
     if cls is dict:
         return Parts("dict", list(_items(obj.items())))
-    if cls in (set, frozenset):
-        return Parts(cls.__name__, [("{...}", item) for item in obj])
+    if kind is Kind.CONTAINER:
+        label = "[{}]" if cls in (list, tuple) else "{{...}}"
+        return Parts(cls.__name__, [(label.format(index), item) for index, item in enumerate(obj)])
     if cls in reducers.registered:
-        return from_reduction(obj, reducers.registered[cls](obj))
-    if cls is types.FunctionType and annotations.is_annotate(obj):
-        return from_reduction(obj, annotations.reduce_annotate(obj))
-    kind = wrappers.kind_of(obj)
-    if kind or issubclass(cls, type | types.FunctionType):
-        name = names.library_name_of(obj)
-        if name or (isinstance(obj, type) and not classes.goes_by_value(obj)):
-            return Parts(kind or "reference", [], name or (obj.__module__, obj.__qualname__))
-        return by_value(obj, kind)
-    if cls is types.ModuleType and names.is_importable(obj.__name__):
-        return Parts("module", [], (obj.__name__, ""))
+        return from_reduction(obj, reducers.reduce(obj))
     if cls is types.MethodType:
         return Parts("method", [(".__func__", obj.__func__), (".__self__", obj.__self__)])
     if cls is types.BuiltinMethodType and not isinstance(obj.__self__, types.ModuleType | None):
@@ -57,6 +60,25 @@ def take_apart(obj: Any) -> Parts:
     reducer = pickler.Pickler.dispatch_table.get(cls)
     reduction = reducers.reduce(obj) or (reducer(obj) if reducer else obj.__reduce_ex__(pickler.PROTOCOL))
     return from_reduction(obj, reduction)
+
+
+def _sent_parts(obj: Any) -> list[tuple[str, Any]]:
+    """The parts of `obj`, with those that travel but are no part of its meaning."""
+    parts = take_apart(obj)
+    if parts.kind == "function":
+        return [*parts.children, (".__annotations__", annotations.of(obj))]
+    return parts.children
+
+
+def referents(obj: Any) -> list[Any]:
+    """The parts of `obj` that may hold others, without the cost of labels."""
+    if type(obj) in kinds.CONTAINERS:
+        parts = [*obj, *obj.values()] if type(obj) is dict else obj
+    elif kinds.classify(obj)[0] is Kind.ARRAY and not obj.dtype.hasobject:
+        return []
+    else:
+        parts = [part for _, part in _sent_parts(obj)]
+    return [part for part in parts if type(part) not in ATOMS]
 
 
 def by_value(obj: Any, kind: str | None) -> Parts:
@@ -129,22 +151,26 @@ def culprits(roots: Iterable[tuple[str, Any]]) -> Iterator[Culprit]:
             continue
         seen[id(obj)] = obj
         try:
-            parts = take_apart(obj)
+            parts = _sent_parts(obj)
         except Exception as error:
             yield Culprit(path, obj, error)
             continue
-        if parts.kind == "function":
-            parts.children.append((".__annotations__", annotations.of(obj)))
-        queue.extend((path + label, child) for label, child in parts.children if type(child) not in ATOMS)
+        queue.extend((path + label, child) for label, child in parts if type(child) not in ATOMS)
 
 
 def send_error(roots: Iterable[tuple[str, Any]], error: BaseException) -> SendError:
     """Turn a failure of the pickler into an error that names the culprit."""
     roots = list(roots)
-    culprit = None if isinstance(error, RecursionError | MemoryError) else next(culprits(roots), None)
+    too_large = isinstance(error, MemoryError) or str(error) == str(nesting.too_deep())
+    culprit = None if too_large else next(culprits(roots), None)
     if culprit is None:
         where = " or ".join(path for path, _ in roots)
-        failure = SendError(f"Cannot send {where}: {type(error).__name__}: {error}. Try safeexec.explain().")
+        cause = (
+            error
+            if isinstance(error, SendError)
+            else f"{type(error).__name__}: {error}. Try safeexec.explain()"
+        )
+        failure = SendError(f"Cannot send {where}: {cause}.")
     else:
         failure = SendError(f"Cannot send {culprit.path}, a {type(culprit.obj).__name__}: {culprit.fix()}")
     failure.__cause__ = error.with_traceback(None)

@@ -1,11 +1,12 @@
-"""Blobs: programs and large constants that travel beside a stream, named by their content."""
+"""Blobs: wrappers and large constants that travel beside a stream, named by their content."""
 
 import dataclasses
 import hashlib
 import pickle
-import sys
 from collections.abc import Iterable
 from typing import Any
+
+import xxhash
 
 from safeexec._serialize import context
 from safeexec._system import framing
@@ -22,6 +23,11 @@ def digest(*chunks: Chunk) -> bytes:
     return hasher.digest()[:KEY_BYTES]
 
 
+def data_key(data: Chunk) -> bytes:
+    """The key of a large buffer, by a hash that is as quick as memory."""
+    return xxhash.xxh3_128_digest(data)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blob:
     key: bytes
@@ -33,15 +39,13 @@ class Blob:
 def closure(roots: Iterable[Blob]) -> list[Blob]:
     """`roots` and all that they need, each once, with what is needed first."""
     found: dict[bytes, Blob] = {}
-
-    def visit(blob: Blob) -> None:
-        if blob.key not in found:
-            for needed in blob.needs:
-                visit(needed)
-            found[blob.key] = blob
-
-    for root in roots:
-        visit(root)
+    pending = list(roots)[::-1]
+    while pending:
+        if missing := [needed for needed in pending[-1].needs if needed.key not in found]:
+            pending += missing[::-1]
+        else:
+            blob = pending.pop()
+            found.setdefault(blob.key, blob)
     return list(found.values())
 
 
@@ -51,10 +55,6 @@ def to_frames(blobs: Iterable[Blob]) -> list[Chunk]:
 
 def pack(blobs: Iterable[Blob]) -> list[Chunk]:
     return framing.pack(to_frames(blobs))
-
-
-def is_array(obj: object) -> bool:
-    return type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
 def is_large(array: Any) -> bool:
@@ -79,8 +79,13 @@ def reduce_constant(array: Any, key: bytes) -> tuple[Any, ...]:
 
 
 def constant(key: bytes, dtype: Any, shape: tuple[int, ...], order: Any, writable: bool) -> Any:
-    array = from_buffer(context.current().sources[key].data, dtype, shape, order)
-    return array.copy(order=order) if writable else array
+    load = context.current()
+    source = load.sources[key]
+    array = from_buffer(
+        source.private_copy() if writable else memoryview(source.data).toreadonly(), dtype, shape, order
+    )
+    load.arrays[id(array)] = array, key
+    return array
 
 
 def reduce_array(array: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from safeexec._compat import jax_presence
 from safeexec._errors import LoadError
 from safeexec._serialize import annotations, context, names
 from safeexec._system import this_process
+from safeexec._system.forks import PerProcess
 from safeexec._system.tables import LRU
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
@@ -21,18 +22,24 @@ _SIMPLE = (str, int, float, bool, type(None))
 # Made by the interpreter or by a metaclass for each class anew.
 _STRUCTURAL = frozenset({"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__abstractmethods__"})
 
-_lock = threading.RLock()
-_by_token: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
-_origins: weakref.WeakKeyDictionary[type, tuple[bytes, bytes | None]] = weakref.WeakKeyDictionary()
-_recently_loaded: LRU[bytes, type] = LRU(256)
+
+class _Counterparts(PerProcess):
+    """The classes that this process has sent or received, and the tokens that they are known by."""
+
+    def __init__(self) -> None:
+        self.by_token: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+        # Each class's token, and that of the process which defined it if this one may have.
+        self.origins: weakref.WeakKeyDictionary[type, tuple[bytes, bytes | None]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.recently_loaded: LRU[bytes, type] = LRU(256)
+        super().__init__()
+
+    def renew(self) -> None:
+        self.lock = threading.RLock()
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_known = _Counterparts()
 
 
 def is_written_in_python(cls: type) -> bool:
@@ -45,11 +52,11 @@ def goes_by_value(cls: type) -> bool:
 
 def token(cls: type) -> bytes:
     """What `cls` and its counterparts in other processes are all known by."""
-    with _lock:
-        if cls not in _origins:
-            _origins[cls] = os.urandom(12), this_process.token()
-            _by_token[_origins[cls][0]] = cls
-        return _origins[cls][0]
+    with _known.lock:
+        if cls not in _known.origins:
+            _known.origins[cls] = os.urandom(12), this_process.token()
+            _known.by_token[_known.origins[cls][0]] = cls
+        return _known.origins[cls][0]
 
 
 def attributes(cls: type) -> dict[str, Any]:
@@ -57,7 +64,7 @@ def attributes(cls: type) -> dict[str, Any]:
     if isinstance(cls, enum.EnumType):
         sunder = {name for name in vars(cls) if name[:1] == "_" == name[-1:] and name[:2] != "__"}
         hidden = hidden | set(cls.__members__) | (sunder - {"_missing_"}) | {"__new__", "__new_member__"}
-    with _lock:  # `_create` may have lifted a hook.
+    with _known.lock:  # `_create` may have lifted a hook.
         present = dict(vars(cls))
     if annotations.ARE_DEFERRED and (declared := annotations.of(cls)):
         present["__annotations__"] = declared
@@ -145,8 +152,8 @@ def make(
     def create(extra: dict[str, Any]) -> type:
         return _create(metaclass, name, parents, body | extra)
 
-    with _lock:
-        cls = _by_token.get(key)
+    with _known.lock:
+        cls = _known.by_token.get(key)
         if cls is None:
             if fields and "__slots__" not in body:
                 stubs = {n: dataclasses.field(kw_only=True, metadata=data) for n, data in fields.items()}
@@ -154,9 +161,9 @@ def make(
                 with contextlib.suppress(Exception):
                     cls = create({"__annotations__": dict.fromkeys(fields, Any), **stubs})
             cls = cls or create({})
-            _by_token[key], _origins[cls] = cls, (key, None)
-    if _origins[cls][1] is None:
-        _recently_loaded.put(key, cls)
+            _known.by_token[key], _known.origins[cls] = cls, (key, None)
+    if _known.origins[cls][1] is None:
+        _known.recently_loaded.put(key, cls)
     return cls
 
 
@@ -189,18 +196,21 @@ def _create(metaclass: type, name: str, parents: tuple[Any, ...], body: dict[str
 
 
 def known(key: bytes, name: str) -> type:
-    cls = _by_token.get(key)
+    cls = _known.by_token.get(key)
     if cls is None:
         raise LoadError(f"The class {name} no longer exists in this process. Keep a reference to it.")
     return cls
 
 
 def fill(cls: type, state: tuple[dict[str, Any], dict[str, dict[str, Any]], Any]) -> None:
-    if _origins[cls][1] == this_process.token():
+    if _known.origins[cls][1] == this_process.token():
         return  # The original is never rewritten from a copy.
+    load = context.current()
+    if load.salt and any(cls is filled for filled, _ in load.class_states):
+        return  # A handle holds it as it was, and the task has brought it as it is.
     values, by_member, registration = state
     restore(cls, values)
-    context.current().class_states.append((cls, values))
+    load.class_states.append((cls, values))
     for name, extra in by_member.items():
         vars(getattr(cls, name)).update(extra)
     register(cls, registration)
@@ -224,5 +234,5 @@ def register(cls: type, registration: tuple[Any, ...] | None) -> None:
     if registration is not None:
         from safeexec._jax import pytrees
 
-        with _lock:
+        with _known.lock:
             pytrees.register(cls, registration)

@@ -7,12 +7,14 @@ import marshal
 import os
 import sys
 import types
-import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import xxhash
+
 from safeexec._errors import VersionError
+from safeexec._system.tables import IdentityTable
 
 # Later versions of marshal depend on reference counts, so equal code would give unequal bytes.
 _MARSHAL_VERSION = 2
@@ -22,12 +24,14 @@ _HAS_CONSTANT_SLICES = sys.version_info >= (3, 14)
 
 class CodeFacts(NamedTuple):
     marshalled: bytes
+    digest: bytes
     global_names: tuple[str, ...]
     all_names: frozenset[str]
     rebinds: bool  # whether it may assign to a global, or to a variable of an enclosing function
 
 
-_facts: weakref.WeakKeyDictionary[types.CodeType, CodeFacts] = weakref.WeakKeyDictionary()
+# By identity: equal code may come from different files, and is slow to hash.
+_facts: IdentityTable[CodeFacts] = IdentityTable(1 << 16)
 
 
 def nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -51,7 +55,9 @@ def facts(code: types.CodeType) -> CodeFacts:
                 rebinds = rebinds or outer or step.opname.endswith("_GLOBAL")
         rebinds = rebinds or not {"globals", "exec"}.isdisjoint(global_names)
         all_names = frozenset(name for part in nested(code) for name in part.co_names)
-        known = _facts[code] = CodeFacts(marshal_code(code), tuple(global_names), all_names, rebinds)
+        data = marshal_code(code)
+        known = CodeFacts(data, xxhash.xxh3_128_digest(data), tuple(global_names), all_names, rebinds)
+        _facts.put(code, known)
     return known
 
 

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from safeexec._serialize import stored_names
+from safeexec._serialize import nesting, stored_names
 from safeexec._system.framing import Chunk
 from safeexec._system.tables import LRU
 
@@ -24,7 +24,11 @@ class Source(Protocol):
 
     data: Chunk
 
-    def value(self) -> Any: ...
+    def value(self) -> Any:
+        """The wrapper that it holds, which is loaded once."""
+
+    def private_copy(self) -> memoryview:
+        """Its data, for one task to change."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,21 +36,36 @@ class Load:
     sources: Mapping[bytes, Source]
     arena: Arena | None = None
     originals: Mapping[bytes, Any] = dataclasses.field(default_factory=dict)
-    # Filled in as the load goes.
-    keepers: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    shared: Mapping[bytes, Any] = dataclasses.field(
+        default_factory=dict
+    )  # in use elsewhere, so left as they are
+    salt: bytes = b""  # set within a handle
+    # Filled in as the load goes. The first three are by key.
+    keyed: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     constants: dict[bytes, Any] = dataclasses.field(default_factory=dict)
-    programs: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    wrappers: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    arrays: dict[int, tuple[Any, bytes]] = dataclasses.field(
+        default_factory=dict
+    )  # by id, with their blobs' keys
     class_states: list[tuple[type, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    depth: int = 0
 
     def run(self, stream: Chunk, buffers: Iterable[Any] = (), *, stored: bool = False) -> Any:
         """Unpickle `stream`. One that is `stored` may name code that has moved."""
+        unpickle = stored_names.unpickle if stored else pickle.loads
+        self.depth = getattr(_current.get(None), "depth", 0) + 1
         outer = _current.set(self)
         try:
-            return (stored_names.unpickle if stored else pickle.loads)(stream, buffers=buffers)
+            if self.depth != _DEEP:
+                return unpickle(stream, buffers=buffers)
+            with nesting.headroom():
+                return unpickle(stream, buffers=buffers)
         finally:
             _current.reset(outer)
 
 
+# A wrapper is loaded from within the load of the one that holds it. From here on that needs more room.
+_DEEP = 8
 _current: contextvars.ContextVar[Load] = contextvars.ContextVar("load")
 
 
@@ -54,11 +73,17 @@ def current() -> Load:
     return _current.get()
 
 
-def fetch(key: bytes) -> Any:
-    """The program that travels beside the stream under `key`."""
+def member_key(key: bytes, position: int | None) -> bytes:
+    """The key of a wrapper, given that of its blob."""
+    return key if position is None else b"%b/%d" % (key, position)
+
+
+def fetch(key: bytes, position: int | None = None) -> Any:
+    """The wrapper that travels beside the stream under `key`."""
     load = current()
-    load.programs[key] = load.sources[key].value()
-    return load.programs[key]
+    value = load.sources[key].value()
+    wrapper = load.wrappers[member_key(key, position)] = value if position is None else value[position]
+    return wrapper
 
 
 def original(key: bytes) -> Any:
@@ -70,14 +95,14 @@ def earlier(key: bytes | None) -> Any:
     """The object that an earlier task knew under `key`, or this load has already made, or None."""
     load = current()
     if key is None or load.arena is None:
-        return None
-    found = load.keepers.get(key)
+        return load.shared.get(key) if key else None
+    found = load.keyed.get(key)
     return load.arena.kept.get(key) if found is None else found
 
 
 def keep(key: bytes | None, obj: Any) -> Any:
     if key is not None:
-        current().keepers[key] = obj
+        current().keyed[key] = obj
     return obj
 
 
@@ -86,10 +111,16 @@ def kept(key: bytes, build: Callable[..., Any], *args: Any) -> Any:
     return keep(key, build(*args) if found is None else found)
 
 
+def is_shared(obj: object) -> bool:
+    load = _current.get(None)
+    return load is not None and any(obj is each for each in load.shared.values())
+
+
 def blank(cls: type[Any]) -> Any:
     return object.__new__(cls)
 
 
 def replace_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    vars(obj).clear()
-    vars(obj).update(attributes)
+    if not is_shared(obj):
+        vars(obj).clear()
+        vars(obj).update(attributes)

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from safeexec._serialize import anatomy, code, functions, names, wrappers
+from safeexec._serialize import anatomy, code, functions, kinds, names, wrappers
 from safeexec._serialize.spec import describe_options
 
 _MAX_CHILDREN = 12
@@ -17,22 +17,22 @@ _NOTABLE_BYTES = 256
 
 
 @dataclasses.dataclass
-class _Node:
+class _Branch:
     path: str
     label: str
     what: str
     how: str = "by value"
     size: int = 0
-    children: list["_Node"] = dataclasses.field(default_factory=list)
+    children: list["_Branch"] = dataclasses.field(default_factory=list)
     is_data: bool = False  # rather than a function, or a holder of one
     important: bool = False
 
     def line(self) -> str:
-        cost = "" if self.how.startswith(("CANNOT", "as above")) else f", {_format_size(self.size)}"
+        cost = "" if self.how.startswith(("CANNOT", "as above")) else f", {format_size(self.size)}"
         return f"{self.label}: {self.what} [{self.how}{cost}]"
 
 
-def _format_size(size: int) -> str:
+def format_size(size: int) -> str:
     if size < 10_000:
         return f"{size} bytes"
     return f"{size / 1e3:.1f} kB" if size < 1e6 else f"{size / 1e6:.1f} MB"
@@ -69,7 +69,7 @@ def explain(obj: object) -> Explanation:
     largest = sorted(_data_nodes(root), key=lambda node: -node.size)[:_LARGEST]
     if largest:
         lines += ["", "Largest captured objects:"]
-        lines += [f"  {_format_size(node.size):>10}  {node.path}: {node.what}" for node in largest]
+        lines += [f"  {format_size(node.size):>10}  {node.path}: {node.what}" for node in largest]
     culprits = list(anatomy.culprits([("obj", obj)]))
     if culprits:
         lines += ["", "Cannot be sent:"]
@@ -81,9 +81,9 @@ class _Survey:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[object, str]] = {}
 
-    def node(self, obj: Any, path: str, label: str, depth: int = 0) -> _Node:
-        node = _Node(path, label, _describe(obj))
-        if type(obj) in anatomy.ATOMS:
+    def node(self, obj: Any, path: str, label: str, depth: int = 0) -> _Branch:
+        node = _Branch(path, label, describe(obj))
+        if type(obj) in kinds.ATOMS:
             node.size, node.is_data = len(code.marshal_value(obj)), True
             return node
         if id(obj) in self._seen and type(obj) is not tuple:
@@ -109,7 +109,7 @@ class _Survey:
             if kind in ("jit", "pmap", "numba"):
                 node.what += describe_options(wrappers.take_apart(obj, kind).options)
             children = children if kind == "library jit" else children[:1]
-        elif parts.kind == "function" and not names.is_jax(functions.captures(obj).library):
+        elif parts.kind == "function" and not names.is_jax(functions.library_of(obj)):
             node.size = len(code.facts(obj.__code__).marshalled)
         if depth < sys.getrecursionlimit() // 4:
             for name, child in children:
@@ -126,11 +126,11 @@ def _is_array(obj: Any) -> bool:
     return from_library and hasattr(obj, "dtype") and isinstance(getattr(obj, "nbytes", None), int)
 
 
-def _describe(obj: Any) -> str:
+def describe(obj: Any) -> str:
     if kind := wrappers.kind_of(obj):
         return f"{kind} {wrappers.label(obj)}"
     if isinstance(obj, types.FunctionType):
-        library = functions.captures(obj).library
+        library = functions.library_of(obj)
         return f"{'JAX transform of' if names.is_jax(library) else 'function'} {wrappers.label(obj)}"
     if isinstance(obj, type | types.ModuleType):
         return f"{'class' if isinstance(obj, type) else 'module'} {obj.__name__}"
@@ -142,7 +142,7 @@ def _describe(obj: Any) -> str:
     return type(obj).__name__ + length
 
 
-def _draw(node: _Node, branch: str, indent: str, depth: int) -> Iterator[str]:
+def _draw(node: _Branch, branch: str, indent: str, depth: int) -> Iterator[str]:
     yield branch + node.line()
     children = [c for c in node.children if c.important or not _is_plumbing(c)]
     if not node.important and (depth >= _MAX_DEPTH or (node.is_data and depth > 0)):
@@ -159,11 +159,11 @@ def _draw(node: _Node, branch: str, indent: str, depth: int) -> Iterator[str]:
         yield f"{indent}└─ and {hidden} smaller parts"
 
 
-def _is_plumbing(node: _Node) -> bool:
+def _is_plumbing(node: _Branch) -> bool:
     return node.label.startswith(("keys()", "__reduce__()[0]", "__module__", "__doc__", "__bases__"))
 
 
-def _data_nodes(node: _Node) -> Iterator[_Node]:
+def _data_nodes(node: _Branch) -> Iterator[_Branch]:
     """The largest pieces of plain data, named as closely as one piece accounts for most of its holder."""
     if node.is_data and not any(2 * child.size > node.size for child in node.children):
         if node.size >= _NOTABLE_BYTES:

@@ -10,7 +10,8 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
-from safeexec._serialize import anatomy, blobs, classes, code, names, reducers, wrappers
+from safeexec._serialize import anatomy, blobs, classes, code, kinds, names, nesting, reducers, wrappers
+from safeexec._serialize.prepickled import Prepickled
 
 _MEANINGFUL_FLAGS = (
     inspect.CO_VARARGS
@@ -39,7 +40,7 @@ def fingerprint(obj: object) -> str:
         SafeExecError: Some part cannot be serialised. The message gives the path to it.
     """
     try:
-        return _Graph().digest(obj).hex()
+        return nesting.with_room(lambda: _Graph().digest(obj)).hex()
     except Exception as error:
         raise anatomy.send_error([("obj", obj)], error) from error
 
@@ -97,7 +98,7 @@ class _Walk:
         return self._parts(anatomy.by_value(obj, kind), obj)
 
     def digest(self, obj: Any) -> bytes:
-        if type(obj) in anatomy.ATOMS:
+        if type(obj) in kinds.ATOMS:
             return type(obj).__name__.encode() + code.marshal_value(obj)
         address = id(obj)
         if address in self._finished:
@@ -126,6 +127,8 @@ class _Walk:
 
     def _examine(self, obj: Any) -> bytes:
         cls = type(obj)
+        if isinstance(obj, Prepickled):
+            return _hash("handle", [obj.stream.key])
         if cls is types.CodeType:
             return self._code(obj)
         if cls.__module__.startswith(("numba.core.types", "numba.core.typing")):
@@ -144,8 +147,8 @@ class _Walk:
             return _hash("field", [self.digest(getattr(obj, name)) for name in _FIELD_PARTS])
         try:
             parts = anatomy.take_apart(obj)
-        except Exception:
-            if not self._imported:
+        except Exception as error:
+            if not self._imported or isinstance(error, RecursionError):
                 raise
             return cls.__name__.encode()  # It is never sent, since what holds it is imported.
         if parts.name is None:

@@ -11,10 +11,21 @@ from typing import Any, NamedTuple
 
 from safeexec._serialize import annotations, context, names
 from safeexec._serialize import code as codes
+from safeexec._system.forks import PerProcess
 
-# Functions with nothing mutable in reach are shared by every task and program in the process.
-_constants: weakref.WeakValueDictionary[bytes, types.FunctionType] = weakref.WeakValueDictionary()
-_constants_lock = threading.Lock()
+
+class _ConstantFunctions(PerProcess):
+    """Functions with nothing mutable in reach, which every task and wrapper in the process shares."""
+
+    def __init__(self) -> None:
+        self.by_key: weakref.WeakValueDictionary[bytes, types.FunctionType] = weakref.WeakValueDictionary()
+        super().__init__()
+
+    def renew(self) -> None:
+        self.lock = threading.Lock()
+
+
+_constants = _ConstantFunctions()
 
 
 class Captures(NamedTuple):
@@ -27,6 +38,14 @@ class Captures(NamedTuple):
     kwdefaults: dict[str, Any]
     attributes: dict[str, Any]
 
+    def values(self) -> list[Any]:
+        held = *self.closure.values(), *self.globals.values(), *self.defaults
+        return [*held, *self.kwdefaults.values(), *self.attributes.values()]
+
+    def names(self) -> tuple[Any, ...]:
+        """Says which of `values()` is which."""
+        return [*self.closure], [*self.globals], len(self.defaults), [*self.kwdefaults], [*self.attributes]
+
     def labelled(self) -> Iterator[tuple[str, Any]]:
         for holder, values in (("closure", self.closure), ("globals", self.globals)):
             yield from ((f".__{holder}__[{name!r}]", value) for name, value in values.items())
@@ -35,10 +54,14 @@ class Captures(NamedTuple):
         yield from ((f".{name}", self.attributes[name]) for name in sorted(self.attributes))
 
 
+def library_of(function: types.FunctionType) -> str | None:
+    """The installed module whose globals `function` uses."""
+    module: Any = function.__globals__.get("__name__")
+    return module if names.is_library(module) and vars(sys.modules[module]) is function.__globals__ else None
+
+
 def captures(function: types.FunctionType) -> Captures:
-    scope = function.__globals__
-    module = scope.get("__name__")
-    library = module if names.is_library(module) and vars(sys.modules[str(module)]) is scope else None
+    scope, library = function.__globals__, library_of(function)
     read = () if library else codes.facts(function.__code__).global_names
     closure = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -101,7 +124,8 @@ def _submodules(function: types.FunctionType, held: Captures) -> Iterator[str]:
 
 def namespace(module: str | None, package: str | None = None, key: bytes | None = None) -> dict[str, Any]:
     """The globals for functions of one script or module. In an arena, the same dict serves each task."""
-    arena = context.current().arena if key else None
+    load = context.current()
+    arena, key = load.arena, key and key + load.salt
     scope = arena.namespaces.get(key) if arena and key else None
     if scope is None:
         scope = {"__builtins__": vars(builtins)}
@@ -121,10 +145,14 @@ def make(
     body = codes.unmarshal(code) if isinstance(code, bytes) else codes.dereference(str(scope), code)
     if isinstance(scope, str):
         scope = vars(importlib.import_module(scope))
+    elif key:
+        key += context.current().salt
     cells = [types.CellType() for _ in body.co_freevars]
     for index, owner, position in shared:
         cells[index] = (owner.__closure__ or ())[position]
     function: types.FunctionType | None = context.earlier(key)
+    if function is not None and context.is_shared(function):
+        return function
     if (
         function is None
         or function.__globals__ is not scope
@@ -136,18 +164,20 @@ def make(
 
 
 def make_constant(code: bytes | tuple[str, int], scope: str | tuple[Any, Any], key: bytes) -> Any:
-    function = _constants.get(key)
+    function = _constants.by_key.get(key)
     if function is None:
         # Built outside the lock, because it may import a module that loads functions itself.
         fresh = make(code, scope if isinstance(scope, str) else namespace(*scope))
-        with _constants_lock:
-            function = _constants.setdefault(key, fresh)
+        with _constants.lock:
+            function = _constants.by_key.setdefault(key, fresh)
     context.current().constants[key] = function
     return function
 
 
 def fill(function: types.FunctionType, entries: dict[str, Any]) -> None:
     """Give `function` its state, replacing whatever an earlier task left in it."""
+    if context.is_shared(function):
+        return
     for submodule in entries.get("i", ()):
         if submodule not in sys.modules:
             importlib.import_module(submodule)

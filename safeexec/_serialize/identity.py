@@ -6,78 +6,24 @@ each task. A key covers everything in the object's reach, so a changed object ne
 
 import collections
 import functools
-import hashlib
 import sys
 import types
-import zlib
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from safeexec._compat import jax_presence
-from safeexec._serialize import (
-    annotations,
-    blobs,
-    classes,
-    code,
-    functions,
-    names,
-    pickler,
-    reducers,
-    serials,
-    wrappers,
-)
+from safeexec._serialize import blobs, code, functions, names, pickler, reducers, serials, wrappers
 from safeexec._serialize.blobs import Blob
+from safeexec._serialize.contents import Address
+from safeexec._serialize.digests import Digests, OverBudgetError
 from safeexec._system import this_process
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
-_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _MAX_OBJECTS = 128
 # Data that is neither called nor a `self` is rarely a static argument, so little is spent on it.
 _SPARE_STREAM_BYTES, _SPARE_ARRAY_BYTES = 1 << 18, 1 << 24
 
 
-class CycleError(Exception):
-    """A wrapper leads back to an outer one, so it belongs in that one's stream."""
-
-
-class _NotWorthItError(Exception):
-    pass
-
-
-class Source(pickler.BlobSource, Protocol):
+class ConstantSource(pickler.BlobSource, Protocol):
     def constant(self, array: Any) -> Blob: ...
-
-
-class _Node(NamedTuple):
-    digest: bytes
-    edges: list[Any]
-    constant: bool
-
-
-def _is_immutable(value: object) -> bool:
-    module = type(value).__module__ or ""
-    if module.startswith("numpy"):
-        numpy = sys.modules["numpy"]
-        return isinstance(value, numpy.number | numpy.bool_ | numpy.dtype | numpy.ufunc)
-    if names.is_jax(module):
-        return isinstance(value, sys.modules["jax"].Array) or names.library_name_of(value) is not None
-    if isinstance(value, types.BuiltinFunctionType):
-        return isinstance(value.__self__, types.ModuleType)
-    return type(value) in (range, object)
-
-
-def _is_plain_instance(obj: object) -> bool:
-    """Whether `obj` is nothing but its `__dict__`."""
-    cls = type(obj)
-    return (
-        (cls.__new__ is object.__new__ or reducers.is_jax_decorator(obj))
-        and cls.__dictoffset__ != 0
-        and all(getattr(cls, hook) is getattr(object, hook) for hook in _PICKLING_HOOKS)
-        and not any(hasattr(cls, hook) for hook in ("__setstate__", "__del__", "__getnewargs__"))
-        and not any(vars(base).get("__slots__") for base in cls.__mro__)
-        and cls not in reducers.registered
-        and cls not in pickler.Pickler.dispatch_table
-    )
 
 
 def _is_pytree(obj: object) -> bool:
@@ -88,150 +34,50 @@ def _is_pytree(obj: object) -> bool:
     return pytrees.is_node(obj)
 
 
-class Digests:
-    """Digests of what functions, classes and objects hold now. Valid only while they do not change."""
+class _Budget:
+    """The source of a stream's digests. It limits what is spent on objects that may not need a key."""
 
-    def __init__(self, source: Source, *, only_constants: bool = False) -> None:
-        self._source = source
-        self._only_constants = only_constants
-        self._nodes: dict[int, tuple[object, _Node]] = {}
-        self._values: dict[int, tuple[object, _Node]] = {}
-        self._spare: list[int] | None = None
+    def __init__(self, source: ConstantSource) -> None:
+        self._source, self.purpose = source, source.purpose
+        self.applies = False
         self.captured_arrays: set[tuple[Any, ...]] = set()
+        self._stream_bytes, self._array_bytes = _SPARE_STREAM_BYTES, _SPARE_ARRAY_BYTES
 
-    def of(self, obj: object) -> tuple[bytes, bool]:
-        """A digest of everything in reach of `obj`, and whether all of that is immutable."""
-        first = self._node(obj)
-        if not first.edges:
-            return first.digest, first.constant
-        order, numbers, parts, constant = [obj], {id(obj): 0}, [], True
-        for unit in order:
-            node = self._node(unit)
-            constant = constant and node.constant
-            parts.append(node.digest)
-            for edge in node.edges:
-                if id(edge) not in numbers:
-                    numbers[id(edge)] = len(order)
-                    order.append(edge)
-                parts.append(b"%d," % numbers[id(edge)])
-        return blobs.digest(b"".join(parts)), constant
+    def blob(self, wrapper: object) -> Address | None:
+        return self._source.blob(wrapper)
 
-    def _node(self, unit: Any) -> _Node:
-        if id(unit) not in self._nodes:
-            header, values, constant = self._contents(unit)
-            self._nodes[id(unit)] = unit, self._combine(header, values, constant)
-        return self._nodes[id(unit)][1]
+    def spend(self, size: int) -> None:
+        if self.applies:
+            self._stream_bytes -= size
+            if self._stream_bytes < 0:
+                raise OverBudgetError
 
-    def _contents(self, unit: Any) -> tuple[Any, Iterable[object], bool]:
-        if type(unit) is types.FunctionType:
-            held, facts = functions.captures(unit), code.facts(unit.__code__)
-            labelled = dict(held.labelled())
-            header = facts.marshalled, unit.__qualname__, unit.__globals__.get("__name__"), tuple(labelled)
-            return header, labelled.values(), not facts.rebinds
-        if self._only_constants:
-            raise _NotWorthItError
-        if isinstance(unit, type):
-            attributes = classes.attributes(unit)
-            return (classes.token(unit), tuple(attributes)), (*unit.__bases__, *attributes.values()), False
-        if type(unit) is functools.partial:
-            values = (unit.func, *unit.args, *unit.keywords.values(), *vars(unit).values())
-            return (len(unit.args), *unit.keywords, *vars(unit)), values, False
-        if type(unit) is reducers.MEMOISED_TYPE:
-            return "memoised", (unit.__wrapped__,), False
-        attributes = functions.own_attributes(unit)
-        return tuple(map(str, attributes)), (type(unit), *attributes.values()), False
-
-    def _combine(self, header: object, values: Iterable[object], constant: bool) -> _Node:
-        parts, edges = [], []
-        for value in values:
-            if type(value) in _ATOMS:
-                parts.append((value,))
-            else:
-                node = self._value(value)
-                parts.append(node.digest)  # type: ignore[arg-type]
-                edges += node.edges
-                constant = constant and node.constant
-        return _Node(blobs.digest(code.marshal_value((header, parts))), edges, constant)
-
-    def _value(self, value: Any) -> _Node:
-        if type(value) is types.ModuleType and names.is_importable(value.__name__):
-            return _Node(value.__name__.encode(), [], True)
-        if id(value) not in self._values:
-            self._values[id(value)] = value, self._examine(value)
-        return self._values[id(value)][1]
-
-    def _examine(self, value: Any) -> _Node:
-        if type(value) is tuple and len(value) <= 64:
-            return self._combine("tuple", value, True)
-        if type(value) is types.FunctionType and annotations.is_annotate(value):
-            return _Node(b"annotate", [], True)
-        kind = wrappers.kind_of(value)
-        if kind or isinstance(value, types.FunctionType | type):
-            if name := names.library_name_of(value):
-                return _Node(":".join(name).encode(), [], True)
-            if kind and (blob := self._source.blob(value, kind)):
-                return _Node(blob.key, [], True)
-            if not kind and (not isinstance(value, type) or classes.goes_by_value(value)):
-                return _Node(b"edge", [value], True)
-        constant = _is_immutable(value)
-        if self._only_constants and not constant:
-            raise _NotWorthItError
-        hasher = hashlib.sha256()
-        digester = _Digester(self._source, functools.partial(self._write, hasher), self._array_digest)
-        digester.dump(value)
-        return _Node(hasher.digest(), digester.edges, constant)
-
-    def _write(self, hasher: Any, data: bytes) -> None:
-        self._spend(0, memoryview(data).nbytes)
-        hasher.update(data)
-
-    def _spend(self, account: int, size: int) -> None:
-        if self._spare is not None:
-            self._spare[account] -= size
-            if self._spare[account] < 0:
-                raise _NotWorthItError
-
-    def _array_digest(self, array: Any) -> bytes:
-        self._spend(1, array.nbytes)
-        if self._spare is not None:
-            return blobs.digest(blobs.array_bytes(array))
-        self.captured_arrays.add(blobs.address(array))
-        return self._source.constant(array).key
+    def array_digest(self, array: Any) -> bytes:
+        if not self.applies:
+            self.captured_arrays.add(blobs.address(array))
+            return self._source.constant(array).key
+        self._array_bytes -= array.nbytes
+        if self._array_bytes < 0:
+            raise OverBudgetError
+        return blobs.data_key(blobs.array_bytes(array))
 
 
-class _Digester(pickler.Pickler):
-    """Pickles data into a hash, stopping at functions and classes, which have digests of their own."""
+class IdentityKeys:
+    """Hands out the keys for one stream, whose `root` is a call, a wrapper or the object of a handle."""
 
-    def __init__(self, source: Source, write: Callable[[Any], None], array_digest: Callable[[Any], bytes]):
-        super().__init__(source, write=write)
-        self.edges: list[Any] = []
-        self._array_digest = array_digest
-
-    def reduce_function(self, function: Any) -> Any:
-        self.edges.append(function)
-        return str, ("edge",)
-
-    def reduce_class(self, cls: type) -> Any:
-        return self.reduce_function(cls) if classes.goes_by_value(cls) else super().reduce_class(cls)
-
-    def reduce_large_array(self, array: Any) -> Any:
-        return blobs.reduce_constant(array, self._array_digest(array))
-
-
-class Identities(Digests):
-    """Hands out the keys for one stream of a task."""
-
-    def __init__(self, source: Source, *, in_program: bool, root: Any) -> None:
-        # What a program captures is frozen with it, so only sharing its constant functions is of use.
-        super().__init__(source, only_constants=in_program)
+    def __init__(self, source: ConstantSource, root: Any, *, in_wrapper: bool) -> None:
+        self._source, self._root = source, root
+        # What a wrapper captures stays loaded with it, so only sharing its constant functions is of use.
+        self._only_constants = in_wrapper
+        self._is_handle = source.purpose is pickler.Purpose.HANDLE
+        self._budget = _Budget(source)
+        self._digests = Digests(self._budget, only_constants=in_wrapper)
         self.saw_mutable = False
         self._allow_constants = True
         self._saw_constant = self._saw_rebinding = False
         self._keys: dict[int, tuple[object, bytes | None, bool]] = {}
         self._occurrences: collections.Counter[bytes] = collections.Counter()
         self._objects = 0
-        self._budget = [_SPARE_STREAM_BYTES, _SPARE_ARRAY_BYTES]
-        self._root = root
         self._selves: set[int] = set()
 
     def constants_may_change(self) -> bool:
@@ -242,6 +88,7 @@ class Identities(Digests):
         self._allow_constants = False
         self._keys.clear()
         self._occurrences.clear()
+        self._objects = 0
         return self
 
     def by_key(self) -> dict[bytes, object]:
@@ -250,6 +97,9 @@ class Identities(Digests):
     def function_key(self, function: types.FunctionType) -> tuple[bytes | None, bool]:
         self._saw_rebinding = self._saw_rebinding or code.facts(function.__code__).rebinds
         return self._key(function)
+
+    def captures(self, function: types.FunctionType) -> functions.Captures:
+        return self._digests.captures.get(id(function)) or functions.captures(function)
 
     def object_key(self, obj: Any) -> bytes | None:
         if self._only_constants:
@@ -262,23 +112,27 @@ class Identities(Digests):
             return None if names.library_name_of(obj) else self._key(obj)[0]
         if id(obj) in self._keys:
             return self._keys[id(obj)][1]
+        if self._objects >= _MAX_OBJECTS:
+            return None
         # A bound method compares its `self` by identity, whatever that object's own `==` does.
         has_methods = callable(obj) or id(obj) in self._selves
         if cls.__hash__ is not object.__hash__ and (not has_methods or _is_pytree(obj)):
             return None
-        if self._objects >= _MAX_OBJECTS or not (cls is functools.partial or _is_plain_instance(obj)):
+        if not (cls is functools.partial or self._digests.is_plain_instance(obj)):
             return None
-        wanted = has_methods or self._is_argument_of_jit(obj)
-        if not (wanted or "jax" in sys.modules) or (cls is not functools.partial and reducers.by_name(obj)):
+        wanted = has_methods or self._may_be_static(obj)
+        if not (wanted or "jax" in sys.modules):
             return None
         self._objects += 1
-        self._spare = None if wanted else self._budget
+        self._budget.applies = not wanted
         try:
             return self._key(obj)[0]
         finally:
-            self._spare = None
+            self._budget.applies = False
 
-    def _is_argument_of_jit(self, obj: object) -> bool:
+    def _may_be_static(self, obj: object) -> bool:
+        if self._is_handle:
+            return True  # Its digest is paid for once.
         function, args, kwargs = self._root
         jitted = wrappers.kind_of(getattr(function, "__func__", function))
         return bool(jitted) and any(obj is arg for arg in (*args, *kwargs.values()))
@@ -290,20 +144,17 @@ class Identities(Digests):
 
     def _new_key(self, obj: object) -> tuple[bytes | None, bool]:
         try:
-            digest, constant = self.of(obj)
-        except CycleError:
-            raise
-        except Exception:  # Either not worth a key, or unpicklable, which the real pickler will report.
-            self.saw_mutable = True
-            return None, False
-        if constant and self._allow_constants:
+            digest, constant = self._digests.of(obj)
+        except OverBudgetError:
+            digest, constant = None, False
+        if digest and constant and self._allow_constants:
             self._saw_constant = True
             return self._numbered(digest), True
         self.saw_mutable = True
-        if self._only_constants:
+        if digest is None or self._only_constants:
             return None, False
         # Two equal objects may be changed differently by their tasks, so they must not share a trace.
-        return self._numbered(blobs.digest(digest, this_process.token(), serials.of(obj))), False
+        return self._numbered(b"%b%b%b." % (digest, this_process.token(), serials.of(obj))), False
 
     def _numbered(self, digest: bytes) -> bytes:
         """Twins in one stream must stay two objects."""
@@ -311,34 +162,8 @@ class Identities(Digests):
         return digest + b"%d" % self._occurrences[digest]
 
     def constant(self, array: Any) -> Blob | None:
-        captured = self._only_constants or blobs.address(array) in self.captured_arrays
-        return self._source.constant(array) if captured else None
-
-
-class _AsLoaded:
-    """A source for digests on a worker, where programs are known by address and arrays by a checksum."""
-
-    purpose = pickler.Purpose.RESULT
-
-    def blob(self, wrapper: object, kind: str) -> Blob:
-        return Blob(b"%x" % id(wrapper), b"")
-
-    def constant(self, array: Any) -> Blob:
-        return Blob(b"%x" % zlib.crc32(blobs.array_bytes(array)), b"")
-
-    def saw_function(self, function: types.FunctionType, held: functions.Captures) -> None:
-        pass
-
-    def saw_class(self, cls: type) -> None:
-        pass
-
-
-def present_digests(objects: dict[bytes, Any]) -> dict[bytes, bytes]:
-    """Digests that change when a task changes something in the reach of one of `objects`."""
-    digests, found = Digests(_AsLoaded()), {}
-    for key, obj in objects.items():
-        try:
-            found[key] = digests.of(obj)[0]
-        except Exception:  # The task has stored something unpicklable there, which is a change.
-            continue
-    return found
+        """The blob of a large array that is captured, rather than an argument of this one task."""
+        lasting = (
+            self._only_constants or self._is_handle or blobs.address(array) in self._budget.captured_arrays
+        )
+        return self._source.constant(array) if lasting else None

@@ -37,6 +37,11 @@ def is_library(module: object) -> bool:
     return is_importable(module) and _is_installed(module)
 
 
+def is_users(module: object) -> bool:
+    """Whether `module` can be imported, but was written by the user."""
+    return is_importable(module) and not _is_installed(module)
+
+
 def is_jax(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in ("jax", "jaxlib")
 
@@ -63,10 +68,15 @@ def name_of(obj: object) -> Name | None:
     module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(qualname, str) or not is_importable(module):
         return None
-    found: object = sys.modules[module]
-    for part in qualname.split("."):
+    return (module, qualname) if qualname and look_up(module, qualname) is obj else None
+
+
+def look_up(module: str, qualname: str) -> object:
+    """What has this name now, or None. An empty `qualname` names the module."""
+    found: object = sys.modules.get(module)
+    for part in qualname.split(".") if qualname else ():
         found = getattr(found, part, None)
-    return (module, qualname) if found is obj else None
+    return found
 
 
 def library_name_of(obj: object) -> Name | None:

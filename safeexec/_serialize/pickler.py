@@ -11,18 +11,21 @@ import cloudpickle
 
 from safeexec._errors import SendError
 from safeexec._serialize import (
-    annotations,
     blobs,
     classes,
     code,
     context,
     functions,
+    kinds,
     names,
     reducers,
     serials,
     wrappers,
 )
 from safeexec._serialize.blobs import Blob
+from safeexec._serialize.contents import Address, Contents
+from safeexec._serialize.kinds import Kind
+from safeexec._serialize.prepickled import Prepickled
 from safeexec._serialize.returning import Arrivals, Returning
 from safeexec._system import this_process
 
@@ -31,6 +34,7 @@ PROTOCOL = 5
 
 class Purpose(enum.Enum):
     TASK = enum.auto()
+    HANDLE = enum.auto()
     RESULT = enum.auto()
     STORAGE = enum.auto()
 
@@ -38,17 +42,15 @@ class Purpose(enum.Enum):
 class BlobSource(Protocol):
     purpose: Purpose
 
-    def blob(self, wrapper: object, kind: str) -> Blob | None:
-        """The blob for `wrapper`, or None if it is part of a cycle and must stay in this stream."""
-
-    def saw_function(self, function: types.FunctionType, held: functions.Captures) -> None: ...
-
-    def saw_class(self, cls: type) -> None: ...
+    def blob(self, wrapper: object) -> Address | None:
+        """Where `wrapper` travels, or None if it belongs in this stream."""
 
 
-class Identities(Protocol):
+class KeySource(Protocol):
     def function_key(self, function: types.FunctionType) -> tuple[bytes | None, bool]:
         """The key under which workers keep `function`, and whether nothing in its reach can change."""
+
+    def captures(self, function: types.FunctionType) -> functions.Captures: ...
 
     def object_key(self, obj: object) -> bytes | None: ...
 
@@ -67,22 +69,13 @@ class _Sink:
         self.write = write
 
 
-def reference(obj: Any) -> Any:
-    """The reduction of a function or wrapper that can be imported, else None."""
-    name = names.library_name_of(obj)
-    if name is None:
-        return None
-    plain = type(obj) is types.FunctionType and name[1] == obj.__qualname__
-    return NotImplemented if plain else (names.resolve, name)
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one stream."""
 
     def __init__(
         self,
         source: BlobSource,
-        identities: Identities | None = None,
+        keys: KeySource | None = None,
         *,
         out_of_band: bool = False,
         known_classes: Collection[type] = (),
@@ -96,16 +89,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         collect = functools.partial(_collect_buffer, self.buffers) if out_of_band else None
         super().__init__(_Sink(write or self._chunks.append), PROTOCOL, collect)
         self.blobs: dict[bytes, Blob] = {}
+        self.arrays: dict[bytes, Blob] = {}  # those of the blobs that are large arrays
+        self.contents = Contents()
         self.programs: dict[bytes, str] = {}
         self.has_code = False
         self.mutable = False
         self._source = source
-        self._identities = identities
+        self._keys = keys
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
         self._returning = arrivals and Returning(arrivals)
         self._namespaces: dict[int, _Namespace] = {}
         self._cells: dict[int, tuple[types.FunctionType, int]] = {}
+
+    # cloudpickle's would hide a RecursionError, after which there is a second try with more room.
+    dump = pickle.Pickler.dump
 
     def stream(self, obj: object) -> bytes:
         self.dump(self._returning.enclose(obj) if self._returning else obj)
@@ -115,64 +113,80 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if cls is _Namespace:
             return functions.namespace, obj.args
-        if reducers.registered and cls in reducers.registered:
-            return reducers.registered[cls](obj)
         if self._extra_reducers and (load := self._extra_reducers.get((cls.__module__, cls.__qualname__))):
             return load()(obj)
-        if blobs.is_array(obj):  # Asked early, since most of a task's objects are arrays.
-            return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
         if self._returning and (reduction := self._returning.reduce(obj)):
             return reduction
-        if issubclass(cls, type):
+        kind, name = kinds.classify(obj)
+        if name:
+            return self._reduce_by_name(obj, kind, name)
+        if kind is Kind.OBJECT:
+            return self._reduce_object(obj)
+        if kind is Kind.ARRAY:
+            return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
+        if kind is Kind.FUNCTION:
+            return self.reduce_function(obj)
+        if kind is Kind.CLASS:
             return self.reduce_class(obj)
-        if kind := wrappers.kind_of(obj):
-            return self._reduce_wrapper(obj, kind)
-        if cls is types.FunctionType:
-            if annotations.is_annotate(obj):
-                return annotations.reduce_annotate(obj)
-            by_name = reference(obj)
-            return self.reduce_function(obj) if by_name is None else by_name
+        if kind is Kind.WRAPPER:
+            return self._reduce_wrapper(obj)
+        return self._reduce_handle(obj) if kind is Kind.HANDLE else NotImplemented
+
+    def _reduce_by_name(self, obj: Any, kind: Kind, name: names.Name) -> Any:
+        if names.is_users(name[0]):
+            self.contents.named.append((name, obj))
+        if kind is Kind.MODULE:
+            return reducers.module, name[:1]
+        if kind is Kind.WRAPPER:
+            if not names.is_jax(obj.__module__):
+                self.programs[".".join(name).encode()] = wrappers.label(obj)
+            return names.resolve, name
+        if kind is Kind.CLASS:
+            if not classes.is_written_in_python(obj) and names.library_name_of(obj) is None:
+                return super().reducer_override(obj)  # It knows where to find the interpreter's own.
+            if registration := classes.pytree_registration(obj):
+                return names.resolve, name, registration, None, None, classes.register
+        return NotImplemented if name[1] == obj.__qualname__ else (names.resolve, name)
+
+    def _reduce_object(self, obj: Any) -> Any:
         reduction = reducers.reduce(obj)
-        key = self._identities.object_key(obj) if self._identities else None
-        if key is not None:
-            return _kept(obj, key, reduction)
-        if cls is types.CodeType:
+        if reduction and reduction[0] is names.resolve and names.is_users(reduction[1][0]):
+            self.contents.named.append((reduction[1], obj))
+        if self._keys and (key := self._keys.object_key(obj)):
+            return _reduce_keyed(obj, key, reduction)
+        if type(obj) is types.CodeType:
             self.has_code = True
         return reduction or NotImplemented
 
-    def _reduce_wrapper(self, obj: Any, kind: str) -> Any:
-        by_name = reference(obj)
-        if by_name is not None:
-            if not names.is_jax(obj.__module__):
-                self.programs[f"{obj.__module__}.{obj.__qualname__}".encode()] = wrappers.label(obj)
-            return by_name
+    def _reduce_wrapper(self, obj: Any) -> Any:
+        kind = str(wrappers.kind_of(obj))
         if kind == "executable" and self._source.purpose is Purpose.STORAGE:
             raise SendError("machine code runs only where it was compiled. Send the jit, or freeze() it")
-        blob = self._source.blob(obj, kind)
-        if blob is None:
+        address = self._source.blob(obj)
+        if address is None:
             return wrappers.take_apart(obj, kind).reduce()
-        self.blobs[blob.key] = blob
-        self.programs[blob.key] = blob.name
-        return context.fetch, (blob.key,)
+        key = address.blob.key
+        self.blobs[key], self.programs[address.key] = address.blob, address.label
+        return context.fetch, (key,) if address.position is None else (key, address.position)
+
+    def _reduce_handle(self, handle: Prepickled) -> Any:
+        if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE):
+            return NotImplemented  # Its own reduction explains.
+        self.contents.handles.append(handle)
+        self.blobs.update((blob.key, blob) for blob in (handle.stream, *handle.needs))
+        self.programs.update(handle.wrappers)
+        return handle.reduction()
 
     def reduce_class(self, cls: type) -> Any:
         if cls in self._known_classes:
             return classes.known, (classes.token(cls), cls.__qualname__)
-        name = names.library_name_of(cls)
-        if name is None:
-            if not classes.goes_by_value(cls):
-                return super().reducer_override(cls)
-            self._source.saw_class(cls)
-            return classes.reduce(cls)
-        registration = classes.pytree_registration(cls)
-        if registration is not None:
-            return names.resolve, name, registration, None, None, classes.register
-        return NotImplemented if name[1] == cls.__qualname__ else (names.resolve, name)
+        self.contents.classes.append(cls)
+        return classes.reduce(cls)
 
     def reduce_function(self, function: types.FunctionType) -> Any:
-        held = functions.captures(function)
-        self._source.saw_function(function, held)
-        key, constant = self._identities.function_key(function) if self._identities else (None, False)
+        self.contents.functions.append(function)
+        key, constant = self._keys.function_key(function) if self._keys else (None, False)
+        held = self._keys.captures(function) if self._keys else functions.captures(function)
         body, scope = self._code(function, held), function.__globals__
         place = scope.get("__name__"), scope.get("__package__")
         tail = functions.state(function, held), None, None, functions.fill
@@ -201,10 +215,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return code.facts(body).marshalled
 
     def reduce_large_array(self, array: Any) -> Any:
-        blob = self._identities.constant(array) if self._identities else None
+        blob = self._keys.constant(array) if self._keys else None
         if blob is None:
             return blobs.reduce_array(array)
-        self.blobs[blob.key] = blob
+        self.blobs[blob.key] = self.arrays[blob.key] = blob
         return blobs.reduce_constant(array, blob.key)
 
 
@@ -217,7 +231,7 @@ def _collect_buffer(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> b
     return False
 
 
-def _kept(obj: Any, key: bytes, reduction: Any) -> Any:
+def _reduce_keyed(obj: Any, key: bytes, reduction: Any) -> Any:
     if type(obj) is reducers.MEMOISED_TYPE:
         return context.kept, (key, reduction[0], *reduction[1])
     if type(obj) is functools.partial:

@@ -41,6 +41,10 @@ def register_reducer(cls: type[T], reducer: Callable[[T], Any]) -> None:
 def reduce(obj: Any) -> Any:
     """A reduction where pickle's own would fail or change the meaning, otherwise None."""
     cls = type(obj)
+    if cls in registered:
+        return registered[cls](obj)
+    if cls is types.FunctionType:  # Only these count as objects.
+        return annotations.reduce_annotate(obj)
     if cls is object:
         return _by_name(names.search(obj)) or (sentinel, (_sentinel_token(obj),))
     if cls is MEMOISED_TYPE:
@@ -51,8 +55,6 @@ def reduce(obj: Any) -> Any:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if cls is weakref.WeakKeyDictionary:  # as inside every `functools.singledispatch` function
         return cls, (), None, None, iter(list(obj.items()))
-    if cls is types.ModuleType and names.is_importable(obj.__name__):
-        return module, (obj.__name__,)
     if isinstance(obj, BaseException):
         return None if exceptions.has_own_reduction(obj) else exceptions.reduce(obj)
     home = cls.__module__
@@ -139,6 +141,7 @@ def sentinel(token: bytes) -> object:
     return obj
 
 
-def by_name(obj: object) -> bool:
+def keeps_attributes(obj: object) -> bool:
+    """Whether no reducer here would send `obj` as anything but its attributes."""
     reduction = reduce(obj)
-    return bool(reduction) and reduction[0] is names.resolve
+    return not reduction or reduction[0] is context.blank

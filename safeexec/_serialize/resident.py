@@ -6,7 +6,7 @@ T = TypeVar("T")
 
 
 class Resident(Generic[T]):
-    """Travels like a jit: frozen when first sent, then named by its key and routed to its holder.
+    """Travels like a jit: pickled when first sent, then named by its key and routed to its holder.
 
     Tasks on one worker see the same `value` object, so it may memoise what it derives from itself.
     """

@@ -20,6 +20,9 @@ class Arrivals(Protocol):
 
     def is_unchanged(self, key: bytes) -> bool: ...
 
+    def begin_result(self) -> None:
+        """Hears that a call has ended, so that what it may have changed is looked at again."""
+
 
 class Returning:
     """Serves one stream. Jits and the static parts of pytrees go back by key, since they are not meant to
@@ -27,6 +30,7 @@ class Returning:
     """
 
     def __init__(self, arrivals: Arrivals) -> None:
+        arrivals.begin_result()
         self._arrivals = arrivals
         self._static: dict[int, tuple[object, bytes | None]] = {}
         self._copies: list[tuple[object, bytes]] = []

@@ -1,69 +1,47 @@
-"""Turning a compiled wrapper into a blob, once, and again only after something it reads is rebound."""
+"""Turning each wrapper into a blob, once, and again only after something that it reads is rebound."""
 
-import collections
-import contextlib
 import dataclasses
-import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
-from safeexec._serialize import blobs, code, functions, names, wrappers
+from safeexec._serialize import anatomy, blobs, graphs, kinds, nesting, wrappers
+from safeexec._serialize.bindings import Bindings
 from safeexec._serialize.blobs import Blob
-from safeexec._serialize.identity import CycleError, Identities
+from safeexec._serialize.contents import Address, Mention
+from safeexec._serialize.digests import NestedWrapperError
+from safeexec._serialize.identity import IdentityKeys
+from safeexec._serialize.kinds import Kind
 from safeexec._serialize.pickler import Pickler, Purpose
 from safeexec._system.tables import IdentityTable
 
-_UNBOUND = object()
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _PickledWrappers:
+    """The blob of one wrapper, or of several that lead to each other. It keeps none of them alive."""
+
+    blob: Blob
+    inner: list["_PickledWrappers"]
+    depth: int
+    bindings: Bindings
+    classes: weakref.WeakSet[type]
+    keyed: dict[bytes, Any]
+    mentions: list[Mention]
+    has_code: bool
 
 
-def _hold(value: object) -> Callable[[], object]:
-    """Weakly where possible, since the value may lead back to the wrapper and keep it alive."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+_Record = tuple[Address, _PickledWrappers]
 
 
-class _Watch:
-    """The bindings that one function had when it was frozen."""
+class _Sent:
+    """What this process has pickled for earlier tasks."""
 
-    def __init__(self, function: types.FunctionType, held: functions.Captures) -> None:
-        self._function = weakref.ref(function)
-        self._names = () if held.library else code.facts(function.__code__).global_names
-        self._values = [_hold(value) for value in self._read(function)]
-
-    def _read(self, function: types.FunctionType) -> list[object]:
-        scope = function.__globals__
-        values = [scope.get(name, _UNBOUND) for name in self._names]
-        values += (function.__code__, function.__defaults__, function.__kwdefaults__)
-        for cell in function.__closure__ or ():
-            try:
-                values.append(cell.cell_contents)
-            except ValueError:
-                values.append(_UNBOUND)
-        return values
-
-    def holds(self) -> bool:
-        function = self._function()
-        if function is None:
-            return True  # made during pickling, or replaced in place, which is not tracked
-        for value, held in zip(self._read(function), self._values, strict=True):
-            # A dead reference reads None, which is not the None that may have replaced it.
-            if value is not held() or (value is None and isinstance(held, weakref.ref)):
-                return False
-        return True
+    def __init__(self) -> None:
+        self.wrappers: IdentityTable[_Record] = IdentityTable(4096, 2**31)
+        self.arrays: weakref.WeakValueDictionary[bytes, Blob] = weakref.WeakValueDictionary()
 
 
-@dataclasses.dataclass
-class _Frozen:
-    watches: list[_Watch] = dataclasses.field(default_factory=list)
-    classes: weakref.WeakSet[type] = dataclasses.field(default_factory=weakref.WeakSet)
-    functions: dict[bytes, Any] = dataclasses.field(default_factory=dict)
-    has_code: bool = False
-
-
-_frozen: IdentityTable[tuple[Blob, _Frozen]] = IdentityTable(4096, 2**31)
+_sent = _Sent()
 
 
 class Serializer:
@@ -71,98 +49,156 @@ class Serializer:
 
     def __init__(self, purpose: Purpose) -> None:
         self.purpose = purpose
-        self.classes: list[type] = []
-        # What has a key in the top-level stream, then what has one inside each of its programs.
-        self.originals: collections.ChainMap[bytes, Any] = collections.ChainMap()
         self.has_code = False
-        self.constants: dict[tuple[Any, ...], tuple[Any, Blob]] = {}
-        self._open: list[tuple[object, _Frozen]] = []
-        self._inlined: list[int] = []
-        self._seen: dict[int, tuple[object, tuple[Blob, _Frozen] | None]] = {}
-
-    def saw_function(self, function: types.FunctionType, held: functions.Captures) -> None:
-        if self._open and self.purpose is Purpose.TASK and not names.is_jax(held.library):
-            self._open[-1][1].watches.append(_Watch(function, held))
-
-    def saw_class(self, cls: type) -> None:
-        self.classes.append(cls)
-        if self._open:
-            self._open[-1][1].classes.add(cls)
-
-    def blob(self, wrapper: object, kind: str) -> Blob | None:
-        for depth, (outer, _) in enumerate(self._open):
-            if outer is wrapper:
-                if depth < len(self._open) - 1:
-                    raise CycleError
-                return None
-        if id(wrapper) not in self._seen:
-            made = self._recall(wrapper) or self._freeze(wrapper, kind)
-            self._seen[id(wrapper)] = wrapper, made
-            if made is None:
-                self._inlined.append(id(wrapper))
-        found = self._seen[id(wrapper)][1]
-        if found is None:
-            return None
-        blob, frozen = found
-        self.has_code = self.has_code or frozen.has_code
-        if frozen.classes:
-            self.classes += frozen.classes
-        if self._open:
-            outer_frozen = self._open[-1][1]
-            outer_frozen.watches = list(dict.fromkeys(outer_frozen.watches + frozen.watches))
-            outer_frozen.classes |= frozen.classes
-            outer_frozen.functions |= frozen.functions
-        elif self.originals.maps[0].setdefault(blob.key, wrapper) is wrapper:
-            self.originals.maps.append(frozen.functions)
-        return blob
-
-    def _recall(self, wrapper: object) -> tuple[Blob, _Frozen] | None:
-        found = _frozen.get(wrapper) if self.purpose is Purpose.TASK else None
-        return found if found and all(watch.holds() for watch in found[1].watches) else None
-
-    def _freeze(self, wrapper: object, kind: str) -> tuple[Blob, _Frozen] | None:
-        frozen, inlined_before = _Frozen(), len(self._inlined)
-        self._open.append((wrapper, frozen))
-        try:
-            with contextlib.suppress(CycleError):
-                pickler, data = self.pickle(wrapper)
-                frozen.has_code = pickler.has_code
-                found = Blob(blobs.digest(data), data, tuple(pickler.blobs.values()), wrappers.label(wrapper))
-                if self.purpose is Purpose.TASK:
-                    _frozen.put(wrapper, (found, frozen), len(data))
-                # Those that had to stay inside this stream get blobs of their own when met outside it.
-                while len(self._inlined) > inlined_before:
-                    del self._seen[self._inlined.pop()]
-                return found, frozen
-            return None
-        finally:
-            self._open.pop()
+        self.classes: list[type] = []
+        self.handles: list[Any] = []
+        self.keyed: dict[bytes, Any] = {}  # what has an identity key in the top-level stream
+        self.originals: dict[bytes, Any] = {}  # all that a result may name by key
+        self.mentions: dict[Mention, bool] = {}  # the user's code in reach, and whether it is under a wrapper
+        self._for_workers = purpose in (Purpose.TASK, Purpose.HANDLE)
+        self._arrays: dict[tuple[Any, ...], tuple[Any, Blob]] = {}
+        self._records: dict[int, tuple[object, _Record]] = {}
+        self._is_current: dict[_PickledWrappers, bool] = {}
+        self._included: set[_PickledWrappers] = set()
+        # While wrappers are pickled: their ids, the blobs that they name, and whether those were sought.
+        self._open: tuple[set[int], dict[_PickledWrappers, None], bool] | None = None
 
     def pickle(self, obj: object, **options: Any) -> tuple[Pickler, bytes]:
-        """Pickle one stream. Returns the pickler too, for what it collected."""
-        if self.purpose is not Purpose.TASK:
-            pickler = Pickler(self, **options)
-            return pickler, pickler.stream(obj)
-        identities = Identities(self, in_program=bool(self._open), root=obj)
-        pickler = Pickler(self, identities, **options)
-        data = pickler.stream(obj)
-        if identities.constants_may_change():
-            pickler = Pickler(self, identities.without_constants(), **options)
-            data = pickler.stream(obj)
-        pickler.mutable = identities.saw_mutable
-        (self._open[-1][1].functions if self._open else self.originals).update(identities.by_key())
+        """Pickle the top-level stream. Returns the pickler too, for what it collected."""
+        pickler, data, self.keyed = nesting.with_room(lambda: self._stream(obj, options))
+        self.classes += pickler.contents.classes
+        self.handles += pickler.contents.handles
+        for handle in pickler.contents.handles:
+            self.originals.update(handle.originals)
+            self.mentions.update(
+                {m: under for m, under in handle.mentions.items() if not self.mentions.get(m)}
+            )
+        if self._for_workers:
+            self.originals.update(self.keyed)
+            for mention in pickler.contents.mentions():
+                self.mentions.setdefault(mention, False)
         return pickler, data
 
+    def _stream(self, obj: object, options: dict[str, Any]) -> tuple[Pickler, bytes, dict[bytes, Any]]:
+        if not self._for_workers:
+            pickler = Pickler(self, **options)
+            return pickler, pickler.stream(obj), {}
+        keys = IdentityKeys(self, obj, in_wrapper=self._open is not None)
+        pickler = Pickler(self, keys, **options)
+        data = pickler.stream(obj)
+        if keys.constants_may_change():
+            pickler = Pickler(self, keys.without_constants(), **options)
+            data = pickler.stream(obj)
+        pickler.mutable = keys.saw_mutable or bool(pickler.contents.handles)
+        return pickler, data, keys.by_key()
+
+    def blob(self, wrapper: object) -> Address | None:
+        if self._open is None:
+            address, pickled = self._find(wrapper) or self._pickle_outermost(wrapper)
+            self.originals.setdefault(address.key, wrapper)
+            self._include(pickled)
+            return address
+        members, inner, searched = self._open
+        if id(wrapper) in members:
+            return None
+        record = self._find(wrapper)
+        if record is None:
+            if searched:  # It is held in a way that only pickling shows, so it stays with its holder.
+                return None
+            raise NestedWrapperError
+        inner[record[1]] = None
+        return record[0]
+
+    def _find(self, wrapper: object) -> _Record | None:
+        if id(wrapper) in self._records:
+            return self._records[id(wrapper)][1]
+        record = _sent.wrappers.get(wrapper) if self._for_workers else None
+        if record is None or not self._check(record[1]):
+            return None
+        self._records[id(wrapper)] = wrapper, record
+        return record
+
+    def _check(self, outermost: _PickledWrappers) -> bool:
+        """Whether nothing that these wrappers read has been rebound, nor have JAX's caches been cleared."""
+        known, pending = self._is_current, [outermost]
+        while pending:
+            pickled = pending[-1]
+            if unknown := [inner for inner in pickled.inner if inner not in known]:
+                pending += unknown
+            elif pending.pop() not in known:
+                known[pickled] = all(map(known.get, pickled.inner)) and pickled.bindings.still_hold()
+        return known[outermost]
+
+    def _include(self, outermost: _PickledWrappers) -> None:
+        pending = [outermost]
+        for pickled in pending:
+            if pickled not in self._included:
+                self._included.add(pickled)
+                pending += pickled.inner
+                self.has_code = self.has_code or pickled.has_code
+                if pickled.classes:
+                    self.classes += pickled.classes
+                for key, function in pickled.keyed.items():
+                    self.originals.setdefault(key, function)
+                self.mentions.update(dict.fromkeys(pickled.mentions, True))
+
+    def _pickle_outermost(self, wrapper: object) -> _Record:
+        """A blob names those inside it by their content, so the innermost are pickled first."""
+        try:
+            self._pickle_together([wrapper], searched=False)
+        except NestedWrapperError:
+            for group in self._groups(wrapper):
+                self._pickle_together(group, searched=True)
+        return self._records[id(wrapper)][1]
+
+    def _groups(self, outermost: object) -> list[list[Any]]:
+        """The wrappers in reach that have no blob yet, innermost first. A cycle makes one group."""
+        unsent: set[int] = set()
+
+        def successors(obj: Any) -> Iterable[Any]:
+            if kinds.classify(obj) == (Kind.WRAPPER, None):
+                if self._find(obj):
+                    return ()
+                unsent.add(id(obj))
+            return anatomy.referents(obj)
+
+        finished: dict[int, object] = {}
+        groups = []
+        for members in graphs.components(outermost, successors, finished):
+            finished.update((id(member), member) for member in members)
+            groups.append([member for member in members if id(member) in unsent])
+        return list(filter(None, groups))
+
+    def _pickle_together(self, group: list[Any], *, searched: bool) -> None:
+        inner: dict[_PickledWrappers, None] = {}
+        self._open = set(map(id, group)), inner, searched
+        try:
+            pickler, data, keyed = self._stream(tuple(group) if group[1:] else group[0], {})
+        finally:
+            self._open = None
+        depth = 1 + max((each.depth for each in inner), default=0)
+        if depth > nesting.MAX_DEPTH:
+            raise nesting.too_deep()
+        contents = pickler.contents
+        blob = Blob(blobs.digest(data), data, tuple(pickler.blobs.values()), wrappers.label(group[0]))
+        mentions = [*contents.mentions(), *(each for handle in contents.handles for each in handle.mentions)]
+        classes = weakref.WeakSet(contents.classes)
+        pickled = _PickledWrappers(
+            blob, list(inner), depth, Bindings(contents), classes, keyed, mentions, pickler.has_code
+        )
+        self._is_current[pickled] = True
+        for position, wrapper in enumerate(group):
+            record = Address(blob, position if group[1:] else None, wrappers.label(wrapper)), pickled
+            self._records[id(wrapper)] = wrapper, record
+            if self._for_workers:
+                _sent.wrappers.put(wrapper, record, len(data) // len(group))
+
     def constant(self, array: Any) -> Blob:
-        """One blob for a large captured array, however many programs and submits share it."""
+        """One blob for a large captured array, however many wrappers and submits share it."""
         address = blobs.address(array)
-        if address not in self.constants:
+        if address not in self._arrays:
             data = blobs.array_bytes(array)
-            key = blobs.digest(b"array", data)
-            blob = _constants.get(key) or Blob(key, bytes(data))
-            _constants[key] = blob
-            self.constants[address] = array, blob
-        return self.constants[address][1]
-
-
-_constants: weakref.WeakValueDictionary[bytes, Blob] = weakref.WeakValueDictionary()
+            key = blobs.data_key(data)
+            blob = _sent.arrays[key] = _sent.arrays.get(key) or Blob(key, bytes(data))
+            self._arrays[address] = array, blob
+        return self._arrays[address][1]

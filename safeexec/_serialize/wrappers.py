@@ -1,4 +1,4 @@
-"""Wrappers that compile. Each is frozen when first sent and then stays loaded under a key."""
+"""Wrappers that compile. Each is pickled when first sent and then stays loaded under a key."""
 
 import sys
 import types

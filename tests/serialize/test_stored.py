@@ -1,5 +1,6 @@
 """`dumps`, `loads`, `spec` and `fingerprint`."""
 
+import contextlib
 import functools
 import pickle
 import pickletools
@@ -38,7 +39,10 @@ def test_round_trips_keep_answer_and_fingerprint(name):
 
 
 def test_fingerprints_hold_in_another_process_with_another_hash_seed(tmp_path):
-    calls = {name: maker() for name, maker in SAMPLES.items()}
+    calls = {}
+    for name, maker in SAMPLES.items():
+        with contextlib.suppress(pytest.skip.Exception):
+            calls[name] = maker()
     tags = {"alpha", "beta", "gamma", ("delta", 1)}
     calls["sets"] = jax.jit(lambda x: x * len(tags) * ("a" in {"a", "b", "c"}))
     del calls["exported_function_and_integer_cotangent"]  # JAX writes the caller's stack into an export.

@@ -19,6 +19,12 @@ def sample(maker):
     return maker
 
 
+def import_nnx():
+    import pytest
+
+    return pytest.importorskip("flax.nnx", exc_type=ImportError, reason="flax.nnx lags behind this JAX")
+
+
 @sample
 def static_and_donated_arguments():
     def f(x, n, *, mode):
@@ -261,7 +267,7 @@ def flax_linen_module():
 
 @sample
 def flax_nnx_module():
-    from flax import nnx
+    nnx = import_nnx()
 
     class Net(nnx.Module):
         def __init__(self):

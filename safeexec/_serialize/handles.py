@@ -1,0 +1,121 @@
+"""Handles: objects that are sent to each worker once."""
+
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from safeexec._compat import jax_presence
+from safeexec._errors import SendError
+from safeexec._serialize import anatomy, blob_cache, blobs, context, explain, substitution, wrappers
+from safeexec._serialize.blobs import Blob
+from safeexec._serialize.pickler import Purpose
+from safeexec._serialize.prepickled import Prepickled
+from safeexec._serialize.serializer import Serializer
+
+
+class Handle(Prepickled):
+    """Stands for an object as it was when it was put. A task that is given the handle gets the object."""
+
+    def __init__(self, obj: object) -> None:
+        serializer = Serializer(Purpose.HANDLE)
+        try:
+            pickler, data = serializer.pickle(obj)
+        except Exception as error:
+            raise anatomy.send_error([("obj", obj)], error) from error
+        functions = {k: v for k, v in serializer.keyed.items() if type(v) is types.FunctionType}
+        salt = blobs.digest(b"handle", *sorted(functions))
+        salted = {key + salt: function for key, function in functions.items()}
+        super().__init__(
+            Blob(blobs.data_key(memoryview(data)), data),
+            tuple(pickler.blobs.values()),
+            pickler.programs,
+            tuple(dict.fromkeys(serializer.classes)),
+            collections.ChainMap(salted, serializer.originals),
+            serializer.mentions,
+            salt,
+        )
+        # The blobs that are of no use without this handle.
+        self.blobs = (self.stream, *pickler.arrays.values())
+        self._has_identity = any(obj is each for each in serializer.keyed.values())
+        self._description = explain.describe(obj)
+        self._local: _LocalCopies | None = None
+        _alive.add(self)
+
+    def __repr__(self) -> str:
+        return f"<Handle to {self._description}, {explain.format_size(sum(len(b.data) for b in self.blobs))}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise SendError("a handle means something only in a task. Use the object that was put")
+
+    def __copy__(self) -> "Handle":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Handle":
+        return self
+
+    def load(self) -> Any:
+        """A fresh copy of the object, in this process."""
+        return self._copies().fresh()
+
+    def _copies(self) -> "_LocalCopies":
+        self._local = self._local or _LocalCopies(self.stream, self.needs, self.salt)
+        return self._local
+
+
+_alive: weakref.WeakSet[Handle] = weakref.WeakSet()
+
+
+class _LocalCopies:
+    """Loads a handle's object in the driver. Copies share the parts that JAX knows by identity."""
+
+    def __init__(self, stream: Blob, needs: tuple[Blob, ...], salt: bytes) -> None:
+        self._stream, self._salt = stream, salt
+        self._sources: dict[bytes, blob_cache.Entry] = {}
+        for blob in blobs.closure(needs):
+            self._sources[blob.key] = blob_cache.Entry(
+                blob.data, {b.key: self._sources[b.key] for b in blob.needs}
+            )
+        self._first = context.Load(self._sources, salt=salt)
+        self.for_jits = self._first.run(stream.data)
+        static = _static_objects(self.for_jits)
+        self._shared = {key: obj for key, obj in self._first.keyed.items() if id(obj) in static}
+
+    def fresh(self) -> Any:
+        return context.Load(self._sources, salt=self._salt, shared=self._shared).run(self._stream.data)
+
+
+def _static_objects(root: object) -> set[int]:
+    """The `id` of all that is in the static part of a pytree, and of each object with a jitted method."""
+    if not jax_presence.imported():
+        return set()
+    from safeexec._jax import pytrees
+
+    @functools.cache
+    def has_jit(cls: Any) -> bool:
+        return any(wrappers.kind_of(value) for base in cls.__mro__ for value in vars(base).values())
+
+    found, static = set(), []
+    for obj in substitution.reachable([root]):
+        static += pytrees.static_parts(obj)
+        if has_jit(type(obj)):
+            found.add(id(obj))
+    return found | set(map(id, substitution.reachable(static)))
+
+
+def resolve(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """The call with a copy of each handle's object in the handle's place, for a pool that does not pickle."""
+    if not _alive:
+        return fn, args, kwargs
+    # A jit changes none of its arguments, and may know a static one by identity.
+    unchanging = set(map(id, (*args, *kwargs.values()))) if wrappers.kind_of(fn) == "jit" else set()
+
+    def load(handle: Handle) -> Any:
+        shared = handle._has_identity and id(handle) in unchanging
+        return handle._copies().for_jits if shared else handle.load()
+
+    return substitution.replace((fn, args, kwargs), Handle, load)

@@ -1,0 +1,61 @@
+"""Room for deeply nested objects, which pickle walks by recursion."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from safeexec._errors import SendError
+from safeexec._system.forks import PerProcess
+
+T = TypeVar("T")
+
+MAX_DEPTH = 1000
+_FRAMES_PER_LEVEL = 12
+
+
+def too_deep() -> SendError:
+    return SendError(
+        f"it is nested more than {MAX_DEPTH} levels deep. Keep its parts in a list rather than in a chain"
+    )
+
+
+class _Headroom(PerProcess):
+    """Raises Python's recursion limit for as long as any thread needs it."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._usual = self._raised = 0
+        super().__init__()
+
+    def renew(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._usual = sys.getrecursionlimit()
+                self._raised = max(self._usual, (_FRAMES_PER_LEVEL + 1) * MAX_DEPTH)
+                sys.setrecursionlimit(self._raised)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users and sys.getrecursionlimit() == self._raised:
+                    sys.setrecursionlimit(self._usual)
+
+
+headroom = _Headroom()
+
+
+def with_room(walk: Callable[[], T]) -> T:
+    """Call `walk`, and again with more room if it runs out."""
+    with contextlib.suppress(RecursionError):
+        return walk()
+    with headroom(), contextlib.suppress(RecursionError):
+        return walk()
+    raise too_deep()
