@@ -11,8 +11,14 @@ def imported() -> bool:
 
 
 def started() -> bool:
-    """Whether JAX's runtime threads exist, which makes a fork unsafe."""
-    return imported() and bool(vars(sys.modules["jax._src.xla_bridge"])["_backends"])
+    """Whether JAX's runtime threads exist, which makes a fork unsafe. True if that cannot be told."""
+    return imported() and backends() != {}
+
+
+def backends() -> dict[str, object] | None:
+    """The back ends that JAX has started, or None if it no longer shows them."""
+    found = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+    return found if isinstance(found, dict) else None
 
 
 def forked_while_started() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import operator
 import warnings
 from collections.abc import Iterator
@@ -31,26 +32,36 @@ _PROCESS_OPTIONS = (
 )
 _DEVICE_COUNT = "jax_num_cpu_devices"
 _MESH, _ENTERED_MESH = "mesh", "entered mesh"
+_UMBRELLA = "jax_transfer_guard"  # It only sets the three options that follow from it.
 
-_device_count = compat.options()[_DEVICE_COUNT]
 _value_of = operator.attrgetter("value")
-_carried: tuple[int, dict[str, Any]] = (0, {})
 
 
 def _options() -> dict[str, Any]:
-    global _carried
-    if _carried[0] != compat.option_count():
-        count, options = compat.option_count(), compat.options()
-        # The umbrella option only sets the three that follow from it.
-        del options["jax_transfer_guard"]
-        kept = [name for name in options if not any(part in name for part in _PROCESS_OPTIONS)]
-        _carried = count, {name: options[name] for name in kept}
-    return _carried[1]
+    return _carried(compat.option_count())
+
+
+@functools.lru_cache(1)
+def _carried(count: int) -> dict[str, Any]:
+    return {
+        name: option
+        for name, option in compat.options().items()
+        if name != _UMBRELLA and not any(part in name for part in _PROCESS_OPTIONS)
+    }
+
+
+def _meshes() -> tuple[Any, Any]:
+    """The mesh of `jax.set_mesh` and that of a `with mesh:` block, each None where there is none."""
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:  # inside a trace
+        mesh = None
+    return None if mesh is None or mesh.empty else mesh, compat.entered_mesh()
 
 
 def raw_values() -> list[Any]:
     """A quick reading, equal to an earlier one exactly when `snapshot()` would be."""
-    return [*map(_value_of, _options().values()), _device_count.value, *compat.meshes()]
+    return [*map(_value_of, _options().values()), getattr(jax.config, _DEVICE_COUNT), *_meshes()]
 
 
 def snapshot() -> Snapshot:
@@ -80,27 +91,25 @@ def _wanted(settings: Snapshot) -> Iterator[tuple[str, Any, Any]]:
 def applied(settings: Snapshot, *, pinned: bool = False) -> Iterator[None]:
     """Put `settings` in force on this thread. `pinned` ones also withstand `jax.config.update`."""
     with contextlib.ExitStack() as undo:
-        swapped = []
-        try:
-            for _, option, value in _wanted(settings):
-                if value != option.value:
-                    undo.enter_context(option(value))
-                elif pinned and not compat.has_side_effects(option):
-                    swapped.append((option, compat.swap_local(option, value)))
-            for (name, mesh), current in zip(settings[-2:], compat.meshes(), strict=True):
-                if mesh is not None and mesh != current:
-                    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                        undo.enter_context(jax.set_mesh(mesh) if name == _MESH else mesh)
-            yield
-        finally:
-            for option, previous in swapped:
-                compat.swap_local(option, previous)
+        unchanged = []
+        for _, option, value in _wanted(settings):
+            if value != option.value:
+                undo.enter_context(option(value))
+            else:
+                unchanged.append(option)
+        if pinned:
+            undo.enter_context(compat.pin(unchanged))
+        for (name, mesh), current in zip(settings[-2:], _meshes(), strict=True):
+            if mesh is not None and mesh != current:
+                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                    undo.enter_context(jax.set_mesh(mesh) if name == _MESH else mesh)
+        yield
 
 
 def adopt(settings: Snapshot) -> None:
     """Make `settings` this process's own, so that threads started by a task see them too."""
     for name, option, value in _wanted(settings):
-        if value != compat.global_value(option):
+        if value != option.value:
             jax.config.update(name, value)
 
 

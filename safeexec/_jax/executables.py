@@ -42,7 +42,7 @@ def take_apart(stage: Any) -> tuple[bytes, dict[str, Any]]:
     try:
         compiled = stage.compile() if lowered else stage
         data, in_tree, out_tree = serialize_executable.serialize(compiled)
-        devices = compat.execution_devices(compiled)
+        devices = compiled.runtime_executable().local_devices()
     except Exception as error:
         raise SendError(f"JAX cannot serialise this executable ({error}). {ADVICE}") from error
     platform = devices[0].platform

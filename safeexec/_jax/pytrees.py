@@ -4,18 +4,33 @@ from typing import Any
 
 import jax
 
+from safeexec._errors import LoadError
 from safeexec._jax import compat
 from safeexec._system.tables import IdentityTable
 
-is_registered = compat.is_registered_pytree
-
+_UNKNOWN = (None,)
 _registrations: IdentityTable[tuple[Any, ...]] = IdentityTable(4096)
 
 
+def is_registered(cls: Any) -> bool:
+    if not jax.tree_util.is_tree_node(cls):
+        return False
+    if not (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        return True
+    try:  # JAX takes a named tuple as a node without that.
+        structure = jax.tree.structure(tuple.__new__(cls, [0] * len(cls._fields)))
+    except Exception:
+        return True
+    return not str(structure).startswith("PyTreeDef(CustomNode(namedtuple[")
+
+
 def registration(cls: type) -> tuple[Any, ...]:
+    """What `register` needs. If JAX does not show it, it serves only where `cls` is registered already."""
     found = _registrations.get(cls)
     if found is None:
         found = compat.pytree_registration(cls)
+        if found is None:
+            return _UNKNOWN
         _registrations.put(cls, found)
     return found
 
@@ -23,6 +38,11 @@ def registration(cls: type) -> tuple[Any, ...]:
 def register(cls: type, how: tuple[Any, ...]) -> None:
     if is_registered(cls):
         return
+    if how == _UNKNOWN:
+        raise LoadError(
+            f"The sender's JAX does not show how {cls.__qualname__} was registered as a pytree. Define and "
+            "register it in a module that workers import, and run `python -m safeexec` for details."
+        )
     if isinstance(how[0], list):
         jax.tree_util.register_dataclass(cls, *how)
     else:

@@ -1,15 +1,15 @@
 """What a program takes and returns, and the way between that and flat arrays."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from safeexec._errors import InputError
-from safeexec._jax import compat, module
-from safeexec._program import leaves, trees
-from safeexec._program.leaves import Leaf
+from safeexec._errors import FormatError, InputError
+from safeexec._jax import compat, wrappers
+from safeexec._program import array_types, flat, limits, trees
+from safeexec._program.array_types import ArrayType
 
 FIELDS = ("arguments", "static", "results", "constraints")
 
@@ -20,10 +20,15 @@ class Signature:
     def __init__(self, fields: dict[str, Any], samples: trees.Samples) -> None:
         self.fields = {name: fields[name] for name in FIELDS}
         self.samples = samples
+        trees.check(fields["results"])
+        for constraint in fields["constraints"]:
+            array_types.check_sizes(constraint)
         scope = jax.export.SymbolicScope(tuple(fields["constraints"]))
-        self.inputs = [Leaf.parse(text, scope) for text in trees.leaves(fields["arguments"])]
-        self.outputs = [Leaf.parse(text, scope) for text in trees.leaves(fields["results"])]
+        self.inputs = [ArrayType.parse(text, scope) for text in trees.leaves(fields["arguments"])]
+        self.outputs = [ArrayType.parse(text, scope) for text in trees.leaves(fields["results"])]
         self._static = {int(position): json.dumps(value) for position, value in fields["static"].items()}
+        if not all(0 <= position < len(fields["arguments"]) + len(self._static) for position in self._static):
+            raise ValueError("a static argument is out of range")
         self._arity = len(fields["arguments"])
         self._outline = trees.outline(fields["arguments"])
         self._last: tuple[Any, Any, list[str]] | None = None
@@ -45,7 +50,7 @@ class Signature:
             last = self._last = structure, self._result_structure(structure), paths
         sizes: dict[str, Any] = {}
         triples = zip(values, self.inputs, last[2], strict=True)
-        return [leaves.conform(value, leaf, sizes, path) for value, leaf, path in triples], last[1]
+        return [array_types.conform(value, leaf, sizes, path) for value, leaf, path in triples], last[1]
 
     def _result_structure(self, structure: Any) -> Any:
         samples = dict(self.samples)
@@ -58,37 +63,47 @@ class Signature:
         return trees.decode(self.fields["results"], samples)
 
     def unflatten(self, structure: Any, arrays: Sequence[Any]) -> Any:
-        return structure.unflatten([leaf.from_raw(x) for leaf, x in zip(self.outputs, arrays, strict=True)])
+        values = [leaf.from_raw(x) for leaf, x in zip(self.outputs, arrays, strict=True)]
+        try:
+            return structure.unflatten(values)
+        except Exception as error:
+            raise FormatError(
+                f"The Program's results do not fit the classes that its header names: {error!r}. Freeze it "
+                "again with the classes as they are now."
+            ) from error
 
 
-def trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Signature, module.Module]:
+def trace(function: Any, examples: Sequence[Any]) -> tuple[Signature, flat.FlatFunction]:
     static: set[int] = set()
-    if type(function) is compat.JIT_TYPE:
+    if wrappers.kind_of(function) == "jit":
         # The other options are about dispatch and placement, which are the caller's business.
-        function, options = compat.jit_parts(function)
+        function, options = compat.jit_parts(function) or (function.__wrapped__, function.__getstate__())
         count = len(examples)
         static = {index % count for index in options.get("static_argnums", ()) if -count <= index < count}
     structure: Any
     values, structure = jax.tree.flatten([arg for index, arg in enumerate(examples) if index not in static])
-    inputs = [Leaf.of(value) for value in values]
-    traced: list[tuple[Any, list[Leaf]]] = []
+    inputs = [ArrayType.of(value) for value in values]
+    traced: list[tuple[Any, list[ArrayType]]] = []
 
-    def flat(*arrays: Any) -> list[Any]:
+    def on_arrays(*arrays: Any) -> list[Any]:
         dynamic = iter(
             structure.unflatten([leaf.from_raw(x) for leaf, x in zip(inputs, arrays, strict=True)])
         )
         result = function(*(arg if index in static else next(dynamic) for index, arg in enumerate(examples)))
         results, result_structure = jax.tree.flatten(result)
-        traced.append((result_structure, [Leaf.of(value) for value in results]))
+        traced.append((result_structure, [ArrayType.of(value) for value in results]))
         return [leaf.to_raw(value) for leaf, value in zip(traced[-1][1], results, strict=True)]
 
-    frozen = module.export(flat, [leaf.aval() for leaf in inputs])
+    frozen = flat.export(on_arrays, [leaf.aval() for leaf in inputs])
     result_structure, outputs = traced[0]
+    for each in (structure, result_structure):
+        limits.check_pytree(each)
     samples: trees.Samples = {}
     fields = {
         "arguments": trees.encode(structure, map(str, inputs), {}),
         "static": {str(index): trees.encode_value(examples[index]) for index in sorted(static)},
         "results": trees.encode(result_structure, map(str, outputs), samples),
-        "constraints": leaves.constraints(inputs),
+        "constraints": array_types.constraints(inputs),
     }
+    limits.check_text(json.dumps(fields))
     return Signature(fields, samples), frozen

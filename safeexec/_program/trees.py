@@ -14,11 +14,13 @@ from typing import Any
 import jax
 
 from safeexec._errors import InputError
-from safeexec._jax import compat
+from safeexec._jax import compat, pytrees
 from safeexec._serialize.fingerprint import fingerprint
 
 # The class and static data of custom nodes met in this process, by the text that describes them.
 Samples = dict[str, tuple[type, Any]]
+
+_FORMS = ({"tuple"}, {"dict", "keys"}, *({"node", "module", "children", own} for own in ("fields", "data")))
 
 
 def encode_value(value: Any) -> Any:
@@ -52,7 +54,7 @@ def encode(structure: Any, leaves: Iterator[Any], samples: Samples) -> Any:
     head: dict[str, Any]
     if cls is dict:
         head = {"keys": encode_value(data)}
-    elif issubclass(cls, tuple) and not compat.is_registered_pytree(cls):
+    elif issubclass(cls, tuple) and not pytrees.is_registered(cls):
         head = {"node": cls.__name__, "module": cls.__module__, "fields": list(cls._fields)}
     else:
         head = {"node": cls.__name__, "module": cls.__module__, "data": encode_value(data)}
@@ -68,6 +70,31 @@ def _children(node: Any) -> list[Any]:
     if isinstance(node, dict):
         return next(list(node[key]) for key in ("tuple", "dict", "children") if key in node)
     return list(node or ())
+
+
+def check(node: Any) -> None:
+    """Raise ValueError unless `node` is as `encode` writes it. JAX builds a structure without a check."""
+    if isinstance(node, str) or node is None:
+        return
+    if not isinstance(node, list):
+        if node.keys() not in _FORMS:
+            raise ValueError(f"a pytree node has the entries {list(node)[:8]}")
+        for name, value in node.items():
+            if name != "data" and not isinstance(value, str if name in ("node", "module") else list):
+                raise ValueError(f"a pytree node's {name!r} is a {type(value).__name__}")
+        if "fields" in node:
+            _named_tuple(node["node"], tuple(node["fields"]))
+        labels = node.get("keys", node.get("fields"))
+        if labels is not None and len(labels) != len(_children(node)):
+            raise ValueError("a pytree node's keys and children differ in number")
+        if _is_plain(data := node.get("keys", node.get("data"))):
+            _decode_value(data)
+    for child in _children(node):
+        check(child)
+
+
+def _is_plain(data: Any) -> bool:
+    return '"fingerprint"' not in json.dumps(data)
 
 
 def leaves(node: Any) -> Iterator[str]:
@@ -108,11 +135,12 @@ def _find(node: dict[str, Any], samples: Samples) -> tuple[Any, Any]:
     if "fields" in node:
         fields = tuple(node["fields"])
         return loaded if getattr(loaded, "_fields", None) == fields else _named_tuple(name, fields), None
-    registered = [cls for cls in compat.registered_pytree_classes() if cls.__name__ == name]
     given = {cls for cls, _ in samples.values()}
+    known = {cls for cls in (*given, loaded) if isinstance(cls, type) and jax.tree_util.is_tree_node(cls)}
+    registered = [cls for cls in known.union(compat.registered_pytree_classes()) if cls.__name__ == name]
     classes = [c for c in registered if c in given] or [c for c in registered if c is loaded] or registered
     data = node.get("keys", node.get("data"))
-    if len(classes) != 1 or '"fingerprint"' in json.dumps(data):
+    if len(classes) != 1 or not _is_plain(data) or not _fits(classes[0], node):
         raise InputError(
             f"The Program returns a {name}, which it cannot build here: it needs one registered pytree class "
             "of that name with plain static data, or one like it among the arguments. Import the class, or "
@@ -121,6 +149,18 @@ def _find(node: dict[str, Any], samples: Samples) -> tuple[Any, Any]:
     return classes[0], _decode_value(data)
 
 
-@functools.cache
+def _fits(cls: type, node: dict[str, Any]) -> bool:
+    """Whether JAX can build `node` as a `cls`. It would read past the end of fields that are too few."""
+    if cls in (dict, list, tuple, type(None)) or not pytrees.is_registered(cls):
+        return cls is dict and "keys" in node
+    data_fields, *rest = pytrees.registration(cls)
+    if not isinstance(data_fields, list):
+        return True
+    metadata = _decode_value(node["data"])
+    counts = len(node["children"]), len(metadata) if isinstance(metadata, tuple) else None
+    return counts == (len(data_fields), len(rest[0]))
+
+
+@functools.lru_cache(1024)
 def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
-    return collections.namedtuple(name, fields)
+    return collections.namedtuple(name if name.isidentifier() else "Node", fields, rename=True)

@@ -10,28 +10,26 @@ from jax.interpreters import ad, batching, mlir
 
 from safeexec._errors import FormatError, InputError, UnsupportedTransformError
 from safeexec._jax import compat
+from safeexec._program import stablehlo
 
 
 def is_differentiable(aval: Any) -> bool:
     return bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
-class Module:
+class FlatFunction:
+    """A module with the types of its arguments and results, and its VJP or the reason why it has none."""
+
     def __init__(
         self, bytecode: bytes, inputs: Sequence[Any], outputs: Sequence[Any], platform: str, convention: int
     ) -> None:
-        try:
-            self.text = compat.module_text(bytecode)
-            matches = compat.main_matches(bytecode, inputs, outputs)
-        except Exception as error:
-            raise FormatError(
-                f"This JAX cannot read the program's StableHLO: {error}. If a newer one wrote it, upgrade."
-            ) from error
-        if not matches:
+        module = stablehlo.read(bytecode)
+        if not module.takes_and_returns(inputs, outputs):
             raise FormatError("The program's header and its @main differ in types. Edit both, or neither.")
+        self.text = module.text
         self.bytecode, self.inputs, self.outputs = bytecode, inputs, outputs
         self.platform, self.convention = platform, convention
-        self.vjp: Module | str = "a Program can be differentiated only once"
+        self.vjp: FlatFunction | str = "a Program can be differentiated only once"
 
     @functools.cached_property
     def exported_call(self) -> Callable[..., Any]:
@@ -43,35 +41,30 @@ class Module:
     @functools.cached_property
     def call(self) -> Callable[..., list[Any]]:
         def program(*arrays: Any) -> Any:
-            return _call.bind(*arrays, module=self)
+            return _call.bind(*arrays, function=self)
 
         return jax.jit(program)
 
     def vjp_types(self) -> tuple[list[Any], list[Any]]:
         """The VJP takes the inputs and the outputs' cotangents, and gives the inputs' cotangents."""
         inputs, outputs = (
-            [compat.shaped_array(aval.shape, aval.dtype) for aval in side if is_differentiable(aval)]
+            [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in side if is_differentiable(aval)]
             for side in (self.inputs, self.outputs)
         )
         return [*self.inputs, *outputs], inputs
 
     def set_vjp(self, bytecode: bytes) -> None:
-        self.vjp = Module(bytecode, *self.vjp_types(), self.platform, self.convention)
+        self.vjp = FlatFunction(bytecode, *self.vjp_types(), self.platform, self.convention)
 
 
-def parse(text: str) -> bytes:
-    try:
-        return compat.module_bytecode(text)
-    except Exception as error:
-        raise FormatError(f"The program's text is not StableHLO that this JAX can read: {error}") from error
-
-
-def export(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Module:
+def export(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> FlatFunction:
     """Freeze a flat function, with its VJP if it has one."""
     function = jax.jit(function, inline=True)  # One trace serves both, so they agree even if it is impure.
     exported = _export(function, inputs)
-    outputs = [compat.shaped_array(out.shape, out.dtype, out.weak_type) for out in exported.out_avals]
-    module = Module(
+    outputs = [
+        jax.core.ShapedArray(out.shape, out.dtype, weak_type=out.weak_type) for out in exported.out_avals
+    ]
+    frozen = FlatFunction(
         _without_locations(exported),
         inputs,
         outputs,
@@ -90,10 +83,10 @@ def export(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Mod
         return list(jax.vjp(of_differentiable, *filter(is_differentiable, primals))[1](list(cotangents)))
 
     try:
-        module.set_vjp(_without_locations(_export(vjp, module.vjp_types()[0])))
+        frozen.set_vjp(_without_locations(_export(vjp, frozen.vjp_types()[0])))
     except Exception as error:
-        module.vjp = f"JAX could not derive one: {str(error).strip().splitlines()[0].split('. ')[0][:200]}"
-    return module
+        frozen.vjp = f"JAX could not derive one: {str(error).strip().splitlines()[0].split('. ')[0][:200]}"
+    return frozen
 
 
 def _export(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
@@ -120,7 +113,7 @@ def _export(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
 
 
 def _without_locations(exported: Any) -> bytes:
-    return parse(compat.module_text(exported.mlir_module_serialized))
+    return stablehlo.parse(stablehlo.read(exported.mlir_module_serialized).text)
 
 
 # JAX's own call of an export cannot explain what it does not support, hence these primitives. `_tangent` is
@@ -129,50 +122,50 @@ _call, _tangent = compat.Primitive("safeexec_program"), compat.Primitive("safeex
 _call.multiple_results = _tangent.multiple_results = True
 
 
-def _result_types(*inputs: Any, module: Module) -> list[Any]:
+def _result_types(*inputs: Any, function: FlatFunction) -> list[Any]:
     examples = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in inputs]
-    results = jax.eval_shape(module.exported_call, *examples)
-    return [compat.shaped_array(out.shape, out.dtype, out.weak_type) for out in results]
+    results = jax.eval_shape(function.exported_call, *examples)
+    return [jax.core.ShapedArray(out.shape, out.dtype, weak_type=out.weak_type) for out in results]
 
 
-def _evaluate(*arrays: Any, module: Module) -> Any:
+def _evaluate(*arrays: Any, function: FlatFunction) -> Any:
     with jax.disable_jit(False):
-        return module.call(*arrays)
+        return function.call(*arrays)
 
 
-def _lower(context: Any, *args: Any, module: Module) -> Any:
+def _lower(context: Any, *args: Any, function: FlatFunction) -> Any:
     platforms = tuple(context.module_context.platforms)
-    if platforms != (module.platform,):
+    if platforms != (function.platform,):
         raise InputError(
-            f"This Program was frozen for the platform {module.platform!r}, and cannot run on "
+            f"This Program was frozen for the platform {function.platform!r}, and cannot run on "
             f"{', '.join(platforms)}. Freeze it again where that is JAX's default platform."
         )
-    return mlir.lower_fun(module.exported_call, multiple_results=True)(context, *args)
+    return mlir.lower_fun(function.exported_call, multiple_results=True)(context, *args)
 
 
-def _jvp(primals: Any, tangents: Any, *, module: Module) -> tuple[Any, Any]:
-    if isinstance(module.vjp, str):
+def _jvp(primals: Any, tangents: Any, *, function: FlatFunction) -> tuple[Any, Any]:
+    if isinstance(function.vjp, str):
         raise UnsupportedTransformError(
-            f"This Program has no VJP: {module.vjp}. Differentiate the original function, then freeze that."
+            f"This Program has no VJP: {function.vjp}. Differentiate the original function, then freeze that."
         )
-    results = _call.bind(*primals, module=module)
+    results = _call.bind(*primals, function=function)
     varying = [
         ad.instantiate_zeros(t) for t, x in zip(tangents, primals, strict=True) if is_differentiable(x)
     ]
-    changes = iter(_tangent.bind(*primals, *varying, module=module))
+    changes = iter(_tangent.bind(*primals, *varying, function=function))
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
     return results, [
         next(changes) if is_differentiable(r) else z for r, z in zip(results, zeros, strict=True)
     ]
 
 
-def _tangent_types(*inputs: Any, module: Module) -> list[Any]:
-    return list(filter(is_differentiable, _result_types(*inputs[: len(module.inputs)], module=module)))
+def _tangent_types(*inputs: Any, function: FlatFunction) -> list[Any]:
+    return list(filter(is_differentiable, _result_types(*inputs[: len(function.inputs)], function=function)))
 
 
-def _transpose(cotangents: Any, *args: Any, module: Module) -> list[Any]:
-    primals, varying = args[: len(module.inputs)], args[len(module.inputs) :]
-    pulled = _call.bind(*primals, *map(ad.instantiate_zeros, cotangents), module=module.vjp)
+def _transpose(cotangents: Any, *args: Any, function: FlatFunction) -> list[Any]:
+    primals, varying = args[: len(function.inputs)], args[len(function.inputs) :]
+    pulled = _call.bind(*primals, *map(ad.instantiate_zeros, cotangents), function=function.vjp)
     wanted = [ct if ad.is_undefined_primal(x) else None for ct, x in zip(pulled, varying, strict=True)]
     return [None] * len(primals) + wanted
 

@@ -29,7 +29,13 @@ def _key_implementation(dtype: Any) -> str:
     raise InputError(f"A Program cannot take or return keys of type {dtype}. Use jax.random.key_data.")
 
 
-class Leaf(NamedTuple):
+def check_sizes(text: str) -> None:
+    """JAX multiplies symbolic sizes out, at a cost that their length does not bound."""
+    if len(text) > 1000 or re.search(r"\^\s*\d{3}", text):
+        raise ValueError("a symbolic size is too large")
+
+
+class ArrayType(NamedTuple):
     shape: tuple[Any, ...]
     dtype: Any
     weak: bool = False
@@ -53,6 +59,7 @@ class Leaf(NamedTuple):
         if match is None:
             raise ValueError(f"{text!r} is not an array type")
         weak, key, dtype, sizes = match.groups()
+        check_sizes(sizes)
         shape = tuple(jax.export.symbolic_shape(sizes, scope=scope)) if sizes else ()
         if key:
             return cls(shape, jax.eval_shape(lambda: jax.random.key(0, impl=key)).dtype, False, key)
@@ -64,9 +71,9 @@ class Leaf(NamedTuple):
 
     def aval(self) -> Any:
         if self.key is None:
-            return compat.shaped_array(self.shape, self.dtype, self.weak)
+            return jax.core.ShapedArray(self.shape, self.dtype, weak_type=self.weak)
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), self.dtype))
-        return compat.shaped_array((*self.shape, *data.shape), data.dtype)
+        return jax.core.ShapedArray((*self.shape, *data.shape), data.dtype)
 
     def to_raw(self, value: Any) -> Any:
         return jax.random.key_data(value) if self.key else value
@@ -75,17 +82,17 @@ class Leaf(NamedTuple):
         return jax.random.wrap_key_data(value, impl=self.key) if self.key else value
 
 
-def constraints(leaves: Iterable[Leaf]) -> list[str]:
+def constraints(leaves: Iterable[ArrayType]) -> list[str]:
     symbolic = (size for leaf in leaves for size in leaf.shape if not isinstance(size, int))
     return next(map(compat.shape_constraints, symbolic), [])
 
 
-def conform(value: Any, expected: Leaf, sizes: dict[str, Any], path: str) -> Any:
+def conform(value: Any, expected: ArrayType, sizes: dict[str, Any], path: str) -> Any:
     """`value` as the program takes it. `sizes` collects the values of symbolic dimensions."""
     is_number = type(value) in (bool, int, float, complex)
     if is_number and not expected.key and jnp.result_type(value, expected.dtype) == expected.dtype:
         value = np.asarray(value, expected.dtype)
-    found = Leaf.of(value)
+    found = ArrayType.of(value)
     fits = len(found.shape) == len(expected.shape) and all(
         size == (wanted if isinstance(wanted, int) else sizes.setdefault(str(wanted), size))
         for size, wanted in zip(found.shape, expected.shape, strict=True)

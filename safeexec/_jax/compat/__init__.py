@@ -1,0 +1,53 @@
+"""Every private name of JAX that safeexec relies on, grouped into capabilities.
+
+A capability is checked by its behaviour when it is first used. Each function here says what it does when its
+capability is lost, so that a change inside JAX costs one feature.
+"""
+
+from safeexec._jax.compat.arrays import ARRAY_TYPE, TRACEBACK_TYPE, TYPED_ARRAY_TYPE, typed_array
+from safeexec._jax.compat.capability import CAPABILITIES
+from safeexec._jax.compat.compiling import (
+    cache_key_in_progress,
+    compiling_ahead_of_time,
+    initialise_lapack,
+    jit_call_in_progress,
+)
+from safeexec._jax.compat.export import Primitive, flat_exported, shape_constraints
+from safeexec._jax.compat.pytrees import pytree_registration, registered_pytree_classes
+from safeexec._jax.compat.settings import OPTION_TYPE, entered_mesh, option_count, options, pin
+from safeexec._jax.compat.wrappers import (
+    JIT_ATTRIBUTES,
+    JIT_TYPE,
+    is_pmap,
+    jit_parts,
+    pmap_options,
+    settle_shard_map_cells,
+)
+
+__all__ = [
+    "ARRAY_TYPE",
+    "CAPABILITIES",
+    "JIT_ATTRIBUTES",
+    "JIT_TYPE",
+    "OPTION_TYPE",
+    "TRACEBACK_TYPE",
+    "TYPED_ARRAY_TYPE",
+    "Primitive",
+    "cache_key_in_progress",
+    "compiling_ahead_of_time",
+    "entered_mesh",
+    "flat_exported",
+    "initialise_lapack",
+    "is_pmap",
+    "jit_call_in_progress",
+    "jit_parts",
+    "option_count",
+    "options",
+    "pin",
+    "pmap_options",
+    "pytree_registration",
+    "registered_pytree_classes",
+    "settle_shard_map_cells",
+    "shape_constraints",
+    "typed_array",
+]
