@@ -20,6 +20,20 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """Keeps the executors that tests share out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SAFEEXEC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_cache(session_cache, tmp_path_factory, monkeypatch):
+    """No test finds what another has compiled."""
+    monkeypatch.setenv("SAFEEXEC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(scope="session")
 def shared_executors():
     """Starting workers and importing JAX in them is slow, so tests that do no harm share them."""
@@ -29,7 +43,7 @@ def shared_executors():
 
         def get(backend):
             if backend not in running:
-                running[backend] = stack.enter_context(opened(backend))
+                running[backend] = stack.enter_context(opened(backend, cache=False))
             return running[backend]
 
         yield get

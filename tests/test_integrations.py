@@ -58,8 +58,8 @@ def test_scikit_learn_keeps_its_workers_between_calls(tmp_path):
     x, y = np.zeros((8, 1)), np.arange(8.0)
     with joblib.parallel_config(backend="safeexec"):
         scores = [cross_val_score(Mean(), x, y, cv=4, n_jobs=2) for _ in range(3)]
-    safeexec.joblib._latest.shutdown()
-    safeexec.joblib._latest = None
+    safeexec.joblib._reusable.latest.shutdown()
+    safeexec.joblib._reusable.latest = None
     assert f"{os.getpid()} f" not in log.counts()
     log.assert_once_per_process()
     np.testing.assert_allclose(scores, [cross_val_score(Mean(), x, y, cv=4)] * 3)

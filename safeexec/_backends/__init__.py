@@ -1,1 +1,1 @@
-"""Ways to get bytes to a worker and back. Back ends know nothing of JAX, and are imported when needed."""
+"""Ways to get bytes to a worker and back, one module for each engine. Each is imported when needed."""

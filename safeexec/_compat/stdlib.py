@@ -1,9 +1,12 @@
-"""Private names of the standard library's futures and executors, which loky's share."""
+"""Private names of the standard library's futures, executors and logging. loky's executors share them."""
 
 import _thread
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
+
+_UNUSED_LEVEL = -1
 
 
 class _SlimCondition(_thread.RLock):  # type: ignore[misc]
@@ -26,14 +29,23 @@ def initialise_future(future: Any) -> None:
     future._waiters, future._done_callbacks = [], []
 
 
+def start_future(future: Any) -> bool:
+    """Mark a pending future as running, or tell those who wait that it was cancelled. May be repeated."""
+    with future._condition:
+        if future._state in ("PENDING", "CANCELLED"):
+            future.set_running_or_notify_cancel()
+        return bool(future._state == "RUNNING")
+
+
 def max_workers(executor: object) -> int | None:
     count = getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None)  # mpi4py's
     return count if isinstance(count, int) else None
 
 
-def forks(executor: object) -> bool:
+def process_context(executor: object) -> Any:
+    """The `multiprocessing` context of a process pool, else None."""
     context = getattr(executor, "_mp_context", None) or getattr(executor, "_context", None)
-    return hasattr(executor, "_processes") and context is not None and context.get_start_method() == "fork"
+    return context if hasattr(executor, "_processes") else None
 
 
 def has_processes(executor: Any) -> bool:
@@ -47,3 +59,46 @@ def is_shut_down(executor: Any) -> bool:
 
 def initializer(executor: Any) -> tuple[Callable[..., object] | None, tuple[Any, ...]]:
     return executor._initializer, tuple(executor._initargs)
+
+
+# multiprocessing.Pool
+
+
+def pool_size(pool: Any) -> int:
+    return int(pool._processes)
+
+
+def pool_context(pool: Any) -> Any:
+    return pool._ctx
+
+
+def pool_renews_workers(pool: Any) -> bool:
+    return pool._maxtasksperchild is not None
+
+
+def pool_processes(pool: Any) -> list[Any]:
+    return list(pool._pool)
+
+
+def pool_takes_work(pool: Any) -> bool:
+    return bool(pool._state == "RUN")
+
+
+def pool_is_terminated(pool: Any) -> bool:
+    return not pool._result_handler.is_alive()
+
+
+def fail_pool_result(result: Any, error: BaseException) -> None:
+    """A pool never ends the result of a worker that died, and cannot be joined while it has one."""
+    result._set(0, (False, error))
+
+
+# logging
+
+
+def log_levels_changed() -> bool:
+    """Whether a level may have been set since the last call. That empties the loggers' caches."""
+    if _UNUSED_LEVEL in getattr(logging.root, "_cache", ()):
+        return False
+    logging.root.isEnabledFor(_UNUSED_LEVEL)
+    return True

@@ -1,92 +1,82 @@
 """Which dispatcher serves an executor."""
 
 import sys
-import threading
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from safeexec._backends import base
-from safeexec._compat import dask, jax_presence, stdlib
+from safeexec._compat import dask, stdlib
+from safeexec._driver import fork_guard
 from safeexec._driver.direct import DirectDispatcher
-from safeexec._driver.dispatcher import Dispatcher, Function
-from safeexec._driver.futures import TaskFuture
-from safeexec._driver.pinned import PinnedDispatcher
+from safeexec._driver.dispatcher import Dispatcher
+from safeexec._driver.routed import RoutedDispatcher
 from safeexec._driver.threads import ThreadDispatcher
-from safeexec._errors import InputTypeError, ShutdownError
-from safeexec._protocol import messages
+from safeexec._errors import InputError, InputTypeError
 
 _WELL_KNOWN = ("concurrent.futures.", "loky.", "distributed.")
 
 
-def dispatcher_for(executor: Any, *, owns: bool) -> Dispatcher:
-    if not type(executor).__module__.startswith(_WELL_KNOWN) and (found := base.from_entry_points(executor)):
-        return DirectDispatcher(found)
-    if (client := dask.client_of(executor)) is not None:
-        from safeexec._backends.dask import DaskLanes
+def _is_a(executor: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing the module."""
+    return isinstance(executor, getattr(sys.modules.get(module), name, ()))
 
-        return PinnedDispatcher(DaskLanes(client, owns=owns))
+
+def _for_backend(backend: base.Backend) -> Dispatcher:
+    return RoutedDispatcher(backend) if base.addresses_workers(backend) else DirectDispatcher(backend)
+
+
+def dispatcher_for(executor: Any, *, cache: bool) -> Dispatcher:
+    if isinstance(executor, base.Backend):
+        return _for_backend(executor)
+    if not type(executor).__module__.startswith(_WELL_KNOWN) and (found := base.from_entry_points(executor)):
+        return _for_backend(found)
+    if (of_dask := dask.client_of(executor)) is not None:
+        return _for_dask(*of_dask)
+    if _is_a(executor, "multiprocessing.pool", "Pool"):
+        return _for_multiprocessing(executor, cache)
+    if _is_a(executor, "submitit.core.core", "Executor"):
+        from safeexec._backends.submitit import SubmititBackend
+
+        return RoutedDispatcher(SubmititBackend(executor))
     if not isinstance(executor, Executor):
         given = f"the class {executor.__name__}" if isinstance(executor, type) else type(executor).__name__
         raise InputTypeError(
             "wrap() accepts a concurrent.futures.Executor (such as a thread, process, loky or MPI pool), a "
-            f"dask Client, or an engine with a back end in the {base.ENTRY_POINTS!r} entry point group. It "
-            f"got {given}. For workers of safeexec's own, call safeexec.pool()."
+            "dask Client, a multiprocessing.Pool, a submitit executor or a safeexec.Backend. It got "
+            f"{given}. For workers of safeexec's own, call safeexec.pool()."
         )
-    interpreters = getattr(sys.modules.get("concurrent.futures.interpreter"), "InterpreterPoolExecutor", ())
-    if isinstance(executor, ThreadPoolExecutor) and not isinstance(executor, interpreters):
-        return ThreadDispatcher(executor)
-    return _ForkGuard(executor) if stdlib.forks(executor) else DirectDispatcher(base.Backend(executor))
+    if isinstance(executor, ThreadPoolExecutor):
+        if not _is_a(executor, "concurrent.futures.interpreter", "InterpreterPoolExecutor"):
+            return ThreadDispatcher(executor)
+    elif (context := stdlib.process_context(executor)) and context.get_start_method().startswith("fork"):
+        return fork_guard.ForkGuard(executor)
+    return DirectDispatcher(base.Backend(executor))
 
 
-class _ForkGuard(Dispatcher):
-    """A fork of a running JAX deadlocks. Where a pool's workers would be one, a sibling runs instead."""
+def _for_dask(client: Any, options: dict[str, Any]) -> Dispatcher:
+    from safeexec._backends.dask.backend import DaskBackend
 
-    def __init__(self, executor: Executor) -> None:
-        super().__init__()
-        self._executor = executor
-        self._chosen: Dispatcher | None = None
-        self._lock = threading.Lock()
+    if client.asynchronous:
+        raise InputError(
+            "wrap() cannot use an asynchronous dask Client: waiting for a result would block the event loop "
+            "that delivers it. Wrap Client(address), and await its futures with asyncio.wrap_future()."
+        )
+    return RoutedDispatcher(DaskBackend(client, options), takes_inputs=True)
 
-    @property
-    def workers(self) -> int | None:
-        return stdlib.max_workers(self._executor)
 
-    def submit(
-        self, future: TaskFuture[Any], fn: Function, args: Any, kwargs: dict[str, Any], mode: messages.Mode
-    ) -> None:
-        if stdlib.is_shut_down(self._executor):
-            raise ShutdownError("cannot schedule new futures after shutdown")
-        (self._chosen or self._choose()).submit(future, fn, args, kwargs, mode)
+def _for_multiprocessing(pool: Any, cache: bool) -> Dispatcher:
+    from safeexec._backends.multiprocessing import (
+        MultiprocessingBackend,
+        ReplacedPoolBackend,
+        ThreadPoolAdapter,
+    )
+    from safeexec._driver.own_pool import PoolDispatcher
 
-    def _choose(self) -> Dispatcher:
-        from safeexec._backends.pool.backend import PoolLanes
-
-        executor = self._executor
-        with self._lock:
-            if self._chosen is None:
-                chosen: Dispatcher
-                if (
-                    jax_presence.forked_while_started()
-                    if stdlib.has_processes(executor)
-                    else jax_presence.started()
-                ):
-                    initializer = stdlib.initializer(executor)
-                    chosen = PinnedDispatcher(
-                        PoolLanes(self.workers or 1, initializer=initializer, fragile=True)
-                    )
-                else:
-                    executor.submit(int)  # It forks now, before anything can start JAX.
-                    chosen = DirectDispatcher(base.Backend(executor))
-                chosen.ledger = self.ledger
-                self._chosen = chosen
-            return self._chosen
-
-    def abort(self) -> None:
-        if self._chosen is not None:
-            self._chosen.abort()
-
-    def close(self, *, stop_inner: bool) -> None:
-        if stop_inner:
-            self._executor.shutdown()
-        if self._chosen is not None:
-            self._chosen.close(stop_inner=False)
+    if _is_a(pool, "multiprocessing.pool", "ThreadPool"):
+        return ThreadDispatcher(ThreadPoolAdapter(pool))
+    context = stdlib.pool_context(pool)
+    # By the time that it forks again, a result may have started JAX here.
+    will_fork = context.get_start_method() == "fork" and stdlib.pool_renews_workers(pool)
+    if will_fork or fork_guard.inherits_jax(context, has_forked=True):
+        return PoolDispatcher(ReplacedPoolBackend(pool), *stdlib.initializer(pool), cache)
+    return RoutedDispatcher(MultiprocessingBackend(pool))

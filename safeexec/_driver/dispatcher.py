@@ -1,29 +1,38 @@
-"""What all dispatchers have in common."""
+"""What all dispatchers have in common. A dispatcher gets each task to a worker, and ends its future."""
 
 import abc
 import contextlib
+import itertools
 import os
+import pickle
 import shutil
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from safeexec._backends.base import unsupported
+from safeexec._compat import jax_presence
+from safeexec._driver.call import Call
 from safeexec._driver.futures import TaskFuture
-from safeexec._driver.task import Call, Task
-from safeexec._errors import SendError
+from safeexec._driver.options import Options
+from safeexec._driver.spool import Spool
+from safeexec._driver.task import Task
+from safeexec._errors import SendError, explained
 from safeexec._protocol import messages
-from safeexec._system import framing, scratch_folder
-from safeexec._system.framing import Chunk
-from safeexec._telemetry.stats import Ledger
+from safeexec._system import this_process
+from safeexec._system.disk_cache import DiskCache
+from safeexec._system.scratch_folder import scratch
+from safeexec._telemetry.ledger import Ledger
 
 Function = Callable[..., Any]
 
 
 class Dispatcher(abc.ABC):
-    # Whether tasks wait on the driver anyway, so that `map` loses nothing by submitting as it goes.
-    queues_locally = False
+    """The defaults are those of an engine that offers no control over its workers."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: object) -> None:
+        self.engine = engine
         self.ledger = Ledger()
 
     @property
@@ -32,13 +41,37 @@ class Dispatcher(abc.ABC):
 
     @abc.abstractmethod
     def submit(
-        self, future: TaskFuture[Any], fn: Function, args: Any, kwargs: dict[str, Any], mode: messages.Mode
+        self,
+        future: TaskFuture[Any],
+        fn: Function,
+        args: Any,
+        kwargs: dict[str, Any],
+        options: Options,
+        several: bool,
     ) -> None:
-        """See to it that `future` ends, or else raise."""
+        """See to it that `future` ends, or else raise. With `several`, each of `args` is one call's tuple."""
 
     @abc.abstractmethod
     def close(self, *, stop_inner: bool) -> None:
         """Free everything and wait for that. Every future has ended."""
+
+    def check_options(self, options: Options) -> None:
+        if options.timeout is not None:
+            raise unsupported("timeout=", self.engine)
+        if options.retries:
+            raise unsupported("retries=", self.engine)
+        if options.resources:
+            raise unsupported("resources=", self.engine, "dask and submitit")
+
+    def interrupt(self, future: TaskFuture[Any]) -> None:
+        """End a running task and its future."""
+        raise unsupported("interrupt()", self.engine)
+
+    def restart(self) -> None:
+        raise unsupported("restart()", self.engine, "safeexec.pool() and dask")
+
+    def forget(self, keys: list[bytes]) -> None:  # noqa: B027
+        """Free these blobs. Called from a finaliser, so on any thread and at any point."""
 
     def abort(self) -> None:  # noqa: B027
         """End the running tasks, if they are safeexec's to end."""
@@ -47,54 +80,139 @@ class Dispatcher(abc.ABC):
 class RemoteDispatcher(Dispatcher):
     """Sends tasks as bytes. Starts nothing before the first one."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, engine: object) -> None:
+        super().__init__(engine)
         self.owner = os.urandom(6)
-        self._scratch: scratch_folder.Scratch | None = None
-        self.folder = ""  # this executor's part of the scratch folder, once it has started
+        self.folder = ""  # this executor's part of the scratch folder
+        self._spool: Spool | None = None  # once it has started
+        self._numbers = itertools.count(1)
         self._starting = threading.Lock()
+        disk = DiskCache.from_environment()
+        self._disk_cache = str(disk.directory), disk.limit
 
     def submit(
-        self, future: TaskFuture[Any], fn: Function, args: Any, kwargs: dict[str, Any], mode: messages.Mode
+        self,
+        future: TaskFuture[Any],
+        fn: Function,
+        args: Any,
+        kwargs: dict[str, Any],
+        options: Options,
+        several: bool,
     ) -> None:
         self.check_open()
         try:
-            call = Call(fn, args, kwargs)
+            call = Call(fn, args, kwargs, options.state)
         except SendError as error:
             future.fail(error)
         else:
-            self.send(future, call, mode)
+            self.dispatch(self.make_task(future, call, options, several), call)
 
-    def send(self, future: TaskFuture[Any], call: Call, mode: messages.Mode, batch: Any = None) -> None:
-        chunks = call.request(self.owner, self.folder or self._start_once(), mode, batch)
-        self.dispatch(Task(future, call, self.hold(chunks), framing.size(chunks), mode, self.ledger))
+    def make_task(
+        self, future: TaskFuture[Any], call: Call, options: Options, several: bool, calls: Any = None
+    ) -> Task:
+        """`calls` are argument tuples of plain data, which take the place of the call's own."""
+        spool = self._spool or self._start_safely()
+        return self._make_task(spool, future, call, options, several, calls)
 
-    def _start_once(self) -> str:
+    def _make_task(
+        self,
+        spool: Spool,
+        future: TaskFuture[Any],
+        call: Call,
+        options: Options,
+        several: bool,
+        calls: Any,
+        initializer: bool = False,
+    ) -> Task:
+        files, written = spool.add_blobs(call.blobs)
+        head, middle, tail = call.split_stream()
+        buffers = []
+        for buffer in call.buffers if middle is None else (*call.buffers, middle):
+            file, size = spool.add_buffer(buffer)
+            buffers.append(file)
+            written += size
+        number = next(self._numbers)
+        fields = (
+            number,
+            this_process.token(),
+            self.owner,
+            self.folder,
+            self._disk_cache if options.cache else None,
+            sys.modules["jax"].config.jax_compilation_cache_dir if jax_presence.imported() else None,
+            options.timeout,
+            initializer,
+            call.state_header,
+            call.log_levels.key,
+            [file.key for file in files + buffers],
+            None if middle is None else buffers[-1].key,
+            [(file.key, not buffer.readonly) for file, buffer in zip(buffers, call.buffers, strict=False)],
+            several,
+            call.mutable,
+            call.plain,
+        )
+        request = b"".join(messages.pack(fields, [head, tail, pickle.dumps(calls, 5) if calls else b""]))
+        task = Task(future, call, options, number, request, several)
+        task.files, task.buffers, task.bytes_sent = files, buffers, written
+        return task
+
+    def _start_safely(self) -> Spool:
+        """Start on another thread, where Ctrl-C cannot leave the start half done."""
+        failures: list[BaseException] = []
+
+        def start() -> None:
+            try:
+                with self._starting:
+                    if self._spool is None:
+                        spool = self._open_spool()
+                        self.start(spool)
+                        self._spool = spool
+            except BaseException as error:
+                failures.append(explained(error))
+
+        thread = threading.Thread(target=start, name="safeexec-start", daemon=True)
+        thread.start()
+        thread.join()
+        if self._spool is None:
+            raise failures[0]
+        return self._spool
+
+    def _open_spool(self) -> Spool:
+        if not self.folder:
+            self.folder = os.path.join(scratch.acquire(), self.owner.hex())
+            with contextlib.suppress(OSError):  # Without it, workers only share less.
+                os.mkdir(self.folder)
+        return Spool(self.folder)
+
+    def start(self, spool: Spool) -> None:
+        pass
+
+    @property
+    def has_started(self) -> bool:
         with self._starting:
-            if not self.folder:
-                self._scratch = self._scratch or scratch_folder.acquire()
-                self.start(self._scratch)
-                folder = os.path.join(self._scratch.folder, self.owner.hex())
-                with contextlib.suppress(OSError):  # Without it, workers only share less.
-                    os.mkdir(folder)
-                self.folder = folder
-            return self.folder
+            return self._spool is not None
 
-    def release_scratch(self) -> None:
+    def forget(self, keys: list[bytes]) -> None:
+        if self._spool is not None:
+            self._spool.forget(keys)
+
+    def remove_folder(self) -> None:
         with self._starting:
-            scratch, self._scratch = self._scratch, None
-        if scratch is not None:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            folder, self.folder = self.folder, ""
+        if self._spool is not None:
+            self._spool.clear()
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
             scratch.release()
 
     def check_open(self) -> None:
         pass
 
-    def hold(self, chunks: Sequence[Chunk]) -> Any:
-        return b"".join(chunks)
-
-    def start(self, scratch: scratch_folder.Scratch) -> None:
-        pass
-
     @abc.abstractmethod
-    def dispatch(self, task: Task) -> None: ...
+    def dispatch(self, task: Task, call: Call) -> None: ...
+
+
+def refuse_inputs(task: Task, inputs: Iterable[Any]) -> bool:
+    """Fail `task` if it was given a dask future, which this engine cannot resolve."""
+    if inputs:
+        task.fail(SendError("Cannot send a dask future to workers outside its cluster. Pass its result()."))
+    return bool(inputs)

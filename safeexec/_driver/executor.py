@@ -1,23 +1,51 @@
-"""`wrap`, `pool` and the executor that both return."""
+"""`wrap`, `pool` and the executor that both return.
+
+A task's way there and back:
+
+    driver                                                    worker
+    ------                                                    ------
+    SafeExecutor.submit
+      | Lifetime admits the future
+      | Call pickles fn and args, with the driver's state
+      | Spool writes jits and large arrays to files - - - - > BlobCache reads or maps them, and keeps the jits
+      v                                                         ^
+    Dispatcher                                                  |
+      | Routed: the task waits here; Routing picks a worker     |
+      | Direct: it waits in the inner executor                  |
+      v                                                         |
+    Backend ---------- request: bytes, naming blobs --------> serve: load, call, pickle the outcome
+      |                                                         |
+    Task.settle <----- reply: outcome, logs, counts ------------+
+      | Ledger adds up the counts
+      v
+    TaskFuture
+
+A worker that cannot see the files replies with a miss, and the task is sent again with its blobs enclosed.
+Thread pools skip the pickling: `ThreadDispatcher` calls the function itself.
+"""
 
 import contextlib
 import functools
+import itertools
 import operator
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from safeexec._driver import batching, choosing
-from safeexec._driver.dispatcher import Dispatcher, RemoteDispatcher
+from safeexec._driver import batching, choosing, map_results
+from safeexec._driver.call import Call
+from safeexec._driver.dispatcher import Dispatcher
+from safeexec._driver.futures import TaskFuture
 from safeexec._driver.lifetime import Lifetime
-from safeexec._driver.pinned import PinnedDispatcher
-from safeexec._driver.task import Call, Ended
-from safeexec._errors import InputError, SendError
+from safeexec._driver.options import Options
+from safeexec._driver.routed import RoutedDispatcher
+from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._errors.arguments import whole_number
-from safeexec._protocol import messages
+from safeexec._protocol import state
+from safeexec._serialize.handles import Handle
 from safeexec._telemetry.progress import Progress
 from safeexec._telemetry.stats import Stats
 
@@ -28,8 +56,8 @@ T = TypeVar("T")
 class SafeExecutor(Executor):
     """An executor on which JAX code gives the local answer and compiles once. Made by `wrap` or `pool`."""
 
-    def __init__(self, dispatcher: Dispatcher, *, owns: bool) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, dispatcher: Dispatcher, *, owns: bool, cache: bool = True) -> None:
+        self._dispatcher, self._options = dispatcher, Options(cache=cache)
         self._lifetime = Lifetime(dispatcher, owns=owns)
         weakref.finalize(self, self._lifetime.abandon).atexit = False
 
@@ -45,14 +73,16 @@ class SafeExecutor(Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Schedule `fn(*args, **kwargs)`. If it cannot be sent, its future fails with the reason."""
-        return self._submit(fn, args, kwargs, messages.Mode.CALL)
+        return self._submit(fn, args, kwargs, False)
 
-    def _submit(self, fn: Any, args: Any, kwargs: dict[str, Any], mode: messages.Mode) -> Future[Any]:
-        future = self._lifetime.admit()
+    def _submit(self, fn: Any, args: Any, kwargs: dict[str, Any], several: bool) -> Future[Any]:
+        future: TaskFuture[Any] = TaskFuture(self._dispatcher.engine)
         try:
-            self._dispatcher.submit(future, fn, args, kwargs, mode)
-        except BaseException:
+            self._lifetime.admit(future)
+            self._dispatcher.submit(future, fn, args, kwargs, self._options, several)
+        except BaseException:  # Ctrl-C too, wherever it struck.
             future.cancel()
+            future.withdraw()
             raise
         return future
 
@@ -62,50 +92,107 @@ class SafeExecutor(Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
         progbar: bool = False,
     ) -> Iterator[T]:
-        """Like the built-in `map`, but every call is scheduled now.
+        """Like the built-in `map`, but the calls are scheduled now.
 
         Args:
             fn: The function to call.
             *iterables: One for each of its arguments.
             timeout: Seconds from now after which waiting for a result raises `TimeoutError`.
             chunksize: How many calls make one task.
+            buffersize: How many tasks may be ahead of the result last taken. By default all of them.
             progbar: Whether to show how many calls have ended.
         """
         chunksize = whole_number("chunksize", chunksize, least=1)
+        if buffersize is not None:
+            buffersize = _buffersize(buffersize)
         deadline = None if timeout is None else time.monotonic() + timeout
-        calls: Iterable[tuple[Any, ...]] = zip(*iterables, strict=False)
         sizes = [operator.length_hint(each, -1) for each in iterables]
         bar = Progress("map", min(sizes) if sizes and min(sizes) >= 0 else None, enabled=progbar)
-        dispatcher = self._dispatcher
-        # A generator may hand out one buffer again and again, so each of its items is sent as it comes.
-        stable = all(type(each) in (list, tuple, range) for each in iterables)
-        if (
-            chunksize == 1
-            and stable
-            and isinstance(dispatcher, RemoteDispatcher)
-            and dispatcher.queues_locally
-        ):
-            calls = list(calls)
-            if batching.applies(calls, self.size):
-                dispatcher.check_open()
-                with contextlib.suppress(SendError):
-                    batches = batching.Batches(self._lifetime, dispatcher, Call(fn, (), {}), calls, bar)
-                    return _from_batches(batches, len(calls), deadline, bar)
-        futures: deque[Future[Any]] = deque()
-        for chunk in _chunks(calls, chunksize):
-            if chunksize == 1:
-                futures.append(self._submit(fn, chunk[0], {}, messages.Mode.CALL))
-            else:
-                futures.append(self._submit(fn, chunk, {}, messages.Mode.CHUNK))
-            if progbar:
-                futures[-1].add_done_callback(functools.partial(_advance, bar, len(chunk)))
-        return _from_futures(futures, chunksize > 1, deadline, bar)
+        if chunksize == 1 and buffersize is None and (batched := self._batches(fn, iterables, bar)):
+            return map_results.from_batches(*batched, deadline, bar)
+        chunks = map_results.chunks(zip(*iterables, strict=False), chunksize)
+        tasks = _submitting(weakref.ref(self), fn, chunks, chunksize > 1, bar if progbar else None)
+        return map_results.from_futures(
+            deque(itertools.islice(tasks, buffersize)), tasks, chunksize > 1, deadline, bar
+        )
+
+    def _batches(
+        self, fn: Any, iterables: tuple[Any, ...], bar: Progress
+    ) -> tuple[batching.Batches, int] | None:
+        dispatcher, options = self._dispatcher, self._options
+        if not (isinstance(dispatcher, RoutedDispatcher) and dispatcher.allows_batches(options)):
+            return None
+        calls = batching.plain_calls(iterables)
+        if not calls:
+            return None
+        self._lifetime.check_open()
+        dispatcher.check_open()
+        with contextlib.suppress(SendError):
+            call = Call(fn, (), {}, options.state)
+            if not call.buffers:  # They would be read again for each batch.
+                return batching.Batches(self._lifetime, dispatcher, options, call, calls, bar), len(calls)
+        return None
+
+    def put(self, obj: object) -> Any:
+        """Send `obj` once, as it is now. A task that is given the returned handle, at any depth, gets `obj`.
+
+        Workers on this host share the memory of its arrays. It is freed when the handle is dropped.
+        """
+        self._lifetime.check_open()
+        handle = Handle(obj)
+        weakref.finalize(handle, self._dispatcher.forget, [blob.key for blob in handle.blobs]).atexit = False
+        return handle
+
+    def options(
+        self,
+        *,
+        timeout: float | None = None,
+        retries: int | None = None,
+        resources: Mapping[str, Any] | None = None,
+    ) -> "SafeExecutor":
+        """An executor on the same workers, whose tasks have these options. None keeps this one's.
+
+        Args:
+            timeout: Seconds from a task's start after which it is ended, with a `TimeoutError`.
+            retries: How often to run a task again after its worker died. A rerun repeats its side effects.
+            resources: What a task needs: dask's worker resources, or the parameters of a submitit job.
+        """
+        options = self._options.updated(timeout, retries, resources)
+        self._dispatcher.check_options(options)
+        return _View(self, options)
+
+    def interrupt(self, future: Future[Any]) -> bool:
+        """End a task now: cancel it if it waits, or else end its worker. False if it had ended already.
+
+        The future of a running task fails with a `CancelledError`, and its worker is replaced.
+        """
+        if not isinstance(future, TaskFuture) or not (self._lifetime.holds(future) or future.done()):
+            raise InputError(f"interrupt() takes a future that this executor returned, not {future!r}.")
+        if future.done():
+            return False
+        if not future.cancel():
+            self._dispatcher.interrupt(future)
+        return True
+
+    def restart(self) -> None:
+        """Replace every worker by a fresh one. Running tasks fail with a `CancelledError`. Others go on."""
+        self._lifetime.check_open()
+        self._dispatcher.restart()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks, and stop the inner executor if this one owns it. May be repeated."""
+        """Take no more tasks, and stop the inner executor if this one owns it. May be repeated.
+
+        From a callback or a task of this executor, it does not wait.
+        """
         self._lifetime.shutdown(wait=wait, cancel_futures=cancel_futures)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._lifetime.abort()
+        self.shutdown()
 
     def stats(self) -> Stats:
         """What the tasks that have ended cost, and why each compile happened."""
@@ -115,84 +202,82 @@ class SafeExecutor(Executor):
         raise SendError("an executor works only in the process that made it. Open one inside the task")
 
 
-def _chunks(calls: Iterable[tuple[Any, ...]], size: int) -> Iterator[list[tuple[Any, ...]]]:
-    chunk = []
-    for args in calls:
-        chunk.append(args)
-        if len(chunk) == size:
-            yield chunk
-            chunk = []
-    if chunk:
-        yield chunk
+class _View(SafeExecutor):
+    """Shares the workers and counts of another executor, which outlives its shutdown unless it is owned."""
+
+    def __init__(self, of: SafeExecutor, options: Options, *, owns: bool = False) -> None:
+        self._of, self._dispatcher, self._options = of, of._dispatcher, options
+        self._lifetime = of._lifetime if owns else of._lifetime.lend()
+
+
+def with_current_state(executor: SafeExecutor) -> SafeExecutor:
+    """An executor whose tasks get this thread's state as it is now, whichever thread submits them."""
+    return _View(executor, executor._options._replace(state=state.current()))
+
+
+def _buffersize(given: Any) -> int:
+    """Refused in the standard library's words."""
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise InputTypeError("buffersize must be an integer or None")
+    if given < 1:
+        raise InputError("buffersize must be None or > 0")
+    return operator.index(given)
+
+
+def _submitting(
+    executor: Callable[[], SafeExecutor | None],
+    fn: Any,
+    chunks: Iterator[Any],
+    several: bool,
+    bar: Progress | None,
+) -> Iterator[Future[Any]]:
+    """Submits a task for each item that is taken. As in the standard pools, ends with the executor."""
+    for chunk in chunks:
+        if (living := executor()) is None:
+            return
+        future = living._submit(fn, chunk if several else chunk[0], {}, several)
+        del living
+        if bar is not None:
+            future.add_done_callback(functools.partial(_advance, bar, len(chunk)))
+        yield future
 
 
 def _advance(bar: Progress, steps: int, _: Future[Any]) -> None:
     bar.advance(steps)
 
 
-def _remaining(deadline: float | None) -> float | None:
-    return None if deadline is None else deadline - time.monotonic()
+def _checked_cache(cache: object) -> bool:
+    if not isinstance(cache, bool):
+        raise InputTypeError(
+            f"cache must be True or False, not {cache!r}. SAFEEXEC_CACHE_DIR names the folder."
+        )
+    return cache
 
 
-def _values(ended: list[Ended]) -> Iterator[Any]:
-    for value, error in ended:
-        if error is not None:
-            raise error
-        yield value
-
-
-def _from_futures(
-    futures: deque[Future[Any]], chunked: bool, deadline: float | None, bar: Progress
-) -> Iterator[Any]:
-    try:
-        while futures:
-            futures[0].exception(_remaining(deadline))
-            if chunked:
-                yield from _values(futures.popleft().result()[0])
-            else:
-                yield futures.popleft().result()
-    finally:
-        for future in reversed(futures):
-            future.cancel()
-        bar.close()
-
-
-def _from_batches(
-    batches: batching.Batches, count: int, deadline: float | None, bar: Progress
-) -> Iterator[Any]:
-    try:
-        done = 0
-        while done < count:
-            ended = batches.take(done, _remaining(deadline))
-            done += len(ended)
-            yield from _values(ended)
-    finally:
-        batches.cancel()
-        bar.close()
-
-
-def wrap(executor: Any, *, owns: bool = True) -> SafeExecutor:
+def wrap(executor: Any, *, owns: bool = True, cache: bool = True) -> SafeExecutor:
     """Make `executor` safe for JAX code. Wrapping the result again is harmless.
 
     Args:
-        executor: A `concurrent.futures.Executor`, a dask `Client`, or an engine that has a `Backend`.
+        executor: A `concurrent.futures.Executor`, a dask `Client`, a `multiprocessing.Pool`, a submitit
+            executor, a `Backend`, or an engine that has one.
         owns: Whether shutting down the wrapper shuts down `executor`. A dask `Client` always stays open.
+        cache: Whether workers keep compiled code on disk for later runs, under `SAFEEXEC_CACHE_DIR`.
     """
-    if isinstance(executor, SafeExecutor):
-        return executor if owns else _Borrowed(executor)
-    return SafeExecutor(choosing.dispatcher_for(executor, owns=owns), owns=owns)
-
-
-class _Borrowed(SafeExecutor):
-    """Shares the workers, programs and counts of another safe executor, which outlives its shutdown."""
-
-    def __init__(self, lender: SafeExecutor) -> None:
-        self._lender, self._dispatcher = lender, lender._dispatcher
-        self._lifetime = lender._lifetime.lend()
+    cache = _checked_cache(cache)
+    if not isinstance(executor, SafeExecutor):
+        return SafeExecutor(choosing.dispatcher_for(executor, cache=cache), owns=owns, cache=cache)
+    options = executor._options._replace(cache=cache and executor._options.cache)
+    return executor if owns and options == executor._options else _View(executor, options, owns=owns)
 
 
 def pool(
-    workers: int | None = None, *, retries: int = 0, devices: Literal["cpu", "gpu"] | None = None
+    workers: int | None = None,
+    *,
+    retries: int = 0,
+    devices: Literal["cpu", "gpu"] | None = None,
+    initializer: Callable[..., object] | None = None,
+    initargs: Iterable[Any] = (),
+    cache: bool = True,
 ) -> SafeExecutor:
     """Worker processes on this machine, which start with the first task and need no `__main__` guard.
 
@@ -200,16 +285,24 @@ def pool(
         workers: How many. By default one for each core, or for each GPU with `devices="gpu"`.
         retries: How often to run a task again after its worker died. A rerun repeats its side effects.
         devices: `"gpu"` gives each worker one GPU, and `"cpu"` keeps them off all GPUs.
+        initializer: Called on each worker before its first task, replacements included.
+        initargs: The arguments of `initializer`.
+        cache: Whether workers keep compiled code on disk for later runs, under `SAFEEXEC_CACHE_DIR`.
     """
     from safeexec._backends.pool import environment
-    from safeexec._backends.pool.backend import PoolLanes
+    from safeexec._backends.pool.backend import PoolBackend
+    from safeexec._driver.own_pool import PoolDispatcher
 
     workers = None if workers is None else whole_number("workers", workers, least=1)
-    retries = whole_number("retries", retries, least=0)
+    retries, cache = whole_number("retries", retries, least=0), _checked_cache(cache)
     if devices not in (None, "cpu", "gpu"):
         raise InputError(f'devices must be "gpu", "cpu" or None, not {devices!r}.')
+    if not (initializer is None or callable(initializer)):
+        raise InputTypeError(f"initializer must be a function, not {initializer!r}.")
+    if isinstance(initargs, str) or not isinstance(initargs, Iterable):
+        raise InputTypeError(f"initargs must be a tuple, such as ({initargs!r},).")
     gpus = environment.find_gpus() if devices == "gpu" else []
-    lanes = PoolLanes(
+    backend = PoolBackend(
         workers or len(gpus) or environment.cores(), retries=retries, devices=devices, gpus=gpus
     )
-    return SafeExecutor(PinnedDispatcher(lanes), owns=True)
+    return SafeExecutor(PoolDispatcher(backend, initializer, initargs, cache), owns=True, cache=cache)

@@ -1,13 +1,23 @@
 """The futures that safeexec hands out."""
 
 import contextlib
+import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 from safeexec._compat import stdlib
 
 T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    #: The engine on whose behalf this thread runs a callback or a task, and which it must not wait for.
+    engine: object = None
+
+
+serving = _Thread()
 
 
 def _cancel_inner(inner: Future[Any]) -> bool:
@@ -22,15 +32,15 @@ def _cancel_inner(inner: Future[Any]) -> bool:
 
 
 class TaskFuture(Future[T]):
-    """A future whose cancellation wakes `wait` and `as_completed` at once.
+    """A future whose first outcome counts, and whose cancellation wakes `wait` and `as_completed` at once.
 
     The standard one wakes them only when a worker reaches the cancelled task.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, engine: object) -> None:
         stdlib.initialise_future(self)
-        self.inner: Future[Any] | None = None
-        self._claim = threading.Lock()  # taken for good by whichever comes first, a start or a cancellation
+        self.inner: Future[Any] | None = None  # that of an executor which holds the task while it waits
+        self._engine = engine
 
     def cancel(self) -> bool:
         inner = self.inner
@@ -39,17 +49,17 @@ class TaskFuture(Future[T]):
         return self.withdraw()
 
     def withdraw(self) -> bool:
-        """Cancel, given that no inner executor will run the task."""
-        if self._claim.acquire(blocking=False):
-            super().cancel()
-            self.set_running_or_notify_cancel()
+        """Cancel, whatever an inner executor does with the task."""
+        try:
+            self._end(super().cancel)
+        finally:
+            if self.cancelled():
+                stdlib.start_future(self)
         return self.cancelled()
 
     def start(self) -> bool:
         """Mark as running. False if it was cancelled or has ended."""
-        if self._claim.acquire(blocking=False):
-            return self.set_running_or_notify_cancel()
-        return super().running()
+        return stdlib.start_future(self)
 
     def running(self) -> bool:
         inner = self.inner
@@ -63,10 +73,15 @@ class TaskFuture(Future[T]):
     def fail(self, error: BaseException) -> None:
         self._end(self.set_exception, error)
 
-    def _end(self, setter: Any, outcome: Any) -> None:
-        if self._claim.acquire(blocking=False) or super().running():
-            self.inner = None
-            try:  # noqa: SIM105  (`suppress` is slow, and this runs for every task)
-                setter(outcome)
-            except InvalidStateError:
-                pass
+    def _end(self, setter: Callable[..., object], *outcome: Any) -> None:
+        outer, serving.engine = serving.engine, self._engine
+        try:
+            setter(*outcome)
+        except InvalidStateError:
+            pass
+        except BaseException:  # Such as a callback's `sys.exit`, which would end the thread that others need.
+            if threading.current_thread() is threading.main_thread():
+                raise
+            logging.getLogger("concurrent.futures").exception("exception calling callback for %r", self)
+        finally:
+            serving.engine, self.inner = outer, None

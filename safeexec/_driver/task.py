@@ -1,213 +1,146 @@
-"""A call on its way to a worker, and the reply on its way into the future."""
+"""A request on its way to a worker, and the reply on its way into the future."""
 
 import contextlib
-import pickle
 import time
-import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from safeexec._driver.call import Call
 from safeexec._driver.futures import TaskFuture
-from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError
-from safeexec._protocol import jax_settings, messages
-from safeexec._serialize import anatomy, blob_cache, blobs, names, wrappers
+from safeexec._driver.options import Options
+from safeexec._driver.spool import Spooled
+from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError, explained
+from safeexec._protocol import logs, messages
+from safeexec._serialize import blob_cache, blobs
 from safeexec._serialize.blobs import Blob
-from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.serializer import Serializer
-from safeexec._system import this_process
 from safeexec._system.framing import Chunk
-from safeexec._telemetry.stats import Ledger, Usage
-
-IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
+from safeexec._telemetry.ledger import Ledger, Receipt
 
 
-class Ended(NamedTuple):
-    """How one call of several ended."""
+class Outcome(NamedTuple):
+    """How one call ended."""
 
     value: Any
     error: BaseException | None
 
 
-class Call:
-    """A function and its arguments, pickled as they are now, with the settings now in force."""
-
-    buffers: Sequence[memoryview] = ()
-    # Results name these classes without describing them, so they must outlive the task.
-    classes: Sequence[type] = ()
-    originals: Mapping[bytes, Any] | None = None  # what results may name by key
-    mutable = has_programs = False
-
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.blobs: tuple[Blob, ...] = ()
-        self.plain = _is_plain(fn, args, kwargs)
-        if self.plain:
-            try:
-                self.stream = pickle.dumps((fn, args, kwargs), 5)
-            except pickle.PicklingError:
-                self.plain = False
-            self.label = fn.__qualname__
-            self.route: Hashable = self.label
-        if not self.plain:
-            self._pickle(fn, args, kwargs)
-        self.settings = jax_settings.current()
-        self.reducers = jax_settings.shipped_reducers()
-        if self.settings:
-            self.blobs += self.settings.blobs
-        if self.reducers:
-            self.blobs += (self.reducers,)
-
-    def _pickle(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        serializer = Serializer(Purpose.TASK)
-        try:
-            pickler, self.stream = serializer.pickle((fn, args, kwargs), out_of_band=True)
-        except Exception as error:
-            raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
-        self.buffers, self.classes, self.originals = pickler.buffers, serializer.classes, serializer.originals
-        self.blobs = tuple(pickler.blobs.values())
-        self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
-        self.has_programs = bool(pickler.programs)
-        self.label = program_label(fn, pickler.programs)
-        self.route = tuple(pickler.programs) or self.label
-
-    def request(self, owner: bytes, scratch: str | None, mode: messages.Mode, batch: Any) -> list[Chunk]:
-        fields = (
-            this_process.token(),
-            owner,
-            scratch,
-            self.settings.header if self.settings else None,
-            self.reducers.key if self.reducers else None,
-            [blob.key for blob in self.blobs],
-            [not buffer.readonly for buffer in self.buffers],
-            int(mode),
-            self.mutable,
-            self.plain,
-        )
-        return messages.pack(fields, [self.stream, pickle.dumps(batch, 5) if batch else b"", *self.buffers])
-
-
-def _is_plain(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the standard pickler would do, which takes a fraction of the time."""
-    if not (IMMUTABLE.issuperset(map(type, args)) and IMMUTABLE.issuperset(map(type, kwargs.values()))):
-        return False
-    cls = type(fn)
-    if cls is types.BuiltinFunctionType:
-        return type(fn.__self__) is types.ModuleType
-    if cls is type:
-        return fn.__module__ == "builtins" and names.name_of(fn) is not None
-    return cls is types.FunctionType and names.name_of(fn) is not None and not wrappers.kind_of(fn)
-
-
-def program_label(fn: object, programs: dict[bytes, str]) -> str:
-    if not programs:
-        return wrappers.label(fn)
-    return f"{next(iter(programs.values()))} {blobs.digest(*programs).hex()[:6]}"
-
-
 class Task:
-    """Owns a request until its future has ended."""
+    """Owns a request, and the files that it needs, until its future has ended."""
 
-    __slots__ = (
-        *("future", "request", "blobs", "route", "has_programs", "label", "bytes_sent", "size", "created"),
-        *("deaths", "was_missed", "_settings", "_classes", "_originals", "_mode", "_ledger"),
-    )
+    files: Sequence[Spooled] = ()  # of its blobs
+    buffers: Sequence[Spooled] = ()
+    hints: Mapping[str, Any] = {}
+    calls_behind = 0  # those of its `map` that are not yet tasks
+    deaths = failures = misses = 0
+    sent_at = 0.0
+    is_interrupted = False
 
     def __init__(
         self,
         future: TaskFuture[Any],
         call: Call,
-        request: Any,
-        size: int,
-        mode: messages.Mode,
-        ledger: Ledger,
+        options: Options,
+        number: int,
+        request: bytes,
+        several: bool,
     ) -> None:
-        self.future = future
-        self.request = request  # in the form that the dispatcher chose
-        self.blobs, self.route, self.has_programs = call.blobs, call.route, call.has_programs
-        self.label = call.label
+        self.future, self.options, self.number, self.request = future, options, number, request
+        self.blobs, self.jits, self.route = call.blobs, call.jits, call.route
+        self.name, self.label = call.name, call.label
         self.bytes_sent = 0
-        self.size = size
-        self.created = time.perf_counter()
-        self.deaths = 0
-        self.was_missed = False
-        self._settings, self._classes, self._originals = call.settings, call.classes, call.originals
-        self._mode, self._ledger = mode, ledger
+        self.created = time.time()
+        self._state, self._classes, self._originals = call.state, call.classes, call.originals
+        self._several, self._handles = several, call.handles
 
-    def read(self, message: Chunk) -> "Answer":
+    def all_blobs(self) -> list[Blob]:
+        """What a worker that cannot see the driver's files needs."""
+        return [*blobs.closure(self.blobs), *(file.as_blob() for file in dict.fromkeys(self.buffers))]
+
+    def read(self, message: Chunk) -> "ReceivedReply":
         header, frames = messages.unpack(message)
         if header is None:
             raise VersionError(
                 f"The driver runs {messages.versions()} but a worker runs {messages.sender(message)}. "
                 "Start the workers from the same environment as the driver."
             )
-        return Answer(messages.Reply._make(header), frames, self._originals)
+        reply = messages.Reply._make(header)
+        if reply.number != self.number:
+            raise SafeExecError(
+                "The executor returned another task's reply for this one. Use a new executor."
+            )
+        return ReceivedReply(reply, frames, self._originals)
 
-    def settle(self, answer: "Answer") -> None:
-        """End the future with the outcome in `answer`, whatever goes wrong on the way."""
-        try:
-            self._record(answer.reply)
-            ended = self._load(answer)
-        except BaseException as error:
-            self.fail(error)
-            return
-        self.request = None
-        if self._mode != messages.Mode.CALL:
-            self.future.succeed((ended, answer.reply.seconds))
-        elif ended[0].error is None:
-            self.future.succeed(ended[0].value)
+    def record(self, received: "ReceivedReply", ledger: Ledger) -> None:
+        reply, sent, self.bytes_sent = received.reply, self.bytes_sent, 0
+        times = self.created, reply.started, reply.seconds, reply.load_seconds
+        receipt = Receipt(reply.worker, self.label, len(reply.outcomes or ()), sent, *times)
+        ledger.record(receipt, reply.jax_work, self._state.jax_snapshot if reply.jax_work else None)
+        for notice in reply.notices:
+            received.show(messages.Notice(*notice))
+
+    def settle(self, received: "ReceivedReply") -> None:
+        """End the future with the outcome in `received`."""
+        contents = received.reply.outcomes or ()
+        outcomes = [Outcome(value, None) for kind, value in contents if kind == messages.PLAIN]
+        if len(outcomes) < len(contents):
+            with self._state.for_result():
+                outcomes = [received.load(kind, content) for kind, content in contents]
+        self._let_go()
+        if self._several:
+            self.future.succeed((outcomes, received.reply.seconds))
+        elif outcomes[0].error is None:
+            self.future.succeed(outcomes[0].value)
         else:
-            self.future.fail(ended[0].error)
+            self.future.fail(outcomes[0].error)
 
     def fail(self, error: BaseException) -> None:
-        self.request = None
-        self.future.fail(error)
+        self._let_go()
+        self.future.fail(explained(error))
 
-    def _record(self, reply: messages.Reply) -> None:
-        settings, outcomes = self._settings, reply.outcomes or ()
-        waited = max(0.0, time.perf_counter() - self.created - reply.seconds)
-        ran = max(0.0, reply.seconds - reply.build_seconds)
-        usage = Usage(len(outcomes), reply.traces, 0, self.bytes_sent, waited, reply.build_seconds, ran)
-        self._ledger.record(
-            reply.worker, self.label, usage, reply.builds, settings.snapshot if settings else None
-        )
-
-    def _load(self, answer: "Answer") -> list[Ended]:
-        settings, outcomes = self._settings, answer.reply.outcomes or ()
-        atoms = [Ended(value, None) for kind, value in outcomes if kind == messages.Outcome.ATOM]
-        if len(atoms) == len(outcomes):
-            return atoms
-        with settings.applied() if settings else contextlib.nullcontext():
-            return [answer.load(kind, content) for kind, content in outcomes]
+    def _let_go(self) -> None:
+        self.request, self.files, self.buffers, self.blobs, self.hints = b"", (), (), (), {}
+        self._handles = ()
 
 
-class Answer(NamedTuple):
+class ReceivedReply(NamedTuple):
     reply: messages.Reply
     frames: list[Any]
-    originals: Mapping[bytes, Any] | None
+    originals: Mapping[bytes, Any]
 
-    def load(self, kind: int, content: Any) -> Ended:
-        if kind == messages.Outcome.ATOM:
-            return Ended(content, None)
-        if kind == messages.Outcome.FAILURE:
-            return Ended(None, self._exception(messages.Failure(*content)))
+    def load(self, kind: int, content: Any) -> Outcome:
+        if kind == messages.PLAIN:
+            return Outcome(content, None)
+        if kind == messages.FAILURE:
+            return Outcome(None, self._exception(messages.Failure(*content)))
         try:
-            return Ended(self._unpickle(content), None)
+            return Outcome(self._unpickle(content), None)
         except SafeExecError as error:
-            return Ended(None, error)
+            return Outcome(None, error)
         except BaseException as error:
             failure = LoadError(
                 f"The task succeeded, but its result cannot be loaded on the driver: "
                 f"{type(error).__name__}: {error}. Return plainer data, or install what it needs."
             )
             failure.__cause__ = error
-            return Ended(None, failure)
+            return Outcome(None, failure)
+
+    def show(self, notice: messages.Notice) -> None:
+        detail: Any = None
+        with contextlib.suppress(Exception):
+            detail = notice.parcel and self._unpickle(notice.parcel)
+        with contextlib.suppress(Exception):  # A faulty handler must not cost the result.
+            (logs.show_warning if notice.is_warning else logs.show_record)(notice.fields, detail)
 
     def _unpickle(self, fields: tuple[Any, ...]) -> Any:
         start, blob_frames, writable = messages.Parcel(*fields)
         middle = start + 1 + blob_frames
-        buffers = messages.buffers(self.frames[middle : middle + len(writable)], writable)
-        return blob_cache.shared().load(
-            self.frames[start], self.frames[start + 1 : middle], buffers, self.originals or {}
-        )
+        # Arrays that were writable must arrive so, which costs a copy if the message is `bytes`.
+        buffers = [
+            bytearray(frame) if wanted and memoryview(frame).readonly else frame
+            for frame, wanted in zip(self.frames[middle : middle + len(writable)], writable, strict=True)
+        ]
+        frames = self.frames[start + 1 : middle]
+        return blob_cache.shared().load(self.frames[start], frames, buffers, self.originals)
 
     def _exception(self, failure: messages.Failure) -> BaseException:
         chain: list[BaseException] = []

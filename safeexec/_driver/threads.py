@@ -1,25 +1,25 @@
 """Thread pools, which share their arguments and their compiled code with the caller."""
 
-import contextlib
 import functools
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Any
 
 from safeexec._compat import jax_presence, stdlib
 from safeexec._driver.dispatcher import Dispatcher, Function
-from safeexec._driver.futures import TaskFuture
-from safeexec._driver.task import Ended
-from safeexec._protocol import jax_settings, messages
-from safeexec._serialize import wrappers
-from safeexec._telemetry import recording
-from safeexec._telemetry.stats import Usage
+from safeexec._driver.futures import TaskFuture, serving
+from safeexec._driver.options import Options
+from safeexec._driver.task import Outcome
+from safeexec._protocol import state
+from safeexec._serialize import handles, wrappers
+from safeexec._telemetry.ledger import Receipt
+from safeexec._telemetry.recording import Activity, activities
 
 
 class ThreadDispatcher(Dispatcher):
-    def __init__(self, executor: ThreadPoolExecutor) -> None:
-        super().__init__()
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
         self._executor = executor
 
     @property
@@ -27,24 +27,24 @@ class ThreadDispatcher(Dispatcher):
         return stdlib.max_workers(self._executor)
 
     def submit(
-        self, future: TaskFuture[Any], fn: Function, args: Any, kwargs: dict[str, Any], mode: messages.Mode
+        self,
+        future: TaskFuture[Any],
+        fn: Function,
+        args: Any,
+        kwargs: dict[str, Any],
+        options: Options,
+        several: bool,
     ) -> None:
-        if mode == messages.Mode.CHUNK:
-            call = functools.partial(_call_each, fn, args)
-        else:
-            call = functools.partial(fn, *args, **kwargs)
-        count = len(args) if mode == messages.Mode.CHUNK else 1
-        job = future, fn, call, count, jax_settings.current(), time.perf_counter()
-        # The future's own claim settles a race with `cancel`, so it need not know the inner one.
+        job = future, (fn, args, kwargs), several, options.state or state.current(), time.time()
+        # `_run` asks the future whether it was cancelled, so that need not know the inner one.
         self._executor.submit(self._run, *job).add_done_callback(functools.partial(_never_ran, future))
 
     def _run(
         self,
         future: TaskFuture[Any],
-        fn: Function,
-        call: Function,
-        count: int,
-        settings: jax_settings.Settings | None,
+        call: tuple[Any, ...],
+        several: bool,
+        given: state.DriverState,
         created: float,
     ) -> None:
         if not future.start():
@@ -53,42 +53,38 @@ class ThreadDispatcher(Dispatcher):
             from safeexec._jax import monitor
 
             monitor.install()
-        activity = recording.current.activity = recording.Activity()
-        started = time.perf_counter()
+        activity = activities.thread.activity = Activity()
+        started, serving.engine = time.time(), self.engine
         try:
-            with settings.applied(pinned=not _configures_jax(fn)) if settings else contextlib.nullcontext():
-                ended = Ended(call(), None)
+            with given.for_thread(call[0]):
+                fn, args, kwargs = handles.resolve(*call)
+                outcome = Outcome(_call_each(fn, args) if several else fn(*args, **kwargs), None)
         except BaseException as error:
-            ended = Ended(None, error)
-        recording.current.activity = None
-        ran = max(0.0, time.perf_counter() - started - activity.seconds)
-        usage = Usage(count, activity.traces, 0, 0, started - created, activity.seconds, ran)
-        worker, snapshot = threading.current_thread().name, settings.snapshot if settings else None
-        self.ledger.record(worker, wrappers.label(fn), usage, activity.builds, snapshot)
-        if ended.error is None:
-            future.succeed(ended.value)
+            outcome = Outcome(None, error)
+        activities.thread.activity = serving.engine = None
+        names = threading.current_thread().name, wrappers.label(call[0])
+        receipt = Receipt(
+            *names, len(call[1]) if several else 1, 0, created, started, time.time() - started, 0.0
+        )
+        self.ledger.record(receipt, activity.report(), given.jax_snapshot)
+        if outcome.error is None:
+            future.succeed(outcome.value)
         else:
-            future.fail(ended.error)
+            future.fail(outcome.error)
 
     def close(self, *, stop_inner: bool) -> None:
         if stop_inner:
             self._executor.shutdown()
 
 
-def _configures_jax(fn: Function) -> bool:
-    """Pinned settings would silently override a `jax.config.update` that the task makes itself."""
-    code = getattr(getattr(fn, "func", fn), "__code__", None)
-    return code is not None and "update" in code.co_names and "config" in code.co_names
-
-
-def _call_each(fn: Function, calls: Any) -> tuple[list[Ended], float]:
-    ended = []
+def _call_each(fn: Function, calls: Any) -> tuple[list[Outcome], float]:
+    outcomes = []
     for args in calls:
         try:
-            ended.append(Ended(fn(*args), None))
+            outcomes.append(Outcome(fn(*args), None))
         except BaseException as error:
-            ended.append(Ended(None, error))
-    return ended, 0.0
+            outcomes.append(Outcome(None, error))
+    return outcomes, 0.0
 
 
 def _never_ran(future: TaskFuture[Any], inner: Future[None]) -> None:

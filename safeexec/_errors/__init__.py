@@ -1,7 +1,8 @@
 """Errors and warnings. Each error also subclasses the standard one that callers already catch."""
 
+import errno
 import pickle
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, CancelledError
 
 
 class SafeExecError(Exception):
@@ -17,7 +18,7 @@ class InputTypeError(SafeExecError, TypeError):
 
 
 class UnsupportedTransformError(SafeExecError, NotImplementedError):
-    """A frozen program cannot be transformed in that way."""
+    """A `Program` cannot be transformed in that way."""
 
 
 class SendError(SafeExecError, pickle.PicklingError):
@@ -44,6 +45,22 @@ class WorkerDiedError(SafeExecError, BrokenExecutor):
     """A worker process ended while it held a task."""
 
 
+class TaskTimeoutError(SafeExecError, TimeoutError):
+    """A task ran for longer than its `timeout`, and was ended."""
+
+
+class TaskInterruptedError(SafeExecError, CancelledError):
+    """A running task was ended by `interrupt` or `restart`."""
+
+
+class UnsupportedError(SafeExecError, NotImplementedError):
+    """The executor's back end cannot do what was asked."""
+
+
+class ResourceError(SafeExecError, OSError):
+    """The system has refused something that the task needs, such as a file descriptor."""
+
+
 class RemoteError(SafeExecError):
     """Stands in for a task's exception that cannot be rebuilt on the driver."""
 
@@ -57,4 +74,17 @@ class ShutdownError(SafeExecError, RuntimeError):
 
 
 class SafeExecWarning(UserWarning):
-    """The answer is right, but it costs more than it should."""
+    """A task costs more than it should, or may differ from the same call made locally."""
+
+
+def explained(error: BaseException) -> BaseException:
+    """`error`, or one that says what to do if it means that this process has no file descriptors left."""
+    if isinstance(error, SafeExecError) or getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE):
+        return error
+    clear = ResourceError(
+        errno.EMFILE,
+        "Too many open files: this process has run out of file descriptors, and each worker needs two. "
+        "Close some files, or raise the limit with `ulimit -n`.",
+    )
+    clear.__cause__ = error
+    return clear

@@ -4,6 +4,7 @@ import functools
 import os
 import reprlib
 import threading
+import time
 import types
 import zlib
 from typing import Any
@@ -11,7 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from safeexec._jax import compat, shared_cache
+from safeexec._jax import compat
+from safeexec._jax.shared_cache import shared_cache
+from safeexec._system import memory
+from safeexec._system.forks import PerProcess
 from safeexec._telemetry import recording
 
 _TRACE = "/jax/core/compile/jaxpr_trace_duration"
@@ -20,67 +24,89 @@ _COMPILE = "/jax/core/compile/backend_compile_duration"
 _CACHE_LOOKUP = "/jax/compilation_cache/compile_requests_use_cache"
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_MAX_SPANS = 256
+# Machine code lies outside the heap, where it is not counted.
+_BYTES_OF_CODE = 1 << 18
 
 
 class _Thread(threading.local):
     depth = 0
+    allocated = 0
     cache_hit = False
+    cache_key: str | None = None
 
 
-_thread = _Thread()
-_lock = threading.Lock()
-_installed = False
+class _Monitor(PerProcess):
+    installed = False
+
+    def renew(self) -> None:
+        self.thread = _Thread()
+        self.lock = threading.Lock()
+
+
+_monitor = _Monitor()
 
 
 def install() -> None:
-    global _installed
-    if _installed:
+    if _monitor.installed:
         return
-    with _lock:
-        if not _installed:
+    with _monitor.lock:
+        if not _monitor.installed:
             jax.monitoring.register_scalar_listener(_on_start)
             jax.monitoring.register_event_listener(_on_event)
             jax.monitoring.register_event_duration_secs_listener(_on_end)
-            _installed = True
+            _monitor.installed = True
 
 
 def _on_start(event: str, value: float, **details: str | int) -> None:
-    if event in (_TRACE, _LOWER, _COMPILE):
-        _thread.depth += 1
-        _thread.cache_hit = False
-        activity = recording.active()
-        if event == _TRACE and _thread.depth == 1 and activity and activity.before_trace:
+    if event not in (_TRACE, _LOWER, _COMPILE):
+        return
+    thread, activity = _monitor.thread, recording.active()
+    thread.depth += 1
+    thread.cache_hit, thread.cache_key = False, None
+    if thread.depth == 1 and activity:
+        if event == _TRACE and activity.before_trace:
             activity.before_trace(str(details.get("fun_name")))
+        # A trace that JAX finds in its cache fires the event too, so only what follows one is measured.
+        thread.allocated = memory.allocated() if event != _TRACE else 0
 
 
 def _on_event(event: str, **details: str | int) -> None:
     if event == _CACHE_LOOKUP:
-        shared_cache.claim()
+        _monitor.thread.cache_key = compat.cache_key_in_progress()
+        shared_cache.claim(_monitor.thread.cache_key)
     elif event == _CACHE_HIT:
-        _thread.cache_hit = True
+        _monitor.thread.cache_hit = True
 
 
 def _on_end(event: str, duration_secs: float, **details: str | int) -> None:
     if event not in (_TRACE, _LOWER, _COMPILE):
         return
-    _thread.depth = max(0, _thread.depth - 1)
+    thread, activity = _monitor.thread, recording.active()
+    thread.depth = max(0, thread.depth - 1)
     if event == _COMPILE:
-        shared_cache.release()
-    activity = recording.active()
+        shared_cache.release(compiled=not thread.cache_hit)
     if activity is None:
         return
-    if _thread.depth == 0:
+    if thread.depth == 0:
         activity.seconds += duration_secs
+        if thread.allocated:
+            activity.retained_bytes += max(0, memory.allocated() - thread.allocated)
+        if len(activity.spans) < _MAX_SPANS:
+            phase = "compiling" if event == _COMPILE else "tracing"
+            activity.spans.append((phase, time.time() - duration_secs, duration_secs))
     if event == _LOWER:
         # The trace event also fires when JAX finds a trace in its cache. Lowering follows only a new one.
         activity.traces += 1
     elif event == _COMPILE:
+        activity.retained_bytes += _BYTES_OF_CODE
         name = str(details.get("fun_name")).removeprefix("jit(").removesuffix(")")
         try:
             site, facts = _describe_call()
         except Exception:  # A user's `__repr__` or pytree must not fail the compile.
             site, facts = "", {}
-        activity.builds.append(recording.Build(name, site, duration_secs, _thread.cache_hit, facts))
+        build = recording.Build(name, site, duration_secs, thread.cache_hit, facts, thread.cache_key)
+        activity.builds.append(build)
 
 
 def _describe_call() -> tuple[str, dict[str, str]]:

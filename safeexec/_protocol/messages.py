@@ -4,22 +4,24 @@ Both start with 63 bytes that name the Python and safeexec versions. Those, and 
 change form, so that any two releases can at least tell that they differ.
 """
 
-import enum
 import functools
 import pickle
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from safeexec._system import framing, version
 from safeexec._system.framing import Chunk
 
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
-
-
 _PREFIX_BYTES = 64
 _INLINE, _FRAMED = b"i", b"f"
 _MAX_INLINE = 4096
+
+# How one call ended: with plain data in the header, with a `Parcel`, or with a `Failure`.
+PLAIN: Final = 0
+VALUE: Final = 1
+FAILURE: Final = 2
 
 
 def versions() -> str:
@@ -31,25 +33,27 @@ def _prefix() -> bytes:
     return versions().encode().ljust(_PREFIX_BYTES - 1)
 
 
-class Mode(enum.IntEnum):
-    CALL = 0
-    CHUNK = 1  # each argument is the argument tuple of one call
-    BATCH = 2  # a separate frame holds the argument tuples, and the worker may stop early
-
-
 class Request(NamedTuple):
-    """Followed by frames: the stream of `(fn, args, kwargs)`, a batch, and the stream's buffers."""
+    """Followed by three frames: the two ends of the stream of `(fn, args, kwargs)`, and a list of calls."""
 
-    driver: bytes
-    owner: bytes
-    scratch: str | None
-    jax: tuple[str, int, bytes] | None  # the driver's version, CPU device count and key of its settings
-    reducers: bytes | None
-    keys: list[bytes]
-    writable: list[bool]
-    mode: int
+    number: int
+    driver: bytes  # the token of the driver's process
+    owner: bytes  # the token of the executor
+    scratch: str | None  # the executor's folder, which only workers on the driver's host can see
+    disk_cache: tuple[str, int] | None  # its folder and its limit
+    jax_cache: str | None  # the user's own `jax_compilation_cache_dir`
+    timeout: float | None
+    initializer: bool
+    state: Any  # the header of the driver's state
+    log_levels: bytes  # the key of a blob
+    keys: list[bytes]  # all the blobs that the task needs, the last three fields' included
+    bulk: bytes | None  # the key of the middle of a long stream
+    buffers: list[tuple[bytes, bool]]  # the key of each of the stream's buffers, and whether it is writable
+    # Whether the task is several calls. Their argument tuples are `args`, or else in the third frame, and
+    # then the worker may leave the later ones to another task.
+    several: bool
     mutable: bool  # whether a call could change the function
-    plain: bool  # whether the stream holds only an importable function, numbers and strings
+    plain: bool  # whether the stream holds only an importable function and plain data
 
 
 class Parcel(NamedTuple):
@@ -66,19 +70,28 @@ class Failure(NamedTuple):
     traceback: str
 
 
-class Outcome(enum.IntEnum):
-    ATOM = 0
-    VALUE = 1
-    FAILURE = 2
+class Notice(NamedTuple):
+    """A log record or a warning."""
+
+    is_warning: bool
+    fields: dict[str, Any]  # plain data, enough to show it
+    parcel: tuple[Any, ...] | None  # the warning itself, or the record's extra attributes
 
 
 class Reply(NamedTuple):
+    number: int  # the request's
     worker: str
     outcomes: list[tuple[int, Any]] | None  # None if blobs were missing, so that nothing ran
+    started: float  # by the worker's wall clock
     seconds: float
-    traces: int
-    build_seconds: float
-    builds: list[tuple[Any, ...]]
+    load_seconds: float
+    jax_work: tuple[Any, ...] | None  # `Activity.report()`
+    notices: list[tuple[Any, ...]]
+
+
+def timeout_file(scratch: str, number: int) -> str:
+    """Where a worker that runs out of time leaves its stack, as it ends."""
+    return f"{scratch}/timeout-{number}"
 
 
 def pack(header: tuple[Any, ...], frames: Sequence[Chunk]) -> list[Chunk]:
@@ -102,9 +115,3 @@ def unpack(message: Chunk) -> tuple[Any, list[Any]]:
 
 def sender(message: Chunk) -> str:
     return bytes(message[: _PREFIX_BYTES - 1]).decode(errors="replace").strip()
-
-
-def buffers(frames: Sequence[memoryview], writable: Sequence[bool], *, copy: bool = False) -> list[Any]:
-    """Arrays that were writable must arrive so, which costs a copy if the message is `bytes`."""
-    pairs = zip(frames, writable, strict=True)
-    return [bytearray(frame) if wanted and (copy or frame.readonly) else frame for frame, wanted in pairs]

@@ -29,7 +29,7 @@ def is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def trim(paths: Iterable[Path], limit: int) -> int:
+def trim(paths: Iterable[Path], limit: int, max_files: int = _MAX_FILES) -> int:
     """Delete the least recently used of `paths` until the rest fit in `limit` bytes. Returns their size."""
     entries = []
     for path in paths:
@@ -39,7 +39,7 @@ def trim(paths: Iterable[Path], limit: int) -> int:
     seen = kept = 0
     for count, (_, size, path) in enumerate(sorted(entries, reverse=True)):
         seen += size
-        if seen > limit or count >= _MAX_FILES:
+        if seen > limit or count >= max_files:
             path.unlink(missing_ok=True)
         else:
             kept = seen

@@ -9,21 +9,45 @@ import tempfile
 import threading
 from pathlib import Path
 
+from safeexec._system.forks import PerProcess
 
-class Scratch:
-    def __init__(self) -> None:
-        self.users = 0
-        self.folder = os.path.join(tempfile.gettempdir(), f"safeexec-{os.urandom(6).hex()}")
-        script = Path(__file__).with_name("janitor.py")
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(script), str(os.getpid()), self.folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
-        with contextlib.suppress(OSError):
-            os.mkdir(self.folder, 0o700)
+
+class _Scratch(PerProcess):
+    """The folder, and the janitor process that cleans up if this one is killed. Both exist while in use."""
+
+    def renew(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._folder = ""
+        self._janitor: subprocess.Popen[bytes] | None = None
+
+    def acquire(self) -> str:
+        """The folder's path. On a full disk there is nothing at it."""
+        with self._lock:
+            if not self._users:
+                self._folder = os.path.join(tempfile.gettempdir(), f"safeexec-{os.urandom(6).hex()}")
+                script = Path(__file__).with_name("janitor.py")
+                self._janitor = subprocess.Popen(
+                    [sys.executable, "-I", "-S", str(script), str(os.getpid()), self._folder],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    bufsize=0,
+                    start_new_session=True,
+                )
+                with contextlib.suppress(OSError):
+                    os.mkdir(self._folder, 0o700)
+            self._users += 1
+            return self._folder
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users or self._janitor is None:
+                return
+            folder, janitor, self._janitor = self._folder, self._janitor, None
+        shutil.rmtree(folder, ignore_errors=True)
+        janitor.kill()
+        janitor.communicate()
 
     def guard(self, group: int) -> None:
         """Have the process group killed if this process dies."""
@@ -33,37 +57,10 @@ class Scratch:
         self._tell(-group)
 
     def _tell(self, number: int) -> None:
+        janitor = self._janitor
         with contextlib.suppress(OSError, ValueError):
-            if self._janitor.stdin:
-                self._janitor.stdin.write(b"%d\n" % number)
-
-    def release(self) -> None:
-        global _shared
-        with _lock:
-            self.users -= 1
-            if self.users:
-                return
-            _shared = None
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self._janitor.kill()
-        self._janitor.communicate()
+            if janitor and janitor.stdin:
+                janitor.stdin.write(b"%d\n" % number)
 
 
-_lock = threading.RLock()
-_shared: Scratch | None = None
-
-
-def acquire() -> Scratch:
-    global _shared
-    with _lock:
-        _shared = _shared or Scratch()
-        _shared.users += 1
-        return _shared
-
-
-def _renew() -> None:
-    global _lock, _shared
-    _lock, _shared = threading.RLock(), None
-
-
-os.register_at_fork(after_in_child=_renew)
+scratch = _Scratch()

@@ -1,9 +1,10 @@
-"""Which process this is, on any host and across forks, and which CPU it runs on."""
+"""Which process this is, on any host and across forks, which CPU it runs on, and how a child ended."""
 
 import functools
 import hashlib
 import os
 import platform
+import signal
 from pathlib import Path
 
 from safeexec._system.forks import PerProcess
@@ -38,3 +39,12 @@ def cpu_signature() -> str:
     # Where the features cannot be read, only the host itself is known to match.
     words = sorted(features.partition(":")[2].split()) if features else [platform.node()]
     return f"{platform.machine()}-{hashlib.sha256(' '.join(words).encode()).hexdigest()[:12]}"
+
+
+def describe_exit(pid: int, code: int) -> str:
+    """How a child ended, given its return code."""
+    if code >= 0:
+        return f"process {pid} exited with status {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
+    hint = ", which the system also sends when memory runs out" if name == "SIGKILL" else ""
+    return f"process {pid} was killed by {name} (signal {-code}){hint}"

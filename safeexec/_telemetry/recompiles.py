@@ -35,7 +35,10 @@ class History:
         self._sites: LRU[tuple[str, str], _Site] = LRU(1024)
         self._warnings: collections.deque[str] = collections.deque()
 
-    def explain(self, worker: str, program: str, build: Build, settings: Snapshot | None) -> str:
+    def explain(self, worker: str, label: str, builds: list[Build], settings: Snapshot | None) -> list[str]:
+        return [self._explain(worker, label, build, settings) for build in builds]
+
+    def _explain(self, worker: str, program: str, build: Build, settings: Snapshot | None) -> str:
         site = self._sites.get((build.name, build.site))
         first = site is None
         if site is None:

@@ -1,40 +1,57 @@
-"""What JAX did while one task ran."""
+"""What happened while one task ran."""
 
 import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from safeexec._system.forks import PerProcess
+
 # The JAX settings that a task runs under, each with its name.
 Snapshot = tuple[tuple[str, Any], ...]
+# "tracing" or "compiling", its start by the wall clock, and its length in seconds.
+Span = tuple[str, float, float]
 
 
 class Build(NamedTuple):
-    """One program handed to XLA, or taken from the cache that workers share."""
+    """One computation handed to XLA, or taken from a cache of executables."""
 
     name: str
-    site: str  # where the function is defined, or empty for JAX's own
+    site: str  # where the user's code defines or calls the function, or empty if it does not
     seconds: float
     from_cache: bool
     facts: dict[str, str]  # what it was specialised on, such as "argument x": "float32[3]"
+    digest: str | None  # equal for equal computations, where JAX has worked one out
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Activity:
     traces: int = 0
     seconds: float = 0.0  # spent tracing, lowering and compiling
+    retained_bytes: int = 0  # held by the new traces and executables
     builds: list[Build] = dataclasses.field(default_factory=list)
+    spans: list[Span] = dataclasses.field(default_factory=list)
+    notices: list[Any] = dataclasses.field(default_factory=list)  # log records and warnings, for the driver
     before_trace: Callable[[str], None] | None = None
 
+    def report(self) -> tuple[Any, ...] | None:
+        """JAX's work as plain data, or None if there was none."""
+        return (self.traces, self.seconds, list(map(tuple, self.builds)), self.spans) if self.spans else None
 
-class _Current(threading.local):
+
+class _Thread(threading.local):
     activity: Activity | None = None
 
 
-current = _Current()
-# On a worker, the tasks now running. Threads that a task starts are charged to the newest of them.
-running: list[Activity] = []
+class _Activities(PerProcess):
+    def renew(self) -> None:
+        self.thread = _Thread()
+        # On a worker, the tasks now running. Threads that a task starts are charged to the newest of them.
+        self.running: list[Activity] = []
+
+
+activities = _Activities()
 
 
 def active() -> Activity | None:
-    return current.activity or next(reversed(running[-1:]), None)
+    return activities.thread.activity or next(reversed(activities.running[-1:]), None)

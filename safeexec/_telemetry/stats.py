@@ -1,16 +1,12 @@
-"""Counts and times gathered from the workers' replies."""
+"""What an executor's tasks have cost, as a table and as a plot."""
 
-import collections
 import dataclasses
-import threading
+import html
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from safeexec._telemetry.recompiles import History
-from safeexec._telemetry.recording import Build, Snapshot
+from safeexec._telemetry import timeline
 
-_MAX_ROWS = 2048
-_OTHERS = "(others)"
 _ROWS_SHOWN = 20
 
 
@@ -25,6 +21,12 @@ class Usage:
     queue_seconds: float = 0.0
     compile_seconds: float = 0.0
     run_seconds: float = 0.0
+    cache_hits: int = 0
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        """Stored bytes may lack the fields that were added since."""
+        for name, value in ({"cache_hits": 0} | (state[0] or {}) | state[1]).items():
+            setattr(self, name, value)
 
     def _add(self, other: "Usage") -> None:
         self.tasks += other.tasks
@@ -34,6 +36,7 @@ class Usage:
         self.queue_seconds += other.queue_seconds
         self.compile_seconds += other.compile_seconds
         self.run_seconds += other.run_seconds
+        self.cache_hits += other.cache_hits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,33 +52,49 @@ class Compile:
 
 @dataclasses.dataclass(repr=False)
 class Stats(Usage):
-    """Totals for an executor, and the same by worker and by program. Prints as a table."""
+    """Totals for an executor, and the same by worker and by what was called. Shows as a table."""
 
     workers: dict[str, Usage] = dataclasses.field(default_factory=dict)
     programs: dict[str, Usage] = dataclasses.field(default_factory=dict)
     compile_log: list[Compile] = dataclasses.field(default_factory=list)
+    _timeline = tuple[Any, ...]()  # no field, so that it stays out of `to_dict`
 
     def to_dict(self) -> dict[str, Any]:
         """The same figures as plain data, ready for JSON."""
         return dataclasses.asdict(self)
 
-    def __repr__(self) -> str:
-        columns = ("tasks", "traces", "compiles", "bytes sent", "queue s", "compile s", "run s")
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each worker's time spent waiting, loading, tracing, compiling and running.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default those of a new figure.
+
+        Returns:
+            The figure and the axes.
+        """
+        return timeline.plot(self._timeline, ax)
+
+    def _tables(self) -> list["_Table"]:
+        columns = ("tasks", "traces", "compiles", "bytes sent", "queue s", "compile s", "run s", "cache hits")
         programs = sorted(self.programs.items(), key=lambda row: -row[1].compile_seconds - row[1].run_seconds)
         rows = [("total", self), *((f"worker {name}", usage) for name, usage in self.workers.items())]
         rows += [(f"program {name}", usage) for name, usage in programs[:_ROWS_SHOWN]]
-        lines = _table([("", *columns), *((name, *_cells(usage)) for name, usage in rows)], left={0})
-        if len(programs) > _ROWS_SHOWN:
-            lines.append(f"... and {len(programs) - _ROWS_SHOWN} more programs, in .programs")
-        log = [(c.function, c.worker, f"{c.seconds:.3f}", c.reason) for c in self.compile_log]
-        if log:
-            lines += [
-                "",
-                *_table([("compiled", "on worker", "s", "because"), *log[-_ROWS_SHOWN:]], {0, 1, 3}),
-            ]
-        if len(log) > _ROWS_SHOWN:
-            lines.append(f"... and {len(log) - _ROWS_SHOWN} earlier compiles, in .compile_log")
-        return "\n".join(lines)
+        more = f"... and {len(programs) - _ROWS_SHOWN} more, in .programs" * (len(programs) > _ROWS_SHOWN)
+        tables = [_Table([("", *columns), *((name, *_cells(usage)) for name, usage in rows)], {0}, more)]
+        if log := [(c.function, c.worker, f"{c.seconds:.3f}", c.reason) for c in self.compile_log]:
+            more = f"... and {len(log) - _ROWS_SHOWN} earlier compiles, in .compile_log" * (
+                len(log) > _ROWS_SHOWN
+            )
+            tables.append(
+                _Table([("compiled", "on worker", "s", "because"), *log[-_ROWS_SHOWN:]], {0, 1, 3}, more)
+            )
+        return tables
+
+    def __repr__(self) -> str:
+        return "\n\n".join(table.text() for table in self._tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in self._tables())
 
 
 def _cells(usage: Usage) -> Iterable[str]:
@@ -83,49 +102,29 @@ def _cells(usage: Usage) -> Iterable[str]:
     return (f"{value:.3f}" if isinstance(value, float) else f"{value:,}" for value in values)
 
 
-def _table(rows: Sequence[Sequence[str]], left: set[int]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(c.ljust(widths[i]) if i in left else c.rjust(widths[i]) for i, c in enumerate(row)).rstrip()
-        for row in rows
-    ]
+class _Table(NamedTuple):
+    rows: Sequence[Sequence[str]]  # the headings first
+    left_aligned: set[int]
+    footnote: str
 
+    def text(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
+        padders = [str.ljust if index in self.left_aligned else str.rjust for index in range(len(widths))]
+        lines = [
+            "  ".join(pad(cell, width) for pad, cell, width in zip(padders, row, widths, strict=True))
+            for row in self.rows
+        ]
+        return "\n".join(line.rstrip() for line in [*lines, self.footnote]).rstrip()
 
-def _new_row(rows: dict[str, Usage], name: str) -> Usage:
-    return rows.setdefault(name if len(rows) < _MAX_ROWS else _OTHERS, Usage())
-
-
-class Ledger:
-    """Adds up replies from any thread, in bounded memory."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._workers: dict[str, Usage] = {}
-        self._programs: dict[str, Usage] = {}
-        self._log: collections.deque[Compile] = collections.deque(maxlen=_MAX_ROWS)
-        self._history = History()
-
-    def record(
-        self, worker: str, program: str, usage: Usage, builds: Iterable[Any], settings: Snapshot | None
-    ) -> None:
-        with self._lock:
-            for build in map(Build._make, builds):
-                reason = self._history.explain(worker, program, build, settings)
-                if not build.from_cache:
-                    usage.compiles += 1
-                    self._log.append(Compile(worker, program, build.name, build.seconds, reason))
-            (self._workers.get(worker) or _new_row(self._workers, worker))._add(usage)
-            (self._programs.get(program) or _new_row(self._programs, program))._add(usage)
-        if builds:
-            self._history.warn()
-
-    def stats(self) -> Stats:
-        with self._lock:
-            workers, programs = (
-                {name: dataclasses.replace(usage) for name, usage in rows.items()}
-                for rows in (self._workers, self._programs)
+    def html(self) -> str:
+        def line(row: Sequence[str], tag: str) -> str:
+            sides = ("left" if index in self.left_aligned else "right" for index in range(len(row)))
+            cells = (
+                f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
+                for side, cell in zip(sides, row, strict=True)
             )
-            stats = Stats(workers=workers, programs=programs, compile_log=list(self._log))
-        for usage in workers.values():
-            stats._add(usage)
-        return stats
+            return f"<tr>{''.join(cells)}</tr>"
+
+        body = "".join(line(row, "td") for row in self.rows[1:])
+        footnote = f"<p>{self.footnote}</p>" if self.footnote else ""
+        return f"<table><thead>{line(self.rows[0], 'th')}</thead><tbody>{body}</tbody></table>{footnote}"

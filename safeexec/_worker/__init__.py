@@ -1,22 +1,31 @@
-"""What runs on the far side."""
+"""What runs on the far side. An engine sees only the functions of this module, and bytes."""
 
-import time
+from safeexec._serialize import blob_cache, blobs
+from safeexec._worker import keeping
+from safeexec._worker.serving import serve
 
-from safeexec._worker.serving import BATCH_SECONDS, serve
-
-__all__ = ["run", "run_while_quick", "serve"]
+__all__ = ["forget", "release", "run", "serve"]
 
 
 def run(request: bytes, blobs: bytes = b"") -> bytes:
-    """The one function that an inner executor sees. Whatever goes wrong is in the reply."""
+    """Run one task. Whatever goes wrong is in the reply."""
     return b"".join(serve(request, blobs))
 
 
-def run_while_quick(*requests: bytes) -> list[bytes]:
-    """The replies to the first of `requests`, up to all of them."""
-    deadline, replies = time.perf_counter() + BATCH_SECONDS, []
-    for request in requests:
-        replies.append(run(request))
-        if time.perf_counter() > deadline:
-            break
-    return replies
+def forget(keys: bytes) -> None:
+    """Free the blobs of a handle that was dropped."""
+    unwanted = {keys[start : start + blobs.KEY_BYTES] for start in range(0, len(keys), blobs.KEY_BYTES)}
+    blob_cache.shared().evict(lambda key, _: key in unwanted)
+
+
+def release(owner: bytes) -> None:
+    """Free what only the executor `owner` has used."""
+
+    def is_unowned(_: bytes, entry: blob_cache.Entry) -> bool:
+        was_owned = owner in entry.owners
+        entry.owners.discard(owner)
+        return was_owned and not entry.owners
+
+    blob_cache.shared().evict(is_unowned)
+    if not len(blob_cache.shared()):
+        keeping.forget()

@@ -6,12 +6,15 @@ import multiprocessing
 import os
 import sys
 import threading
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 from safeexec._compat import cotengra, jax_presence, loky
 from safeexec._errors import VersionError
 from safeexec._protocol import messages
+from safeexec._serialize.blob_cache import Entry
 from safeexec._system import this_process
+from safeexec._system.framing import Chunk
 from safeexec._telemetry.recording import Snapshot
 from safeexec._worker.imports import when_imported
 
@@ -46,7 +49,8 @@ class _Host:
                 self._prepared = True
 
     def _on_jax(self) -> None:
-        from safeexec._jax import config, monitor, shared_cache
+        from safeexec._jax import config, monitor
+        from safeexec._jax.shared_cache import shared_cache
 
         # It adds to the key of every trace, so a later import by some task would have them all made again.
         importlib.import_module("jax.extend")
@@ -59,9 +63,9 @@ class _Host:
                 self._adopt()
 
     def _configure(self, request: messages.Request) -> None:
-        self._shared_cache.point_at(request.scratch)
-        if request.jax:
-            self._config.adopt_device_count(request.jax[1])
+        self._shared_cache.point_at(request.scratch, request.disk_cache, request.jax_cache)
+        if request.state[0]:
+            self._config.adopt_device_count(request.state[0][1])
 
     def _adopt(self) -> None:
         if self._adopted is None:
@@ -145,15 +149,40 @@ def _renew() -> None:
 os.register_at_fork(after_in_child=_renew)
 
 
-def current(*, is_worker: bool) -> _Host | _Driver:
-    return _host if is_worker else _Driver()
+class Scope:
+    """Puts the driver's state in force for one request."""
 
+    def __init__(self, request: messages.Request, entries: Mapping[bytes, Entry], *, is_worker: bool) -> None:
+        self._request, self._entries = request, entries
+        self._host = _host if is_worker else _Driver()
+        self._jax, reducers = request.state
+        self._snapshot: Snapshot | None = None
+        #: The driver's registered reducers, for the result.
+        self.reducers: Chunk | None = entries[reducers].data if reducers else None
 
-def check_jax_version(request: messages.Request) -> None:
-    if request.jax and "jax" in sys.modules and jax_presence.imported():
-        driver, worker = request.jax[0], sys.modules["jax"].__version__
-        if driver != worker and driver.split(".")[:2] != worker.split(".")[:2]:
-            raise VersionError(
-                f"The driver has JAX {driver} but worker {this_process.name()} has JAX {worker}, and their "
-                f"defaults and formats differ. Install jax=={driver} on the workers."
-            )
+    def __enter__(self) -> Self:
+        self._host.enter(self._request)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._host.leave()
+
+    def prepare(self) -> None:
+        """Called before anything of the task is loaded. What it raises is reported as a failure to load."""
+        self.check()
+        if self._jax:
+            self._snapshot = self._entries[self._jax[2]].value()
+
+    def settings(self) -> contextlib.AbstractContextManager[None]:
+        """Entered around loading and calling, and again between the two if the load imported a module."""
+        return self._host.settings(self._snapshot)
+
+    def check(self) -> None:
+        """Raise if this worker's JAX, which the task may have imported by now, is not the driver's."""
+        if self._jax and jax_presence.imported():
+            driver, worker = self._jax[0], sys.modules["jax"].__version__
+            if driver != worker and driver.split(".")[:2] != worker.split(".")[:2]:
+                raise VersionError(
+                    f"The driver has JAX {driver} but worker {this_process.name()} has JAX {worker}, and "
+                    f"their defaults and formats differ. Install jax=={driver} on the workers."
+                )

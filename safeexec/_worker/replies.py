@@ -6,15 +6,13 @@ import traceback
 from collections.abc import Collection
 from typing import Any
 
-from safeexec._protocol import messages
+from safeexec._protocol import messages, plain
 from safeexec._serialize import anatomy, blobs, exceptions, stored
 from safeexec._serialize.pickler import Purpose
 from safeexec._serialize.returning import Arrivals
 from safeexec._serialize.serializer import Serializer
 from safeexec._system.framing import Chunk
 
-_ATOMS = frozenset({type(None), bool, int, float})
-_ATOM = int(messages.Outcome.ATOM)
 _MAX_CAUSES = 8
 
 
@@ -66,8 +64,8 @@ class Outcomes:
         self._reducers = {name: functools.cache(functools.partial(stored.loads, r)) for name, r in shipped}
 
     def add_value(self, value: object, *, copy: bool) -> None:
-        if type(value) in _ATOMS:
-            self.entries.append((_ATOM, value))
+        if plain.is_plain(value) and (self._reducers is None or type(value) in plain.ATOMS):
+            self.entries.append((messages.PLAIN, plain.snapshot(value) if copy else value))
             return
         try:
             parcel = self._parcel(value, copy=copy)
@@ -76,7 +74,7 @@ class Outcomes:
             failed_to_compute = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
             self.add_error(error if failed_to_compute else anatomy.send_error([("result", value)], error))
         else:
-            self.entries.append((messages.Outcome.VALUE.value, parcel))
+            self.entries.append((messages.VALUE, parcel))
 
     def add_error(self, error: BaseException) -> None:
         text = "".join(traceback.format_exception(error))
@@ -86,7 +84,16 @@ class Outcomes:
         while link is not None and len(chain) < _MAX_CAUSES and (parcel := self._error_parcel(link)):
             chain.append(parcel)
             link = link.__cause__
-        self.entries.append((messages.Outcome.FAILURE.value, tuple(messages.Failure(chain, summary, text))))
+        self.entries.append((messages.FAILURE, tuple(messages.Failure(chain, summary, text))))
+
+    def notice(self, is_warning: bool, fields: dict[str, Any], detail: Any) -> tuple[Any, ...]:
+        """The tuple of a `Notice`."""
+        if detail is None:
+            return is_warning, fields, None
+        if is_warning:
+            return is_warning, fields, self._error_parcel(detail)
+        extra = {name: value if plain.is_plain(value) else _sendable(value) for name, value in detail.items()}
+        return is_warning, fields, self._parcel(extra, copy=True)
 
     def _error_parcel(self, error: BaseException) -> tuple[Any, ...] | None:
         for form in (lambda: error, lambda: _Stripped(error)):

@@ -67,8 +67,12 @@ def test_by_default_nothing_is_rerun_and_tasks_queued_at_the_worker_survive(tmp_
 
 def test_a_worker_killed_while_idle_costs_no_task():
     with safeexec.pool(1) as ex:
+        workers = []
         for _ in range(3):
-            os.kill(ex.submit(os.getpid).result(), signal.SIGKILL)
+            workers.append(ex.submit(os.getpid).result())
+            os.kill(workers[-1], signal.SIGKILL)
+        assert ex.submit(abs, -1).result() == 1
+        assert len(set(workers)) == 3
 
 
 def test_a_worker_whose_fork_outlives_it_is_still_missed():

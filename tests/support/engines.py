@@ -22,6 +22,8 @@ def raw(backend, workers=2, threads=1, **options):
         return
     if backend == "thread":
         executor = ThreadPoolExecutor(workers, **options)
+    elif backend == "multiprocessing":
+        executor = multiprocessing.get_context("spawn").Pool(workers, **options)
     elif backend == "loky":
         import loky
 
@@ -33,10 +35,10 @@ def raw(backend, workers=2, threads=1, **options):
 
 
 @contextlib.contextmanager
-def opened(backend, workers=2, **options):
+def opened(backend, workers=2, cache=True, **options):
     if backend == "pool":
-        with safeexec.pool(workers, **options) as ex:
+        with safeexec.pool(workers, cache=cache, **options) as ex:
             yield ex
     else:
-        with raw(backend, workers, **options) as inner, safeexec.wrap(inner) as ex:
+        with raw(backend, workers, **options) as inner, safeexec.wrap(inner, cache=cache) as ex:
             yield ex

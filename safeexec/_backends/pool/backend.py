@@ -1,103 +1,30 @@
-"""Worker processes of safeexec's own: one lane each, refilled when its process dies."""
+"""The back end of `pool()`. A thread for each worker relays its replies, and replaces it when it dies."""
 
 import contextlib
-import json
-import os
-import signal
-import socket
+import copy
 import subprocess
-import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from safeexec._backends.lanes import Listener
-from safeexec._backends.pool import channel, environment
-from safeexec._errors import SafeExecError
-from safeexec._serialize import stored
-from safeexec._system.framing import Chunk
-from safeexec._system.scratch_folder import Scratch
+from safeexec._backends.base import Backend, Roster
+from safeexec._backends.pool import environment
+from safeexec._backends.pool.process import SECONDS_TO_EXIT, WorkerProcess
+from safeexec._errors import SafeExecError, TaskInterruptedError, explained
 
-# A plain `-c` program: the user's script is never imported again, so it needs no `__main__` guard.
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from safeexec._backends.pool.worker import main as safeexec_worker; "
-    "safeexec_worker(*map(int, sys.argv[2:]))"
-)
-# With this little in the socket for each waiting task, sending never blocks on a busy worker.
-_MAX_INLINE = 1 << 13
-_FAILED_STARTS = 3
-_SECONDS_TO_EXIT = 3
+# How many starts in a row may fail by the worker's own error, and how many for any reason.
+_FAULTY_STARTS, _FAILED_STARTS = 3, 10
+_PAUSE_SECONDS = 0.05
 
 
 class BrokenPoolError(SafeExecError, BrokenProcessPool):
-    """The pool cannot run anything more."""
+    """The pool has no workers, and cannot start any."""
 
 
-class _Process:
-    def __init__(self, variables: dict[str, str], path: str, setup: bytes, scratch: Scratch) -> None:
-        ours, theirs = socket.socketpair()
-        self.channel = channel.Channel(ours, _MAX_INLINE)
-        self.channel.check_peer_every(1)
-        self.tickets: deque[Any] = deque()
-        self.answered = 0
-        self.sending = threading.Lock()
-        self._progress, self._scratch = channel.Segment([]), scratch
-        inherited = (theirs.fileno(), self._progress.descriptor)
-        flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
-        with theirs:
-            # In a group of its own, it is spared the terminal's Ctrl-C and can be killed with its children.
-            self.popen = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, path, *map(str, inherited)],
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                pass_fds=inherited,
-                process_group=0,
-            )
-        scratch.guard(self.popen.pid)
-        self.send([setup])
-
-    def send(self, *parts: Any) -> None:
-        # If it has died, its lane is about to find out.
-        with self.sending, contextlib.suppress(ConnectionError):
-            if self.popen.returncode is None:
-                self.channel.send(*parts)
-
-    def lives(self) -> bool:
-        return self.popen.poll() is None
-
-    def started(self) -> int | None:
-        """How many requests it began, or None if it never became ready."""
-        text = os.pread(self._progress.descriptor, 32, 0)
-        return int(text) if text else None
-
-    def kill(self) -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(self.popen.pid, signal.SIGKILL)
-
-    def reap(self) -> str:
-        """Make sure that it has ended, with its children, and say how."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.popen.wait(_SECONDS_TO_EXIT)
-        if self.popen.returncode != 0:
-            self.kill()
-        code = self.popen.wait()
-        self._scratch.unguard(self.popen.pid)
-        with self.sending:
-            self.channel.close()
-        if code >= 0:
-            return f"process {self.popen.pid} exited with status {code}"
-        name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
-        hint = ", which the system also sends when memory runs out" if name == "SIGKILL" else ""
-        return f"process {self.popen.pid} was killed by {name} (signal {-code}){hint}"
-
-
-class PoolLanes:
-    advice = "If the task is safe to repeat, pass retries= to safeexec.pool()."
-    quick_seconds = 0.005
-    prefetch = 8
+class PoolBackend(Backend):
+    quick_seconds, prefetch = 0.005, 8
 
     def __init__(
         self,
@@ -106,102 +33,151 @@ class PoolLanes:
         retries: int = 0,
         devices: str | None = None,
         gpus: Sequence[str] = (),
-        initializer: tuple[Callable[..., object] | None, tuple[Any, ...]] = (None, ()),
-        fragile: bool = False,
+        replaces: object = None,
     ) -> None:
-        """A `fragile` pool breaks when a worker dies, as the standard library's does."""
-        self.workers, self.retries = workers, retries
-        self._devices, self._gpus, self._initializer, self._fragile = devices, gpus, initializer, fragile
+        """A pool that `replaces` one of the standard library's breaks when a worker dies, as that would."""
+        super().__init__(replaces)
+        self.retries = retries
+        #: The request that each worker runs first, and its blobs.
+        self.initializer: tuple[bytes, ...] = ()
+        self._size, self._devices, self._gpus = workers, devices, gpus
         self._lock = threading.Lock()
-        self._closed = False
-        self._processes: set[_Process] = set()
+        self._closed = threading.Event()
+        self._breakage: BaseException | None = None
+        self._processes: dict[WorkerProcess, bool] = {}  # with whether it follows a start that failed
         self._threads: list[threading.Thread] = []
 
-    def start(self, listener: Listener, scratch: Scratch, owner: bytes) -> None:
-        self._listener, self._scratch = listener, scratch
-        self._setup = stored.dumps((sys.argv, *self._initializer))
-        self._path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
-        for variables in environment.for_workers(self.workers, self._devices, self._gpus):
-            lane = variables, self._spawn(variables)
-            self._threads.append(threading.Thread(None, self._serve, "safeexec-lane", lane, daemon=True))
-            self._threads[-1].start()
+    @property
+    def workers(self) -> int:
+        return self._size
 
-    def _spawn(self, variables: dict[str, str]) -> _Process | None:
+    def connect(self, roster: Roster) -> None:
+        self._roster = roster
+        self._variables = environment.for_workers(self._size, self._devices, self._gpus)
+        for place in range(self._size):
+            # The first worker starts here, so that it has the directory and `sys.path` of this moment.
+            try:
+                first = self._spawn(place, is_retry=False)
+            except OSError:
+                first = None
+            thread = threading.Thread(None, self._keep_filled, "safeexec-pool", (place, first), daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _spawn(self, place: int, *, is_retry: bool) -> WorkerProcess | None:
         with self._lock:
-            if self._closed:
+            if self._closed.is_set():
                 return None
-            process = _Process(variables, self._path, self._setup, self._scratch)
-            self._processes.add(process)
-        self._listener.joined(process, 1)
+            process = WorkerProcess(self._variables[place], self.initializer)
+            self._processes[process] = is_retry
+        self._roster.joined(process)
         return process
 
-    def _serve(self, variables: dict[str, str], process: _Process | None) -> None:
-        failed_starts = 0
-        try:
-            while process is not None:
-                self._relay(process)
-                cause, started = process.reap(), process.started()
-                with self._lock:
-                    self._processes.discard(process)
-                failed_starts = failed_starts + 1 if started is None else 0
-                if self._fragile or failed_starts == _FAILED_STARTS:
-                    when = "while starting; its error is on stderr" if started is None else "abruptly"
-                    raise BrokenPoolError(f"A worker ended {when}: {cause}. This pool cannot be used again.")
-                self._listener.left(process, cause, (started or 0) - process.answered)
-                process = self._spawn(variables)
-        except BaseException as error:
-            if not self._closed:
-                self._listener.broken(error)
-                self._stop(kill=True)
-
-    def _relay(self, process: _Process) -> None:
+    def _keep_filled(self, place: int, process: WorkerProcess | None) -> None:
+        failures = faults = 0
         while True:
             try:
-                message, _ = process.channel.receive(process.lives)
-            except (EOFError, OSError):
+                process = process or self._spawn(place, is_retry=failures > 0)
+                error = self._watch(process) if process else None
+            except Exception as failure:
+                error = explained(failure)
+            if self._closed.is_set():
                 return
-            process.answered += 1
-            self._listener.replied(process, process.tickets.popleft(), message)
-            del message
+            is_fault = process is not None and process.popen.returncode >= 0
+            failures, faults = (failures + 1, faults + is_fault) if error else (0, 0)
+            process = None
+            if error and (faults >= _FAULTY_STARTS or failures >= _FAILED_STARTS):
+                self._give_up(error, for_good=faults >= _FAULTY_STARTS)
+                failures = faults = 0
+            elif error:
+                self._closed.wait(_PAUSE_SECONDS)
+            while self._breakage is not None and not self._closed.wait(_PAUSE_SECONDS):
+                pass
+
+    def _watch(self, process: WorkerProcess) -> BaseException | None:
+        """Serve it until it ends. Returns an error if it never became ready."""
+        process.relay_replies()
+        cause = process.reap()
+        with self._lock:
+            del self._processes[process]
+        if self.executor is not None and not self._closed.is_set():
+            detail = process.start_failure.strip()
+            self._break(BrokenPoolError(f"A worker ended: {cause}. This pool cannot be used again. {detail}"))
+        process.end_futures(cause)
+        self._roster.left(process, cause)
+        if process.is_ready or process.killed_for:
+            return None
+        if process.start_failure:
+            return BrokenPoolError(
+                f"A worker ended while starting, in its initializer:\n{process.start_failure}"
+            )
+        return BrokenPoolError(f"A worker ended while starting: {cause}. Any error of its own is on stderr.")
+
+    def _give_up(self, error: BaseException, *, for_good: bool) -> None:
+        """Leave the place empty until tasks are waiting. If no worker is left, fail those that wait now."""
+        with self._lock:
+            is_empty = not any(process.is_ready or not retry for process, retry in self._processes.items())
+        if is_empty and for_good:
+            self._break(error)
+        elif is_empty:
+            self._roster.abandon(error)
+        while not self._closed.wait(4 * _PAUSE_SECONDS) and not self._roster.waiting():
+            pass
+
+    def _break(self, error: BaseException) -> None:
+        self._breakage = self._breakage or error
+        self._roster.abandon(self._breakage)
+        for process in self._processes.copy():
+            process.kill()
 
     def check_open(self) -> None:
-        pass
+        if self._breakage is not None:
+            raise copy.copy(self._breakage)
 
-    def hold(self, chunks: Sequence[Chunk]) -> Any:
-        return channel.hold(chunks)
+    def hints(self, *, timeout: float | None, resources: Mapping[str, Any] | None) -> dict[str, Any]:
+        return super().hints(timeout=None if self.executor is None else timeout, resources=resources)
 
-    def send(self, worker: Any, ticket: Any, request: Any, blobs: Sequence[Chunk], together: bool) -> None:
-        worker.tickets.append(ticket)
-        try:
-            worker.send([request] if isinstance(request, bytes) else request, blobs)
-        except BaseException:
-            worker.tickets.pop()
-            raise
+    def submit_to(
+        self, worker: Any, fn: Callable[..., bytes], /, *payloads: bytes, **hints: Any
+    ) -> Future[Any]:
+        """`fn` is always the worker's `run`, which these workers call without being told."""
+        future: Future[Any] = worker.call(*payloads)
+        return future
 
-    def send_repeat(self, worker: Any, ticket: Any, request: Any) -> None:
-        self.send(worker, ticket, request, (), False)
+    def interrupt(self, future: Future[Any]) -> None:
+        if self.executor is not None:
+            super().interrupt(future)
+        for process in self._processes.copy():
+            process.interrupt(future)
 
-    def starved(self) -> None:
-        pass
-
-    def _stop(self, *, kill: bool) -> list[_Process]:
+    def restart(self) -> None:
+        if self.executor is not None:
+            super().restart()
         with self._lock:
-            self._closed = True
+            self._variables = environment.for_workers(self._size, self._devices, self._gpus)
+            processes, self._breakage = list(self._processes), None
+        for process in processes:
+            process.killed_for = TaskInterruptedError(
+                "This task was running when restart() ended its worker."
+            )
+            process.kill()
+        for process in processes:
+            process.popen.wait()
+
+    def disconnect(self, *, kill: bool) -> None:
+        with self._lock:
+            self._closed.set()
             processes = list(self._processes)
         for process in processes:
-            if kill or process.started() is None:
-                process.kill()
-            else:
-                process.send([])
-        return processes
-
-    def close(self, *, kill: bool) -> None:
-        processes = self._stop(kill=kill)
+            process.kill() if kill else process.dismiss()
         for process in processes:
-            try:
-                process.popen.wait(_SECONDS_TO_EXIT)
-            except subprocess.TimeoutExpired:  # A task has left a thread running.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.popen.wait(SECONDS_TO_EXIT)
+            if process.popen.returncode is None:  # A task has left a thread running.
                 process.kill()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
+
+    def shutdown(self, wait: bool = True) -> None:
+        """`disconnect` has ended the workers."""

@@ -1,100 +1,112 @@
-"""Messages over a Unix socket. Large ones cross in anonymous shared memory, which cannot be left behind."""
+"""Numbered messages over a Unix socket. Large replies cross in anonymous shared memory."""
 
-import mmap
+import contextlib
+import errno
 import os
-import resource
 import socket
 import struct
 import tempfile
-import weakref
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from safeexec._system import framing
+from safeexec._system import framing, mapping
 from safeexec._system.framing import Chunk
 
-# The sizes of a message's two parts, negative for a part that is in shared memory.
-_HEADER = struct.Struct("<qq")
-_WORTH_MAPPING = 1 << 20
-# Each segment and each mapping holds a file descriptor, and those are few.
-_MAX_OPEN = min(128, max(256, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
-_open: weakref.WeakSet[Any] = weakref.WeakSet()
+# A message's number and the sizes of its two parts. A first size of -1 stands for shared memory.
+_HEADER = struct.Struct("<qqq")
+_MAX_INLINE = 1 << 17
 
 
-class Segment:
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("safeexec")
-        else:
-            with tempfile.TemporaryFile() as nameless:
-                self.descriptor = os.dup(nameless.fileno())
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        with open(self.descriptor, "wb", closefd=False) as file:
-            file.writelines(chunks)
-        self.size = framing.size(chunks)
-
-
-def hold(chunks: Sequence[Chunk]) -> bytes | Segment:
-    """The one copy of a message that may wait long before it is sent."""
-    if framing.size(chunks) < _WORTH_MAPPING or len(_open) >= _MAX_OPEN:
-        return b"".join(chunks)
-    segment = Segment(chunks)
-    _open.add(segment)
-    return segment
-
-
-def _read_segment(descriptor: int, size: int) -> memoryview:
-    try:
-        if size >= _WORTH_MAPPING and len(_open) < _MAX_OPEN:
-            # Copy on write, so that a task cannot change what a rerun of it will see.
-            mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
-            _open.add(mapping)
-            return memoryview(mapping)
-        view, done = memoryview(bytearray(size)), 0
-        while done < size:
-            done += os.preadv(descriptor, [view[done:]], done)
-        return view
-    finally:
-        os.close(descriptor)
+def nameless_file() -> int:
+    """The descriptor of a file that cannot be left behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("safeexec")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 class Channel:
-    """One thread may send while another receives."""
+    """One thread may receive while others send."""
 
-    def __init__(self, connection: socket.socket, max_inline: int) -> None:
-        self._socket, self._max_inline = connection, max_inline
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._lock = threading.Lock()
+        self._unsent: deque[Chunk] = deque()
+        connection.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         connection.set_inheritable(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
 
-    def send(self, first: Sequence[Chunk] | Segment, second: Sequence[Chunk] = ()) -> None:
-        sizes, inline, segments = [], list[Chunk](), []
-        for part in (first, second):
-            if not isinstance(part, Segment) and (size := framing.size(part)) <= self._max_inline:
-                inline += part
-                sizes.append(size)
-            else:
-                segments.append(part if isinstance(part, Segment) else Segment(part))
-                sizes.append(-segments[-1].size)
-        data = b"".join([_HEADER.pack(*sizes), *inline])
-        sent = socket.send_fds(self._socket, [data], [s.descriptor for s in segments]) if segments else 0
-        self._socket.sendall(data[sent:])
+    def post(self, number: int, first: bytes = b"", second: bytes = b"") -> None:
+        """Send without waiting for the peer. If that has gone, the receiving side finds out."""
+        data = b"".join((_HEADER.pack(number, len(first), len(second)), first, second))
+        with self._lock:
+            if self._unsent:
+                self._unsent.append(data)
+                return
+            try:
+                sent = self._socket.send(data, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                sent = 0
+            except OSError:
+                return
+            if sent < len(data):
+                self._unsent.append(memoryview(data)[sent:])
+                threading.Thread(target=self._send_the_rest, name="safeexec-sender", daemon=True).start()
 
-    def receive(self, peer_lives: Callable[[], bool] = lambda: True) -> list[memoryview]:
-        """The next message's two parts. Raises `EOFError` or `OSError` once the peer has gone."""
+    def _send_the_rest(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                self._socket.sendall(self._unsent[0])
+            with self._lock:
+                self._unsent.popleft()
+                if not self._unsent:
+                    return
+
+    def send(self, number: int, chunks: Sequence[Chunk]) -> None:
+        size = framing.size(chunks)
+        if size <= _MAX_INLINE:
+            self._socket.sendall(b"".join([_HEADER.pack(number, size, 0), *chunks]))
+        elif not self._share(number, chunks):
+            for chunk in (_HEADER.pack(number, size, 0), *chunks):
+                self._socket.sendall(chunk)
+
+    def _share(self, number: int, chunks: Sequence[Chunk]) -> bool:
+        """False if a limit on the size or number of files is in the way."""
+        try:
+            with open(nameless_file(), "wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                socket.send_fds(self._socket, [_HEADER.pack(number, -1, 0)], [file.fileno()])
+        except OSError:
+            return False
+        return True
+
+    def receive(self, peer_lives: Callable[[], bool] = lambda: True) -> tuple[int, Chunk | Exception, Chunk]:
+        """The next message's number and parts, or an error in place of a part that was lost on arrival.
+
+        Raises `EOFError` or `OSError` once the peer has gone.
+        """
         while True:
             try:
-                start, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, 2)
+                start, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, 1)
                 break
             except BlockingIOError:
                 if not peer_lives():
                     raise EOFError from None
-        sizes = _HEADER.unpack(start + self._read(_HEADER.size - len(start), peer_lives))
-        if len(descriptors) != sum(size < 0 for size in sizes):
-            raise OSError("too many open files to receive shared memory")
-        return [
-            _read_segment(descriptors.pop(0), -size) if size < 0 else self._read(size, peer_lives)
-            for size in sizes
-        ]
+        if len(start) < _HEADER.size:
+            start += self._read(_HEADER.size - len(start), peer_lives)
+        number, first, second = _HEADER.unpack(start)
+        if first >= 0:
+            return number, self._read(first, peer_lives), self._read(second, peer_lives) if second else b""
+        if not descriptors:
+            return number, OSError(errno.EMFILE, os.strerror(errno.EMFILE)), b""
+        try:
+            return number, mapping.private_view(descriptors[0]), b""
+        except (OSError, MemoryError) as error:
+            return number, error, b""
+        finally:
+            os.close(descriptors[0])
 
     def _read(self, size: int, peer_lives: Callable[[], bool]) -> memoryview:
         view, done = memoryview(bytearray(size)), 0
@@ -115,4 +127,7 @@ class Channel:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
     def close(self) -> None:
-        self._socket.close()
+        with self._lock:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is still sending
+            self._socket.close()

@@ -49,11 +49,8 @@ def for_workers(workers: int, devices: str | None, gpus: Sequence[str]) -> list[
     shared = dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores() // workers)))
     # Even a worker with a GPU of its own may share it with the driver, which loads the results.
     shared |= {_PREALLOCATE: "false"} | os.environ.copy()
-    if jax_presence.imported():
-        config = sys.modules["jax"].config
-        for option in ("jax_platforms", "jax_compilation_cache_dir"):
-            if value := getattr(config, option):
-                shared[option.upper()] = str(value)
+    if jax_presence.imported() and (platforms := sys.modules["jax"].config.jax_platforms):
+        shared["JAX_PLATFORMS"] = platforms
     if devices is not None:
         shared["JAX_PLATFORMS"] = "cpu" if devices == "cpu" else ""
     return [shared | ({_VISIBLE: gpus[index % len(gpus)]} if gpus else {}) for index in range(workers)]

@@ -6,29 +6,34 @@ import socket
 import sys
 
 from safeexec._backends.pool.channel import Channel
-from safeexec._serialize import stored
+from safeexec._backends.pool.progress_file import ProgressFile
+from safeexec._protocol import messages
+from safeexec._system.framing import Chunk
 from safeexec._worker import serve
 
-_MAX_INLINE = 1 << 17
 
-
-def main(connection: int, progress: int) -> None:
-    """`progress` is a file that holds how many requests have been started, once this worker is ready."""
-    channel = Channel(socket.socket(fileno=connection), _MAX_INLINE)
-    os.set_inheritable(progress, False)
+def main(connection: int, progress_file: int) -> None:
+    """Message 0 is the initializer's request, or empty. It is answered with nothing, or with its failure."""
+    channel, progress = Channel(socket.socket(fileno=connection)), ProgressFile(progress_file)
+    os.set_inheritable(progress_file, False)
     with contextlib.suppress(EOFError, ConnectionError):
-        setup, _ = channel.receive()
-        sys.argv[:], initializer, args = stored.loads(setup)
-        if initializer is not None:
-            initializer(*args)
-        started = 0
-        os.pwrite(progress, b"0", 0)
-        while (parts := channel.receive())[0]:
-            started += 1
-            os.pwrite(progress, b"%d" % started, 0)
-            reply = serve(*parts)
+        while True:
+            number, request, blobs = channel.receive()
+            if number < 0 or isinstance(request, Exception):
+                return
+            if not progress.begin(number):
+                os._exit(0)
+            reply = serve(request, blobs) if len(request) else []
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-            channel.send(reply)
-            del parts, reply
+            if number == 0 and reply and (failure := _failure_in(reply)):
+                channel.send(0, [failure.encode(errors="replace")])
+                os._exit(1)
+            channel.send(number, reply if number else [])
+            del request, blobs, reply
+
+
+def _failure_in(reply: list[Chunk]) -> str:
+    kind, content = (messages.Reply._make(messages.unpack(b"".join(reply))[0]).outcomes or [])[0]
+    return messages.Failure(*content).traceback if kind == messages.FAILURE else ""

@@ -1,0 +1,27 @@
+"""dask's options for a task, and which workers they allow."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dask.base import get_annotations
+from distributed.comm.addressing import get_address_host
+
+
+def read_options(of_executor: Mapping[str, Any], resources: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Those of `get_executor(...)`, then the annotations in force, then `resources`."""
+    options = {**of_executor, **get_annotations()}
+    if resources:
+        options["resources"] = dict(resources)
+    options.pop("pure", None)  # Running an equal call twice gives the same answer.
+    options = {name: value("safeexec") if callable(value) else value for name, value in options.items()}
+    if isinstance(options.get("workers"), str | int):
+        options["workers"] = [options["workers"]]
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def allows(options: Mapping[str, Any], address: str, worker: Mapping[str, Any]) -> bool:
+    resources = options.get("resources", {}).items()
+    if any(worker["resources"].get(name, 0) < amount for name, amount in resources):
+        return False
+    names = {address, address.rpartition("://")[2], get_address_host(address), worker["name"]}
+    return not options.get("workers") or not names.isdisjoint(options["workers"])

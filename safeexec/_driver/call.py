@@ -1,0 +1,111 @@
+"""A function and its arguments, pickled for a worker."""
+
+import pickle
+import sys
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from safeexec._compat import dask
+from safeexec._protocol import inputs, logs, plain, state
+from safeexec._serialize import anatomy, blobs, names, wrappers
+from safeexec._serialize.blobs import Blob
+from safeexec._serialize.pickler import Purpose
+from safeexec._serialize.serializer import Serializer
+from safeexec._system.framing import Chunk
+
+# A longer stream is split, so that its middle can be shared with other tasks.
+_LONG_STREAM, _PICKLE_FRAME = 1 << 19, 1 << 16
+
+
+class Call:
+    """A function and its arguments as they are now, with the driver's state."""
+
+    buffers: Sequence[memoryview] = ()
+    # Results name these classes without describing them, so they must outlive the task.
+    classes: Sequence[type] = ()
+    originals: Mapping[bytes, Any] = types.MappingProxyType({})  # what results may name by key
+    inputs: Sequence[Any] = ()  # the dask futures among the arguments
+    handles: Sequence[Any] = ()  # kept alive, so that their data is freed only after the task
+    jits: tuple[bytes, ...] = ()  # their keys
+    blobs: tuple[Blob, ...] = ()
+    mutable = False
+
+    def __init__(
+        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], given: state.DriverState | None
+    ) -> None:
+        self.plain = _is_plain(fn, args, kwargs)
+        if self.plain:
+            try:
+                self.stream = pickle.dumps((fn, args, kwargs), 5)
+            except pickle.PicklingError:
+                self.plain = False
+            self.name = self.label = fn.__qualname__
+            mentions: Mapping[Any, Any] = {(fn.__module__, fn.__qualname__): False}
+        if not self.plain:
+            mentions = self._pickle(fn, args, kwargs)
+        self.state = given or state.current()
+        self.state_header, state_blobs = self.state.for_call(mentions)
+        self.log_levels = logs.levels.blob()
+        self.blobs += (*state_blobs, self.log_levels)
+
+    def _pickle(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Mapping[Any, Any]:
+        serializer = Serializer(Purpose.TASK)
+        found: dict[Any, int] = {}
+
+        def reduce_dask_future(future: Any) -> tuple[Any, ...]:
+            return inputs.value, (found.setdefault(future, len(found)),)
+
+        extra = {dask.FUTURE: lambda: reduce_dask_future} if "distributed" in sys.modules else None
+        try:
+            pickler, self.stream = serializer.pickle(
+                (fn, args, kwargs), out_of_band=True, extra_reducers=extra
+            )
+        except Exception as error:
+            raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
+        self.buffers, self.classes, self.originals = pickler.buffers, serializer.classes, serializer.originals
+        self.blobs, self.inputs, self.jits = (
+            tuple(pickler.blobs.values()),
+            list(found),
+            tuple(pickler.programs),
+        )
+        self.handles = serializer.handles
+        self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
+        self.name = self.label = wrappers.label(fn)
+        if self.jits:
+            self.label = f"{next(iter(pickler.programs.values()))} {blobs.digest(*self.jits).hex()[:6]}"
+        return getattr(serializer, "mentions", {})
+
+    @property
+    def route(self) -> Hashable:
+        """Equal for calls that are best run by the same worker."""
+        return self.jits or self.label
+
+    def split_stream(self) -> tuple[Chunk, Chunk | None, Chunk]:
+        """The stream's head, its middle if it is long, and its tail.
+
+        Arguments that vary are usually small, and stand before or after a large one, in pickle's first or
+        last frame. The middle is then the same from task to task.
+        """
+        if len(self.stream) < _LONG_STREAM:
+            return self.stream, None, b""
+        is_framed = self.stream[2:3] == pickle.FRAME
+        start = 11 + int.from_bytes(self.stream[3:11], "little") if is_framed else 0
+        end = start + ((len(self.stream) - start) // _PICKLE_FRAME - 2) * _PICKLE_FRAME
+        return self.stream[:start], memoryview(self.stream)[start:end], self.stream[end:]
+
+
+def _is_plain(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the standard pickler would do, which takes a fraction of the time."""
+    cls = type(fn)
+    if cls is types.BuiltinFunctionType:
+        is_named = type(fn.__self__) is types.ModuleType
+    elif cls is type:
+        is_named = fn.__module__ == "builtins" and names.name_of(fn) is not None
+    else:
+        is_named = cls is types.FunctionType and names.name_of(fn) is not None and not wrappers.kind_of(fn)
+    return is_named and all(map(_is_atom, (*args, *kwargs.values())))
+
+
+def _is_atom(value: object) -> bool:
+    return type(value) in plain.ATOMS

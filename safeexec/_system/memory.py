@@ -1,0 +1,23 @@
+"""How much memory this process has allocated and not yet freed."""
+
+import ctypes
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ("arena", "ordblks", "smblks", "hblks", "mapped", "usm", "fsm", "in_use", "free", "keep")
+    ]
+
+
+_mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+if _mallinfo is not None:
+    _mallinfo.restype = _HeapInfo
+
+
+def allocated() -> int:
+    """Bytes, by glibc's count, or 0 without it. The resident size would not show memory that is reused."""
+    if _mallinfo is None:
+        return 0
+    info = _mallinfo()
+    return int(info.in_use + info.mapped)
