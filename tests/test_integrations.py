@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import probes
+import psutil
 import pytest
+from checks import until
 from probes import TraceLog
 
 import safeexec
@@ -63,6 +67,54 @@ def test_scikit_learn_keeps_its_workers_between_calls(tmp_path):
     assert f"{os.getpid()} f" not in log.counts()
     log.assert_once_per_process()
     np.testing.assert_allclose(scores, [cross_val_score(Mean(), x, y, cv=4)] * 3)
+
+
+def test_joblib_ends_what_is_running_after_an_error(tmp_path):
+    import joblib
+
+    def task(number):
+        if number:
+            probes.spin(tmp_path)
+        while not probes.holders(tmp_path):
+            time.sleep(0.01)
+        return 1 / 0
+
+    with safeexec.pool(2) as ex, joblib.parallel_config(backend="safeexec", executor=ex):
+        with pytest.raises(ZeroDivisionError):
+            joblib.Parallel(batch_size=1)(joblib.delayed(task)(n) for n in range(2))
+        until(lambda: not psutil.pid_exists(probes.holders(tmp_path)[0]))
+        assert joblib.Parallel()(joblib.delayed(abs)(-n) for n in range(4)) == [0, 1, 2, 3]
+
+
+def test_joblibs_initializer_runs_on_each_worker(pool):
+    import joblib
+
+    def read(**options):
+        return set(joblib.Parallel(2, **options)(joblib.delayed(os.getenv)("MARK") for _ in range(6)))
+
+    def mark(value):
+        os.environ["MARK"] = value
+
+    with joblib.parallel_config(backend="safeexec", initializer=mark, initargs=("block",)):
+        assert read() == {"block"}
+        assert read(initializer=mark, initargs=("call",)) == {"call"}
+    safeexec.joblib._reusable.latest.shutdown()
+    safeexec.joblib._reusable.latest = None
+    with (
+        joblib.parallel_config(backend="safeexec", executor=pool),
+        pytest.raises(ValueError, match="initializer"),
+    ):
+        read(initializer=mark, initargs=("call",))
+
+
+def test_joblibs_later_batches_keep_the_callers_settings(pool):
+    import joblib
+
+    with joblib.parallel_config(backend="safeexec", executor=pool), jax.enable_x64(True):
+        wide = joblib.Parallel(batch_size=1)(
+            joblib.delayed(lambda: jax.config.jax_enable_x64)() for _ in range(20)
+        )
+    assert wide == [True] * 20
 
 
 def test_dask_compute(pool, bowl):

@@ -1,18 +1,11 @@
 """Listeners that record JAX's traces and compiles on behalf of the running task."""
 
-import functools
-import os
-import reprlib
 import threading
 import time
-import types
-import zlib
-from typing import Any
 
 import jax
-import numpy as np
 
-from safeexec._jax import compat
+from safeexec._jax import call_facts, compat
 from safeexec._jax.shared_cache import shared_cache
 from safeexec._system import memory
 from safeexec._system.forks import PerProcess
@@ -23,7 +16,6 @@ _LOWER = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILE = "/jax/core/compile/backend_compile_duration"
 _CACHE_LOOKUP = "/jax/compilation_cache/compile_requests_use_cache"
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
-_SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _MAX_SPANS = 256
 # Machine code lies outside the heap, where it is not counted.
 _BYTES_OF_CODE = 1 << 18
@@ -102,65 +94,10 @@ def _on_end(event: str, duration_secs: float, **details: str | int) -> None:
         activity.retained_bytes += _BYTES_OF_CODE
         name = str(details.get("fun_name")).removeprefix("jit(").removesuffix(")")
         try:
-            site, facts = _describe_call()
+            site, in_library, facts = call_facts.describe()
         except Exception:  # A user's `__repr__` or pytree must not fail the compile.
-            site, facts = "", {}
-        build = recording.Build(name, site, duration_secs, thread.cache_hit, facts, thread.cache_key)
+            site, in_library, facts = "", False, {}
+        build = recording.Build(
+            name, site, in_library, duration_secs, thread.cache_hit, facts, thread.cache_key
+        )
         activity.builds.append(build)
-
-
-def _describe_call() -> tuple[str, dict[str, str]]:
-    call = compat.jit_call_in_progress()
-    if call is None:
-        return "", {}
-    facts = {f"static argument {name}": _shorten(repr(value)) for name, value in call.static.items()}
-    for name, value in call.traced.items():
-        leaves, structure = jax.tree.flatten(value)
-        shapes = ", ".join(map(_describe_leaf, leaves))
-        facts[f"argument {name}"] = _shorten(shapes if len(leaves) == 1 else f"{shapes} in {structure}")
-    function, bound = _innermost(call.function)
-    if not isinstance(function, types.FunctionType):
-        return type(function).__name__, facts
-    if function.__globals__.get("__name__", "").startswith("jax."):
-        return "", facts
-    code, scope = function.__code__, function.__globals__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    bound |= {name: scope[name] for name in code.co_names if name in scope}
-    bound |= {name: cell.cell_contents for name, cell in cells}
-    defaults = function.__defaults__ or ()
-    bound |= zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False)
-    facts |= {f"captured value {name}": text for name, v in bound.items() if (text := _describe_value(v))}
-    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}", facts
-
-
-def _innermost(function: Any) -> tuple[Any, dict[str, Any]]:
-    """The function under transforms and partials, and the values that the partials bind."""
-    bound: dict[str, Any] = {}
-    for _ in range(32):
-        if isinstance(function, functools.partial):
-            bound |= {f"args[{index}]": arg for index, arg in enumerate(function.args)} | function.keywords
-            function = function.func
-        elif inner := getattr(function, "__wrapped__", None) or getattr(function, "__func__", None):
-            function = inner
-        else:
-            break
-    return function, bound
-
-
-def _describe_leaf(leaf: Any) -> str:
-    kind = jax.typeof(leaf)
-    return f"{'weak ' * kind.weak_type}{kind.dtype}[{','.join(map(str, kind.shape))}]"
-
-
-def _describe_value(value: Any) -> str | None:
-    if isinstance(value, (*_SCALARS, np.generic)):
-        return reprlib.repr(value)
-    if isinstance(value, np.ndarray) or type(value) is compat.ARRAY_TYPE:
-        value = np.asarray(value)
-        sample = value.flat[:: value.size // 1021 or 1]
-        return f"{value.dtype}{list(value.shape)} with checksum {zlib.crc32(sample.tobytes()):08x}"
-    return None
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= 80 else f"{text[:68]}... {zlib.crc32(text.encode()):08x}"

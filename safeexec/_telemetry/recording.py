@@ -17,7 +17,8 @@ class Build(NamedTuple):
     """One computation handed to XLA, or taken from a cache of executables."""
 
     name: str
-    site: str  # where the user's code defines or calls the function, or empty if it does not
+    site: str  # where the function is defined, or empty for JAX's own
+    in_library: bool
     seconds: float
     from_cache: bool
     facts: dict[str, str]  # what it was specialised on, such as "argument x": "float32[3]"

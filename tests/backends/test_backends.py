@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import probes
 import pytest
-from checks import run_script, until
+from checks import hide_files, run_script, until
 from engines import LOOPBACK, raw
 from probes import TraceLog
 
@@ -43,6 +43,27 @@ FORKING = """
 )
 def test_a_forking_pool_never_runs_on_a_copy_of_a_live_jax(history, workers, tmp_path):
     assert run_script(FORKING, tmp_path, *history.split()).split() == ["300.0", "marked", workers, "2"]
+
+
+FORKSERVER = """
+    import multiprocessing, os
+    from concurrent.futures import ProcessPoolExecutor
+    import jax.numpy as jnp
+    import safeexec
+
+    matrix = jnp.ones((300, 300)) @ jnp.ones((300, 300))
+
+    if __name__ == "__main__":
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["script"])  # as Python 3.14 does by itself
+        os.environ["PYTHONPATH"] += os.pathsep + os.getcwd()
+        with safeexec.wrap(ProcessPoolExecutor(1, context)) as ex:
+            print(ex.submit(lambda: float((matrix @ matrix)[0, 0])).result(timeout=60))
+"""
+
+
+def test_a_fork_server_that_has_started_jax_is_not_used(tmp_path):
+    assert float(run_script(FORKSERVER, tmp_path)) == 300**3
 
 
 class Inline(Executor):
@@ -85,12 +106,7 @@ def test_dask_workers_inside_the_drivers_process():
 
 
 def test_workers_without_the_drivers_files_ask_for_the_program(tmp_path):
-    def hide_files(ex):
-        folder = ex._dispatcher.folder
-        os.rename(folder, f"{folder}-hidden")
-
     with raw("loky", workers=1) as inner, safeexec.wrap(inner) as ex:
-        ex.submit(int).result()
         hide_files(ex)
         double = jax.jit(lambda x: 2 * x)
         assert [ex.submit(double, x).result() for x in range(3)] == [0, 2, 4]
@@ -142,12 +158,6 @@ def test_a_third_party_adds_a_back_end_by_an_entry_point(tmp_path, monkeypatch):
             assert ex.stats().compiles == 1
         with pytest.raises(ValueError, match="not running"):
             inner.apply(int)
-
-
-def test_an_adaptive_dask_cluster_starts_from_no_workers():
-    with raw("dask", workers=0) as client, safeexec.wrap(client) as ex:
-        client.cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=100)
-        assert ex.submit(abs, -1).result(timeout=100) == 1
 
 
 def test_pool_divides_the_cores(monkeypatch):

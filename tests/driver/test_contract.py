@@ -1,24 +1,20 @@
 """The `concurrent.futures.Executor` contract, the same on every back end."""
 
 import gc
+import itertools
 import os
 import threading
 import time
 from concurrent import futures as cf
 
+import numpy as np
 import probes
 import psutil
 import pytest
-from checks import run_script, until
+from checks import occupy, run_script, until
 from engines import BACKENDS, opened, raw
 
 import safeexec
-
-
-def occupy(ex, folder, workers=2):
-    held = [ex.submit(probes.hold, folder, name) for name in range(workers)]
-    until(lambda: len(probes.holders(folder)) == workers)
-    return held
 
 
 def test_cancel_wakes_waiters_at_once_and_the_task_never_runs(ex, tmp_path):
@@ -121,6 +117,42 @@ def test_map_shows_progress_only_if_asked(pool, count, capsys):
     assert capsys.readouterr().err == ""
     assert sum(pool.map(abs, range(count), progbar=True)) == sum(range(count))
     assert f"{count}/{count}" in capsys.readouterr().err
+
+
+def test_map_with_a_buffersize_takes_items_as_results_are_taken(ex):
+    numbers = itertools.count()
+    results = ex.map(abs, numbers, buffersize=3)
+    assert list(itertools.islice(results, 5)) == [0, 1, 2, 3, 4]
+    assert next(numbers) == 8
+    for wrong, kind in ((0, ValueError), (2.0, TypeError)):
+        with pytest.raises(kind, match="buffersize"):
+            ex.map(abs, [1], buffersize=wrong)
+
+
+def test_map_reads_the_rows_of_an_array_when_it_is_called(remote):
+    rows = np.arange(600.0).reshape(200, 3)
+    expected = list(rows.sum(1) + 3)
+
+    def spoil(row):
+        row += 1
+        return row.sum()
+
+    for _ in range(2):  # The second starts with the batches that the first has found to fit.
+        copy = rows.copy()
+        results = remote.map(spoil, copy)
+        copy[:] = 0
+        assert list(results) == expected
+
+
+def test_each_call_of_a_map_gets_a_fresh_copy_of_the_function(pool):
+    class Counter:
+        calls = 0
+
+        def __call__(self, _):
+            self.calls += 1
+            return self.calls
+
+    assert {count for _ in range(3) for count in pool.map(Counter(), range(50))} == {1}
 
 
 def test_map_checks_chunksize(pool):

@@ -1,7 +1,6 @@
 """Large counts and sizes, with memory measured where it would grow."""
 
 import gc
-import time
 import tracemalloc
 import warnings
 
@@ -9,7 +8,6 @@ import jax
 import numpy as np
 import psutil
 import pytest
-from engines import opened
 
 import safeexec
 from safeexec._driver.futures import TaskFuture
@@ -40,7 +38,7 @@ def test_ten_thousand_tasks_leave_nothing_behind(ex):
 
 
 @pytest.mark.slow
-def test_a_thousand_programs_in_bounded_memory(monkeypatch):
+def test_a_thousand_jits_in_bounded_memory(monkeypatch):
     monkeypatch.setenv("SAFEEXEC_CACHE_PROGRAMS", "100")
     sizes = []
     with safeexec.pool(1) as ex, warnings.catch_warnings(action="ignore"):
@@ -52,6 +50,22 @@ def test_a_thousand_programs_in_bounded_memory(monkeypatch):
         assert ex.stats().compiles == 1000
     assert executables <= 110
     assert sizes[-1] - sizes[2] < 100 * MEGABYTE
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps recompiling")
+def test_a_worker_evicts_by_what_its_executables_hold(monkeypatch):
+    def jit(n):  # It is sent as a few bytes, and its executable holds a constant of 4 MB.
+        return jax.jit(lambda i: jax.numpy.asarray(np.random.default_rng(n).random(MEGABYTE, np.float32))[i])
+
+    monkeypatch.setenv("SAFEEXEC_CACHE_BYTES", str(30 * MEGABYTE))
+    with safeexec.pool(1, cache=False) as ex:
+        for n in range(16):
+            ex.submit(jit(n), 0).result()
+        alive = ex.submit(lambda: gc.collect() * 0 + len(jax.devices()[0].client.live_executables())).result()
+        traces = ex.stats().traces
+        ex.submit(jit(15), 0).result()
+        assert ex.stats().traces == traces
+    assert 1 <= alive <= 8
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
@@ -70,29 +84,9 @@ def test_a_gigabyte_crosses_the_pool_without_a_private_copy():
     assert (result.shape, result[-1], int(result.sum())) == (array.shape, 7, array.size + 6)
 
 
-def test_submit_copies_an_array_once_and_the_future_does_not_keep_it():
-    array = np.ones(64 * MEGABYTE, np.uint8)
-    with opened("loky", workers=1) as ex:
-        ex.submit(int).result()
-        ex.submit(time.sleep, 0.5), [ex.submit(int) for _ in range(8)]
-        tracemalloc.start()
-        try:
-            future = ex.submit(len, array)
-            _, during_submit = tracemalloc.get_traced_memory()
-            assert future.result() == array.size
-            ex.submit(int).result()
-            afterwards, _ = tracemalloc.get_traced_memory()
-        finally:
-            tracemalloc.stop()
-    assert array.nbytes < during_submit < 1.1 * array.nbytes
-    assert afterwards < 0.1 * array.nbytes
-
-
 def test_many_large_results_do_not_use_up_file_descriptors(pool):
+    pool.submit(int).result()
     before = psutil.Process().num_fds()
     futures = [pool.submit(np.negative, np.full(MEGABYTE, n % 100, np.int8)) for n in range(1200)]
     assert [future.result()[-1] for future in futures] == [-(n % 100) for n in range(1200)]
-    assert psutil.Process().num_fds() - before <= 130
-    del futures
-    gc.collect()
     assert psutil.Process().num_fds() - before < 5

@@ -101,3 +101,17 @@ def on_every_worker(ex, task, folder):
     finally:
         probes.release(folder)
     return [future.result() for future in futures]
+
+
+def occupy(ex, folder, workers=2):
+    """Futures of tasks that hold `workers` workers until `probes.release(folder)`."""
+    held = [ex.submit(probes.hold, folder, name) for name in range(workers)]
+    until(lambda: len(probes.holders(folder)) == workers)
+    return held
+
+
+def hide_files(ex):
+    """Make the workers of `ex` as unable to see the driver's files as those of another host."""
+    ex.submit(int).result()
+    folder = ex._dispatcher.folder
+    os.rename(folder, f"{folder}-hidden")

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -25,11 +26,15 @@ class TraceLog:
         assert set(self.counts().values()) == {1}, self.counts()
 
 
-def hold(folder, name, value=None):
-    """Say that the task has started, then wait until `release` is called."""
+def announce(folder, name):
     draft = Path(folder, f"draft-{name}")
     draft.write_text(str(os.getpid()))
     draft.rename(Path(folder, f"started-{name}"))
+
+
+def hold(folder, name, value=None):
+    """Say that the task has started, then wait until `release` is called."""
+    announce(folder, name)
     deadline = time.monotonic() + 120
     while not Path(folder, "released").exists() and time.monotonic() < deadline:
         time.sleep(0.005)
@@ -65,3 +70,16 @@ def evict():
 
 def identity(value):
     return value
+
+
+def spin(folder):
+    """Say that the task has started, then never return, nor let another thread run."""
+    announce(folder, "spinner")
+    re.match("(a+)+$", "a" * 60 + "b")
+
+
+def count_runs(folder, name="runs"):
+    """How often this has been called, this call included."""
+    with Path(folder, name).open("a") as file:
+        file.write("x")
+        return file.tell()

@@ -1,6 +1,8 @@
 import functools
+import gc
 import json
 import os
+import re
 import time
 import warnings
 
@@ -222,6 +224,32 @@ def test_one_warning_says_what_keeps_changing(backend):
         "new object",
     ):
         assert sum(cause in message for message in messages) == 1
+
+
+def test_an_evicted_jit_is_given_as_the_reason():
+    double = jax.jit(lambda x: 2 * x)
+    with safeexec.pool(1) as ex, pytest.warns(safeexec.SafeExecWarning, match="or was evicted"):  # noqa: PT031
+        for _ in range(6):
+            assert ex.submit(double, 1.0).result() == 2
+            ex.submit(lambda: probes.evict() or gc.collect()).result()
+    assert ex.stats().traces == 6
+
+
+def test_work_that_does_not_repeat_is_not_called_a_repeat():
+    import equinox as eqx
+
+    sizes = jax.jit(lambda x: x + 1)
+
+    def task(number):
+        eager = [jnp.broadcast_to(1.0, (n,)) * 2 for n in range(1, 7)]
+        return sum(sizes(x).sum() for x in eager) + eqx.filter_jit(jnp.multiply)(X, number).sum()
+
+    with safeexec.pool(1) as ex, warnings.catch_warnings(action="error"):
+        for number in (2.0, 2.0, 3.0):
+            ex.submit(task, number).result()
+    reasons = [entry.reason for entry in ex.stats().compile_log]
+    assert not [reason for reason in reasons if "new object" in reason or "absent" in reason]
+    assert re.fullmatch(r"static argument \S+ changed from 2.0 to 3.0", reasons[-1])
 
 
 def test_lazy_imports_do_not_void_earlier_traces(tmp_path):

@@ -1,0 +1,137 @@
+"""dask's own options, futures and comings and goings."""
+
+import asyncio
+import os
+
+import dask
+import probes
+import pytest
+from checks import occupy, until
+from distributed import Client, get_worker
+from engines import LOOPBACK, raw
+
+import safeexec
+
+
+@pytest.fixture(scope="module")
+def client():
+    """Two workers, of which the first has a GPU."""
+    with raw("dask") as client:
+        first = min(client.nthreads())
+        client.run(give_gpu, workers=[first])
+        yield client
+
+
+async def give_gpu(dask_worker):
+    await dask_worker.set_resources(GPU=1)
+
+
+def address():
+    return get_worker().address
+
+
+def addresses(ex):
+    return {future.result() for future in [ex.submit(address) for _ in range(8)]}
+
+
+def test_annotations_and_options_choose_the_worker(client):
+    first, second = sorted(client.nthreads())
+    with safeexec.wrap(client) as ex:
+        assert addresses(ex.options(resources={"GPU": 1})) == {first}
+        with dask.annotate(resources={"GPU": 1}):
+            assert set(ex.map(lambda _: address(), range(8))) == {first}
+        with dask.annotate(workers=second):
+            assert addresses(ex) == {second}
+        with dask.annotate(workers="absent", allow_other_workers=True):
+            assert addresses(ex) <= {first, second}
+        assert "No dask worker fits" in str(ex.options(resources={"TPU": 1}).submit(int).exception(60))
+    with safeexec.wrap(client.get_executor(workers=[second])) as ex:
+        assert addresses(ex) == {second}
+
+
+def test_retries_and_priorities_mean_what_they_do_in_dask(client, tmp_path):
+    with safeexec.wrap(client.get_executor(retries=2, workers=[min(client.nthreads())])) as ex:
+        assert ex.submit(lambda: 1 / (probes.count_runs(tmp_path) // 3)).result() == 1
+        occupy(ex, tmp_path, 1)
+        futures = []
+        for priority in (0, 5, -1, 9):
+            with dask.annotate(priority=priority):
+                futures.append(ex.submit(probes.count_runs, tmp_path, "order"))
+        probes.release(tmp_path)
+        assert [future.result() for future in futures] == [3, 2, 4, 1]
+
+
+def test_the_scheduler_sees_each_task_under_its_name_and_those_that_wait_too(client, tmp_path):
+    def tasks(dask_scheduler):
+        return sorted((task.prefix.name, task.state) for task in dask_scheduler.tasks.values())
+
+    with safeexec.wrap(client) as ex:
+        occupy(ex, tmp_path)
+        ex.map(abs, range(30))
+        expected = [("abs", "no-worker")] * 30 + [("hold", "processing")] * 2
+        try:
+            until(lambda: client.run_on_scheduler(tasks) == expected)
+        finally:
+            probes.release(tmp_path)
+    until(lambda: client.run_on_scheduler(tasks) == [])
+
+
+def test_a_dask_future_is_resolved_on_the_cluster(client, pool, tmp_path):
+    pending, failed = client.submit(probes.hold, tmp_path, "a", 5), client.submit(open, tmp_path / "absent")
+    with safeexec.wrap(client) as ex:
+        total = ex.submit(
+            lambda given, other: given["at"][0] + other + pending, {"at": [pending]}, client.scatter(2)
+        )
+        assert ex.submit(abs, -1).result() == 1
+        probes.release(tmp_path)
+        assert total.result() == 12
+        assert isinstance(ex.submit(print, failed).exception(60), FileNotFoundError)
+    assert "dask future" in str(pool.submit(print, pending).exception())
+
+
+def set_status(status, dask_worker):
+    dask_worker.memory_manager.memory_pause_fraction = False
+    dask_worker.status = type(dask_worker.status)[status]
+
+
+def test_tasks_do_not_wait_on_a_paused_worker(client, tmp_path):
+    first, second = sorted(client.nthreads())
+    with safeexec.wrap(client) as ex:
+        held = occupy(ex, tmp_path)
+        client.run(set_status, "paused", workers=[first])
+        try:
+            probes.release(tmp_path)
+            assert [future.result() for future in held] == [0, 1]
+            assert addresses(ex) == {second}
+        finally:
+            client.run(set_status, "running", workers=[first])
+
+
+def test_a_retired_workers_task_moves_at_no_cost_to_its_retries(tmp_path):
+    with raw("dask") as client, safeexec.wrap(client) as ex:
+        (held,) = occupy(ex.options(retries=0), tmp_path, 1)
+        (before,) = probes.holders(tmp_path)
+        client.retire_workers([name for name, pid in client.run(os.getpid).items() if pid == before])
+        until(lambda: probes.holders(tmp_path) != [before])
+        probes.release(tmp_path)
+        assert held.result() == 0
+
+
+def test_an_adaptive_cluster_grows_from_no_workers_to_the_demand(tmp_path):
+    with raw("dask", workers=0) as client, safeexec.wrap(client) as ex:
+        client.cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=100)
+        futures = [ex.submit(probes.hold, tmp_path, name) for name in range(40)]
+        try:
+            until(lambda: len(set(probes.holders(tmp_path))) == 2, seconds=100)
+        finally:
+            probes.release(tmp_path)
+        assert [future.result() for future in futures] == list(range(40))
+
+
+def test_an_asynchronous_client_is_refused():
+    async def main():
+        async with Client(n_workers=0, asynchronous=True, set_as_default=False, **LOOPBACK) as client:
+            with pytest.raises(safeexec.SafeExecError, match="asynchronous"):
+                safeexec.wrap(client)
+
+    asyncio.run(main())

@@ -1,0 +1,119 @@
+"""`multiprocessing.Pool`, submitit, and a third party's back end that addresses its workers."""
+
+import os
+from concurrent.futures import BrokenExecutor, CancelledError, Future
+from multiprocessing.pool import ThreadPool
+
+import jax
+import probes
+import psutil
+import pytest
+from checks import hide_files, occupy, run_script, until
+from engines import raw
+from probes import TraceLog
+
+import safeexec
+
+
+def test_a_multiprocessing_pool_compiles_once_and_is_closed():
+    with raw("multiprocessing") as inner:
+        with safeexec.wrap(inner) as ex:
+            assert list(ex.map(jax.jit(lambda x: -x), range(6))) == [0, -1, -2, -3, -4, -5]
+            assert (ex.size, ex.stats().compiles) == (2, 1)
+        with pytest.raises(ValueError, match="not running"):
+            inner.apply(int)
+
+
+def test_terminating_a_multiprocessing_pool_ends_every_future(tmp_path):
+    with raw("multiprocessing", 1) as inner:
+        ex = safeexec.wrap(inner)
+        futures = [*occupy(ex, tmp_path, 1), ex.submit(int)]
+    assert all(isinstance(future.exception(60), safeexec.SafeExecError) for future in futures)
+
+
+def test_a_multiprocessing_pool_that_forked_a_running_jax_is_replaced(tmp_path):
+    script = """
+        import multiprocessing, safeexec, jax.numpy as jnp
+
+        matrix = jnp.ones((300, 300)) @ jnp.ones((300, 300))
+        with safeexec.wrap(multiprocessing.get_context("fork").Pool(1)) as ex:
+            print(ex.submit(lambda: float((matrix @ matrix)[0, 0])).result(timeout=60))
+    """
+    assert float(run_script(script, tmp_path)) == 300**3
+
+
+def test_a_multiprocessing_thread_pool():
+    with safeexec.wrap(ThreadPool(2)) as ex, jax.enable_x64(True):
+        assert ex.submit(lambda: (os.getpid(), jax.config.jax_enable_x64)).result() == (os.getpid(), True)
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    submitit = pytest.importorskip("submitit")
+    with safeexec.wrap(submitit.AutoExecutor(tmp_path / "jobs", cluster="local")) as ex:
+        yield ex
+
+
+def test_submitit_jobs_share_no_memory_yet_compile_once(jobs):
+    hide_files(jobs)
+    step = jax.jit(lambda x: x + 1e-12)
+    with jax.enable_x64(True):
+        assert [float(jobs.submit(step, x).result()) for x in (1.0, 2.0)] == [1 + 1e-12, 2 + 1e-12]
+    assert (jobs.stats().compiles, jobs.stats().cache_hits) == (1, 1)
+
+
+def test_submitit_takes_resources_errors_and_interrupts(jobs, tmp_path):
+    marked = jobs.options(resources={"local_setup": ["export MARK=set"]}).submit(os.getenv, "MARK")
+    failed, (held,) = jobs.submit(divmod, 1, 0), occupy(jobs, tmp_path, 1)
+    assert jobs.interrupt(held)
+    assert isinstance(held.exception(0), CancelledError)
+    until(lambda: not psutil.pid_exists(probes.holders(tmp_path)[0]))
+    assert (marked.result(), type(failed.exception())) == ("set", ZeroDivisionError)
+
+
+@pytest.mark.slow
+def test_submitit_reports_deaths_and_timeouts(jobs, tmp_path):
+    killed, stuck = jobs.submit(probes.die), jobs.options(timeout=0.2).submit(probes.spin, tmp_path)
+    assert isinstance(killed.exception(100), safeexec.WorkerDiedError)
+    assert isinstance(stuck.exception(100), TimeoutError)
+
+
+class Addressing(safeexec.Backend):
+    """One executor for each worker. It reports a death, and leaves that worker's futures open."""
+
+    retries = 1
+
+    @property
+    def workers(self):
+        return len(self.executor)
+
+    def connect(self, roster):
+        self.roster = roster
+        for worker in self.executor:
+            roster.joined(worker)
+
+    def submit_to(self, worker, fn, /, *payloads, **hints):
+        def relay(inner):
+            if isinstance(inner.exception(), BrokenExecutor):
+                self.roster.left(worker, "its pool broke")
+            else:
+                future.set_result(inner.result())
+
+        future = Future()
+        worker.submit(fn, *payloads).add_done_callback(relay)
+        return future
+
+    def shutdown(self, wait=True):
+        for worker in self.executor:
+            worker.shutdown(wait)
+
+
+def test_a_third_party_back_end_addresses_workers_and_reports_a_death(tmp_path):
+    log = TraceLog(tmp_path)
+    double = jax.jit(lambda x: log() or 2 * x)
+    with raw("loky", 1) as first, raw("loky", 1) as second, safeexec.wrap(Addressing([first, second])) as ex:
+        assert [ex.submit(double, x).result() for x in range(6)] == [0, 2, 4, 6, 8, 10]
+        assert log.counts().total() == 1
+        assert ex.submit(probes.die_once, tmp_path).result(100) == "survived"
+        with pytest.raises(safeexec.SafeExecError, match="not supported"):
+            ex.options(timeout=1)
