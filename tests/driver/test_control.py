@@ -143,7 +143,7 @@ def test_engines_without_control_say_so(shared_executors, backend, tmp_path):
     uses = [ex.restart, lambda: ex.interrupt(held)]
     uses += [lambda o=o: ex.options(**o) for o in ({"timeout": 1}, {"retries": 1}, {"resources": {"GPU": 1}})]
     for use in uses:
-        with pytest.raises(safeexec.SafeExecError, match="is not supported on a .*It works on"):
+        with pytest.raises(safeexec.SafeExecError, match=r"is not supported on a .*It works on"):
             use()
     probes.release(tmp_path)
     assert held.result() == 0

@@ -251,7 +251,7 @@ class DaskBackend(Backend):
         with annotate(**{name: value for name, value in task.options.items() if name not in pinned}):
             future = client.submit(remote.run_requests, *args, key=task.key, workers=[worker], retries=0)
         try:
-            return list(await client.gather(future, asynchronous=True))
+            return list(await future)
         finally:
             future.release()
 
