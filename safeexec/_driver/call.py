@@ -10,6 +10,7 @@ from safeexec._compat import dask
 from safeexec._protocol import inputs, logs, plain, state
 from safeexec._serialize import anatomy, blobs, names, wrappers
 from safeexec._serialize.blobs import Blob
+from safeexec._serialize.initialized import Global, InitializedGlobals
 from safeexec._serialize.pickler import Purpose
 from safeexec._serialize.serializer import Serializer
 from safeexec._system.framing import Chunk
@@ -32,7 +33,12 @@ class Call:
     mutable = False
 
     def __init__(
-        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], given: state.DriverState | None
+        self,
+        fn: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        given: state.DriverState | None,
+        initialized: InitializedGlobals | None = None,
     ) -> None:
         self.plain = _is_plain(fn, args, kwargs)
         if self.plain:
@@ -43,13 +49,15 @@ class Call:
             self.name = self.label = fn.__qualname__
             mentions: Mapping[Any, Any] = {(fn.__module__, fn.__qualname__): False}
         if not self.plain:
-            mentions = self._pickle(fn, args, kwargs)
+            mentions = self._pickle(fn, args, kwargs, initialized.untouched() if initialized else [])
         self.state = given or state.current()
         self.state_header, state_blobs = self.state.for_call(mentions)
         self.log_levels = logs.levels.blob()
         self.blobs += (*state_blobs, self.log_levels)
 
-    def _pickle(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Mapping[Any, Any]:
+    def _pickle(
+        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], untouched: list[Global]
+    ) -> Mapping[Any, Any]:
         serializer = Serializer(Purpose.TASK)
         found: dict[Any, int] = {}
 
@@ -59,7 +67,7 @@ class Call:
         extra = {dask.FUTURE: lambda: reduce_dask_future} if "distributed" in sys.modules else None
         try:
             pickler, self.stream = serializer.pickle(
-                (fn, args, kwargs), out_of_band=True, extra_reducers=extra
+                (fn, args, kwargs, *untouched), out_of_band=True, extra_reducers=extra
             )
         except Exception as error:
             raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
@@ -67,14 +75,14 @@ class Call:
         self.blobs, self.inputs, self.jits = (
             tuple(pickler.blobs.values()),
             list(found),
-            tuple(pickler.programs),
+            tuple(pickler.wrappers),
         )
         self.handles = serializer.handles
         self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
         self.name = self.label = wrappers.label(fn)
         if self.jits:
-            self.label = f"{next(iter(pickler.programs.values()))} {blobs.digest(*self.jits).hex()[:6]}"
-        return getattr(serializer, "mentions", {})
+            self.label = f"{next(iter(pickler.wrappers.values()))} {blobs.digest(*self.jits).hex()[:6]}"
+        return serializer.mentions
 
     @property
     def route(self) -> Hashable:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import io
 import pickle
-from typing import Any
+import types
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -36,7 +37,11 @@ def reduce(obj: Any) -> Any:
     if type(obj) is compat.TYPED_ARRAY_TYPE:  # JAX's own reduction of these loses their type.
         return typed_array, (np.asarray(obj).view(np.ndarray), jax.typeof(obj).weak_type)
     if isinstance(obj, jax.core.Tracer):
-        raise SendError("it is a tracer, which has no value outside the transformation that made it")
+        return _reduce_tracer(obj)
+    if type(obj).__name__ == "DynamicJaxprTrace":
+        # The rules of a custom derivative hold the trace that made their jaxpr, for its options alone.
+        options = {name: value for name in dir(obj) if type(value := getattr(obj, name, None)) is bool}
+        return types.SimpleNamespace, (), options
     if isinstance(obj, jax.Array) and jax.numpy.issubdtype(obj.dtype, jax.dtypes.prng_key):
         implementation = jax.random.key_impl(obj)
         if isinstance(implementation, str):
@@ -48,6 +53,27 @@ def reduce(obj: Any) -> Any:
     if isinstance(obj, jax.stages.Traced):
         raise SendError("a traced computation holds JAX's internal state. Send the jit itself")
     return None
+
+
+def _reduce_tracer(tracer: Any) -> tuple[Any, ...]:
+    try:
+        jax.lax.optimization_barrier(tracer)
+    except jax.errors.UnexpectedTracerError:
+        return LeakedTracer, ()
+    raise SendError("it is a tracer, which has no value outside the transformation that made it")
+
+
+class LeakedTracer:
+    """Takes the place of a tracer that an object kept from a finished trace. Using it fails, as it would."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise jax.errors.UnexpectedTracerError(
+            "This value is a tracer that had leaked from a JAX transformation before it was sent."
+        )
+
+    __array__ = __jax_array__ = __bool__ = __float__ = __int__ = __getitem__ = __neg__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __rpow__ = _refuse
 
 
 def _reduce_device(found: Any) -> tuple[Any, ...]:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from safeexec._errors import SendError
 from safeexec._serialize import (
-    annotations,
     classes,
+    enums,
     functions,
     kinds,
     names,
@@ -62,14 +62,6 @@ def take_apart(obj: Any) -> Parts:
     return from_reduction(obj, reduction)
 
 
-def _sent_parts(obj: Any) -> list[tuple[str, Any]]:
-    """The parts of `obj`, with those that travel but are no part of its meaning."""
-    parts = take_apart(obj)
-    if parts.kind == "function":
-        return [*parts.children, (".__annotations__", annotations.of(obj))]
-    return parts.children
-
-
 def referents(obj: Any) -> list[Any]:
     """The parts of `obj` that may hold others, without the cost of labels."""
     if type(obj) in kinds.CONTAINERS:
@@ -77,7 +69,10 @@ def referents(obj: Any) -> list[Any]:
     elif kinds.classify(obj)[0] is Kind.ARRAY and not obj.dtype.hasobject:
         return []
     else:
-        parts = [part for _, part in _sent_parts(obj)]
+        try:
+            parts = [part for _, part in take_apart(obj).children]
+        except Exception:  # That is for the pickler to report.
+            return []
     return [part for part in parts if type(part) not in ATOMS]
 
 
@@ -89,7 +84,7 @@ def by_value(obj: Any, kind: str | None) -> Parts:
         return Parts(kind, [("", wrapper.inner), *options])
     if isinstance(obj, type):
         children = [(f".{name}", value) for name, value in classes.attributes(obj).items()]
-        children += [(f".{name}.value", value) for name, value in classes.members(obj).items()]
+        children += [(f".{name}.value", value) for name, value in enums.members(obj).items()]
         children += [(f".__bases__[{index}]", base) for index, base in enumerate(obj.__bases__)]
         return Parts("class", [*children, (".__class__", type(obj))])
     return Parts("function", list(functions.captures(obj).labelled()))
@@ -141,8 +136,8 @@ class Culprit(NamedTuple):
         )
 
 
-def culprits(roots: Iterable[tuple[str, Any]]) -> Iterator[Culprit]:
-    """The objects that cannot be pickled, each by its shortest path."""
+def _survey(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any, Exception | None]]:
+    """Each object in reach by its shortest path, with the reason if it cannot be pickled."""
     queue = collections.deque(roots)
     seen: dict[int, object] = {}
     while queue:
@@ -151,11 +146,23 @@ def culprits(roots: Iterable[tuple[str, Any]]) -> Iterator[Culprit]:
             continue
         seen[id(obj)] = obj
         try:
-            parts = _sent_parts(obj)
+            parts = take_apart(obj).children
         except Exception as error:
-            yield Culprit(path, obj, error)
-            continue
-        queue.extend((path + label, child) for label, child in parts if type(child) not in ATOMS)
+            yield path, obj, error
+        else:
+            yield path, obj, None
+            queue.extend((path + label, child) for label, child in parts if type(child) not in ATOMS)
+
+
+def culprits(roots: Iterable[tuple[str, Any]]) -> Iterator[Culprit]:
+    """The objects that cannot be pickled."""
+    return (Culprit(path, obj, error) for path, obj, error in _survey(roots) if error)
+
+
+def path_to(target: object, roots: Iterable[tuple[str, Any]]) -> str:
+    return next(
+        (path for path, obj, _ in _survey(roots) if obj is target), f"of type {type(target).__name__}"
+    )
 
 
 def send_error(roots: Iterable[tuple[str, Any]], error: BaseException) -> SendError:

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import importlib
+import re
 import sys
 import types
 import typing
+from collections.abc import Mapping
 from typing import Any
 
 ARE_DEFERRED = sys.version_info >= (3, 14)
@@ -13,6 +15,8 @@ ARE_DEFERRED = sys.version_info >= (3, 14)
 CLASS_ATTRIBUTES = frozenset({"__annotate__", "__annotate_func__", "__annotations_cache__"})
 
 _VALUE, _FORWARD_REFERENCE, _STRING = 1, 3, 4  # the members of `annotationlib.Format`
+_WORD = re.compile(r"(?<![.\w])\w+")
+ALIAS_TYPES = typing.NewType, getattr(typing, "TypeAliasType", typing.NewType)
 _CLASS_ANNOTATIONS = vars(type)["__annotations__"]
 
 
@@ -36,6 +40,56 @@ def _compute(annotate: Any) -> Any:
         with contextlib.suppress(Exception):
             return library.call_annotate_function(annotate, library.Format(form))
     return {}
+
+
+def named_in_strings(annotated: Mapping[str, Any], scope: Mapping[str, Any]) -> dict[str, Any]:
+    """The modules and types of `scope` that are needed to evaluate annotations written as strings."""
+    found, pending = {}, list(annotated.values())
+    for annotation in pending:
+        if isinstance(annotation, typing.ForwardRef):
+            annotation = annotation.__forward_arg__
+        if type(annotation) is str:
+            found.update(
+                {name: scope[name] for name in _WORD.findall(annotation) if _is_type(scope.get(name))}
+            )
+        elif not isinstance(annotation, type):
+            pending += typing.get_args(annotation)
+    return found
+
+
+def _is_type(value: object) -> bool:
+    if isinstance(value, types.ModuleType):
+        return sys.modules.get(value.__name__) is value
+    return (
+        isinstance(value, type | types.GenericAlias | types.UnionType) or type(value).__module__ == "typing"
+    )
+
+
+def reduce_alias(alias: Any) -> tuple[Any, ...]:
+    """A `NewType` or `type` statement of a script, which pickle would send by name."""
+    if type(alias) is typing.NewType:
+        return typing.NewType, (alias.__name__, alias.__supertype__), vars(alias)
+    box: list[Any] = []  # Filled after the alias exists, since its value may hold it.
+    return (
+        type_alias,
+        (alias.__name__, alias.__type_params__, box),
+        (box, alias.__value__),
+        None,
+        None,
+        fill_alias,
+    )
+
+
+def type_alias(name: str, parameters: tuple[Any, ...], box: list[Any]) -> Any:
+    """Only the statement makes an alias whose value is computed later."""
+    scope: dict[str, Any] = {"_box": box, "__name__": "__main__"}
+    generic = f"[{', '.join(each.__name__ for each in parameters)}]" if parameters else ""
+    exec(f"type {name}{generic} = _box[0]", scope)
+    return scope[name]
+
+
+def fill_alias(_: object, state: tuple[list[Any], Any]) -> None:
+    state[0].append(state[1])
 
 
 def is_annotate(function: types.FunctionType) -> bool:

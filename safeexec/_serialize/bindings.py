@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from safeexec._compat import jax_presence
 from safeexec._serialize import code, functions, names
 from safeexec._serialize.contents import Contents
 
@@ -31,10 +32,19 @@ def _read(function: types.FunctionType, global_names: tuple[str, ...]) -> list[o
     return values
 
 
+def _cache_clears() -> int | None:
+    if not jax_presence.imported():
+        return None
+    from safeexec._jax.compat import cache_clears
+
+    return cache_clears.count()
+
+
 class Bindings:
     """What the variables of a stream's functions, and the names that it imports, were bound to."""
 
     def __init__(self, contents: Contents) -> None:
+        self._cache_clears = _cache_clears()
         self._named = [(name, _hold(obj)) for name, obj in contents.named]
         self._functions: list[tuple[weakref.ref[types.FunctionType], tuple[str, ...], list[Any]]] = []
         for function in contents.functions:
@@ -44,6 +54,8 @@ class Bindings:
                 self._functions.append((weakref.ref(function), read, list(map(_hold, _read(function, read)))))
 
     def still_hold(self) -> bool:
+        if self._cache_clears not in (None, _cache_clears()):
+            return False
         for reference, global_names, before in self._functions:
             function = reference()
             if function is None:

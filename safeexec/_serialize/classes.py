@@ -1,17 +1,19 @@
 """Classes that cannot be imported by name. Each has one counterpart in every process that meets it."""
 
+import abc
 import contextlib
 import dataclasses
-import enum
 import os
+import sys
 import threading
 import types
+import typing
 import weakref
 from typing import Any
 
-from safeexec._compat import jax_presence
+from safeexec._compat import abcs, jax_presence
 from safeexec._errors import LoadError
-from safeexec._serialize import annotations, context, names
+from safeexec._serialize import annotations, context, enums, names
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._system.tables import LRU
@@ -60,10 +62,7 @@ def token(cls: type) -> bytes:
 
 
 def attributes(cls: type) -> dict[str, Any]:
-    hidden = _STRUCTURAL | annotations.CLASS_ATTRIBUTES
-    if isinstance(cls, enum.EnumType):
-        sunder = {name for name in vars(cls) if name[:1] == "_" == name[-1:] and name[:2] != "__"}
-        hidden = hidden | set(cls.__members__) | (sunder - {"_missing_"}) | {"__new__", "__new_member__"}
+    hidden = _STRUCTURAL | annotations.CLASS_ATTRIBUTES | enums.internals(cls)
     with _known.lock:  # `_create` may have lifted a hook.
         present = dict(vars(cls))
     if annotations.ARE_DEFERRED and (declared := annotations.of(cls)):
@@ -78,21 +77,6 @@ def attributes(cls: type) -> dict[str, Any]:
 def bases(cls: type) -> tuple[Any, ...]:
     written = vars(cls).get("__orig_bases__", cls.__bases__)
     return cls.__bases__ if issubclass(cls, tuple) and tuple in cls.__bases__ else tuple(written)
-
-
-def members(cls: type) -> dict[str, Any]:
-    if not isinstance(cls, enum.EnumType):
-        return {}
-    found: dict[str, enum.Enum] = dict(cls.__members__)
-    return {name: member.value for name, member in found.items()}
-
-
-def member_attributes(cls: type) -> dict[str, dict[str, Any]]:
-    """What an enum's `__init__` stored on each member."""
-    return {
-        name: {key: value for key, value in vars(getattr(cls, name)).items() if not key.endswith("_")}
-        for name in members(cls)
-    }
 
 
 def pytree_registration(cls: type) -> tuple[Any, ...] | None:
@@ -116,13 +100,32 @@ def pytree_registration(cls: type) -> tuple[Any, ...] | None:
     return registration
 
 
-def reduce(cls: type) -> tuple[Any, ...]:
+def reduce(cls: type, *, annotated: bool = True) -> tuple[Any, ...]:
     body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     if "__slots__" in vars(cls):
         body["__slots__"] = vars(cls)["__slots__"]
-    shape = (token(cls), type(cls), cls.__name__, bases(cls), body | members(cls), _declared_fields(cls))
-    state = (attributes(cls), member_attributes(cls), pytree_registration(cls))
-    return make, shape, state, None, None, fill
+    shape = (token(cls), type(cls), cls.__name__, bases(cls), body | enums.body(cls), _declared_fields(cls))
+    state = (attributes(cls), enums.member_attributes(cls), pytree_registration(cls))
+    relations = {
+        "virtual bases": [base for base in abcs.virtual_bases(cls) if not goes_by_value(base)],
+        "virtual subclasses": abcs.virtual_subclasses(cls),
+        "script names": _script_names(cls) if annotated else None,
+    }
+    relations = {name: value for name, value in relations.items() if value}
+    return make, shape, (*state, relations) if relations else state, None, None, fill
+
+
+def _script_names(cls: type) -> dict[str, Any]:
+    """What `pickle` and `typing.get_type_hints` will look up in the script for `cls`."""
+    if cls.__module__ != "__main__":
+        return {}
+    script, outermost = vars(sys.modules["__main__"]), cls.__qualname__.partition(".")[0]
+    found = annotations.named_in_strings(annotations.of(cls), script)
+    return (
+        found | {outermost: script[outermost]}
+        if names.look_up("__main__", cls.__qualname__) is cls
+        else found
+    )
 
 
 def _declared_fields(cls: type) -> dict[str, dict[Any, Any]]:
@@ -202,18 +205,24 @@ def known(key: bytes, name: str) -> type:
     return cls
 
 
-def fill(cls: type, state: tuple[dict[str, Any], dict[str, dict[str, Any]], Any]) -> None:
+def fill(cls: type, state: tuple[Any, ...]) -> None:
     if _known.origins[cls][1] == this_process.token():
         return  # The original is never rewritten from a copy.
     load = context.current()
     if load.salt and any(cls is filled for filled, _ in load.class_states):
         return  # A handle holds it as it was, and the task has brought it as it is.
-    values, by_member, registration = state
+    values, by_member, registration = state[:3]
+    relations = state[3] if state[3:] else {}
     restore(cls, values)
     load.class_states.append((cls, values))
     for name, extra in by_member.items():
-        vars(getattr(cls, name)).update(extra)
+        vars(typing.cast(Any, cls)[name]).update(extra)
     register(cls, registration)
+    for base in relations.get("virtual bases", ()):
+        abc.ABCMeta.register(base, cls)
+    for subclass in relations.get("virtual subclasses", ()):
+        abc.ABCMeta.register(typing.cast(Any, cls), subclass)
+    load.script_names.update(relations.get("script names", ()))
 
 
 def restore(cls: type, values: dict[str, Any]) -> None:

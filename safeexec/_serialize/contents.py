@@ -32,6 +32,7 @@ class Contents:
     classes: list[type] = dataclasses.field(default_factory=list)
     named: list[tuple[names.Name, Any]] = dataclasses.field(default_factory=list)
     handles: list[Any] = dataclasses.field(default_factory=list)
+    held: dict[bytes, Any] = dataclasses.field(default_factory=dict)  # what must outlive the stream's use
 
     def mentions(self) -> list[Mention]:
         own = (each for each in self.functions if not names.is_library(each.__globals__.get("__name__")))

@@ -48,6 +48,12 @@ class Load:
         default_factory=dict
     )  # by id, with their blobs' keys
     class_states: list[tuple[type, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    # The functions that have globals of their own, each with those that came for it.
+    functions: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    script_names: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # what classes expect in `__main__`
+    changeable: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     depth: int = 0
 
     def run(self, stream: Chunk, buffers: Iterable[Any] = (), *, stored: bool = False) -> Any:

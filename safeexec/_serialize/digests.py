@@ -7,12 +7,25 @@ something in reach has changed.
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
-from safeexec._serialize import blobs, classes, code, functions, graphs, kinds, names, pickler, reducers
+from safeexec._serialize import (
+    blobs,
+    classes,
+    code,
+    connections,
+    functions,
+    graphs,
+    kinds,
+    names,
+    pickler,
+    reducers,
+)
+from safeexec._serialize.blobs import Blob
+from safeexec._serialize.contents import Address
 from safeexec._serialize.kinds import Kind
 
 _TEXT = (str, bytes)
@@ -34,6 +47,32 @@ class DigestSource(pickler.BlobSource, Protocol):
 
     def spend(self, size: int) -> None:
         """Hears of the bytes that are about to be hashed, and may raise `OverBudgetError`."""
+
+
+class InThisProcess:
+    """A source for digests that never leave the process. A wrapper or read-only array counts by its address.
+
+    Args:
+        untouched: Arrays that are known to hold what their blobs do, as in `Load.arrays`.
+        by_content: Whether to read the read-only arrays too, so that digests of two loads can be compared.
+    """
+
+    purpose = pickler.Purpose.RESULT
+
+    def __init__(self, untouched: Mapping[int, tuple[Any, bytes]], *, by_content: bool = False) -> None:
+        self._untouched, self._by_content = untouched, by_content
+
+    def blob(self, wrapper: object) -> Address:
+        return Address(Blob(b"%x" % id(wrapper), b""))
+
+    def spend(self, size: int) -> None:
+        pass
+
+    def array_digest(self, array: Any) -> bytes:
+        known = self._untouched.get(id(array))
+        if not array.flags.writeable and not self._by_content:
+            return repr(blobs.address(array)[:3]).encode()
+        return known[1] if known else blobs.data_key(blobs.array_bytes(array))
 
 
 class Digest(NamedTuple):
@@ -82,6 +121,11 @@ class Digests:
             for members in graphs.components(obj, self._edges, self._finished):
                 self._finish(members)
         return self._finished[id(obj)]
+
+    def assume(self, obj: object, value: bytes | None) -> None:
+        """Take `value` for the digest of `obj`, which is then not looked into."""
+        self._vertices[id(obj)] = obj, _NONE
+        self._finished[id(obj)] = Digest(value, False)
 
     def _edges(self, obj: Any) -> list[Any]:
         if id(obj) not in self._vertices:
@@ -170,6 +214,7 @@ class Digests:
                 and not any(hasattr(cls, hook) for hook in ("__setstate__", "__del__", "__getnewargs__"))
                 and not any(vars(base).get("__slots__") for base in cls.__mro__)
                 and cls not in reducers.registered
+                and not issubclass(cls, connections.types())
                 and cls not in pickler.Pickler.dispatch_table
             )
         return self._plain_classes[cls] and reducers.keeps_attributes(obj)
@@ -245,6 +290,9 @@ class _HashingPickler(pickler.Pickler):
 
     def reduce_class(self, cls: type) -> Any:
         return self.reduce_function(cls)
+
+    def reduce_live(self, obj: Any) -> Any:
+        return (str, (id(obj),)) if isinstance(obj, connections.types()) else NotImplemented
 
     def reduce_large_array(self, array: Any) -> Any:
         return blobs.reduce_constant(array, self._array_digest(array))

@@ -15,8 +15,11 @@ def _is_builtin(cls: type) -> bool:
 
 
 def has_own_reduction(error: BaseException) -> bool:
+    """Whether its class says how to pickle it, and does not settle for a base class as flax's errors do."""
     hooks = (getattr(type(error), name) for name in ("__reduce__", "__reduce_ex__"))
-    return any(isinstance(hook, types.FunctionType) for hook in hooks)
+    if not any(isinstance(hook, types.FunctionType) for hook in hooks):
+        return False
+    return error.__reduce_ex__(5)[0] not in type(error).__mro__[1:]
 
 
 def reduce(error: BaseException) -> tuple[Any, ...]:

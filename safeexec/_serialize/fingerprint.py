@@ -10,7 +10,18 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
-from safeexec._serialize import anatomy, blobs, classes, code, kinds, names, nesting, reducers, wrappers
+from safeexec._serialize import (
+    anatomy,
+    annotations,
+    blobs,
+    classes,
+    code,
+    kinds,
+    names,
+    nesting,
+    reducers,
+    wrappers,
+)
 from safeexec._serialize.prepickled import Prepickled
 
 _MEANINGFUL_FLAGS = (
@@ -133,6 +144,8 @@ class _Walk:
             return self._code(obj)
         if cls.__module__.startswith(("numba.core.types", "numba.core.typing")):
             return _hash("numba", [str(obj).encode()])  # Their state holds serial numbers.
+        if cls in annotations.ALIAS_TYPES:
+            return self.digest((obj.__module__, obj.__reduce__()))
         if cls is pickle.PickleBuffer:
             return _hash("buffer", [obj.raw()])
         if cls is object or cls is typing.TypeVar or cls.__module__ == "flax.ids":

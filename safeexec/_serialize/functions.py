@@ -91,17 +91,25 @@ def own_attributes(wrapper: object) -> dict[str, Any]:
     return attributes
 
 
-def state(function: types.FunctionType, held: Captures) -> dict[str, Any]:
+def state(function: types.FunctionType, held: Captures, *, annotated: bool) -> dict[str, Any]:
     """The argument of `fill`. Short keys and no empty entries keep small functions small."""
     from_jax = names.is_jax(held.library)
+    declared = annotations.of(function) if annotated and not from_jax else {}
+    named = (
+        annotations.named_in_strings(declared, function.__globals__)
+        if declared and not held.library
+        else None
+    )
     entries = {
         "g": held.globals,
+        "s": named,
         "c": held.closure,
         "d": held.defaults,
         "k": held.kwdefaults,
         "a": held.attributes,
         "i": list(_submodules(function, held)),
-        "t": None if from_jax else annotations.of(function),
+        "t": declared,
+        "p": annotated and getattr(function, "__type_params__", None),
         "h": None if from_jax else function.__doc__,
         "n": function.__name__ != function.__code__.co_name and function.__name__,
         "q": function.__qualname__ != function.__code__.co_qualname and function.__qualname__,
@@ -186,7 +194,8 @@ def fill(function: types.FunctionType, entries: dict[str, Any]) -> None:
     if getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is not scope:
         for name in scope.keys() & codes.facts(code).global_names - given.keys():
             del scope[name]
-        scope.update(given)
+        scope.update(entries.get("s", ()), **given)
+        context.current().functions.append((function, given))
     closure = entries.get("c", {})
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         if name in closure:
@@ -197,6 +206,8 @@ def fill(function: types.FunctionType, entries: dict[str, Any]) -> None:
     function.__kwdefaults__ = entries.get("k")
     function.__dict__ = entries.get("a", {})
     function.__annotations__ = entries.get("t", {})
+    if "p" in entries:
+        function.__type_params__ = entries["p"]  # type: ignore[attr-defined, unused-ignore]
     function.__doc__ = entries.get("h")
     function.__name__ = entries.get("n", code.co_name)
     function.__qualname__ = entries.get("q", code.co_qualname)

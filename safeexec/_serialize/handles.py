@@ -1,7 +1,6 @@
 """Handles: objects that are sent to each worker once."""
 
 import collections
-import functools
 import types
 import weakref
 from collections.abc import Callable
@@ -31,7 +30,7 @@ class Handle(Prepickled):
         super().__init__(
             Blob(blobs.data_key(memoryview(data)), data),
             tuple(pickler.blobs.values()),
-            pickler.programs,
+            pickler.wrappers,
             tuple(dict.fromkeys(serializer.classes)),
             collections.ChainMap(salted, serializer.originals),
             serializer.mentions,
@@ -93,16 +92,13 @@ def _static_objects(root: object) -> set[int]:
         return set()
     from safeexec._jax import pytrees
 
-    @functools.cache
     def has_jit(cls: Any) -> bool:
         return any(wrappers.kind_of(value) for base in cls.__mro__ for value in vars(base).values())
 
-    found, static = set(), []
-    for obj in substitution.reachable([root]):
-        static += pytrees.static_parts(obj)
-        if has_jit(type(obj)):
-            found.add(id(obj))
-    return found | set(map(id, substitution.reachable(static)))
+    everything = list(substitution.reachable([root]))
+    jitted = set(filter(has_jit, set(map(type, everything))))
+    static = substitution.reachable(part for obj in everything for part in pytrees.static_parts(obj))
+    return {id(obj) for obj in everything if type(obj) in jitted} | set(map(id, static))
 
 
 def resolve(

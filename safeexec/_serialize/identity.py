@@ -10,7 +10,7 @@ import sys
 import types
 from typing import Any, Protocol, Self
 
-from safeexec._compat import jax_presence
+from safeexec._compat import jax_presence, lru_caches
 from safeexec._serialize import blobs, code, functions, names, pickler, reducers, serials, wrappers
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.contents import Address
@@ -133,7 +133,7 @@ class IdentityKeys:
     def _may_be_static(self, obj: object) -> bool:
         if self._is_handle:
             return True  # Its digest is paid for once.
-        function, args, kwargs = self._root
+        function, args, kwargs = self._root[:3]
         jitted = wrappers.kind_of(getattr(function, "__func__", function))
         return bool(jitted) and any(obj is arg for arg in (*args, *kwargs.values()))
 
@@ -153,6 +153,8 @@ class IdentityKeys:
         self.saw_mutable = True
         if digest is None or self._only_constants:
             return None, False
+        if type(obj) is reducers.MEMOISED_TYPE:
+            digest += b"%d," % lru_caches.clearings(obj)
         # Two equal objects may be changed differently by their tasks, so they must not share a trace.
         return self._numbered(b"%b%b%b." % (digest, this_process.token(), serials.of(obj))), False
 

@@ -3,6 +3,7 @@
 The pickler, the digests, fingerprints and `explain` all ask here, so they cannot disagree.
 """
 
+import copyreg
 import enum
 import sys
 import types
@@ -43,6 +44,8 @@ def classify(obj: Any) -> tuple[Kind, names.Name | None]:
         return Kind.ARRAY, None
     if issubclass(cls, type):
         name = names.library_name_of(obj)
+        if name is None and cls in copyreg.dispatch_table:  # as for jaxtyping's `Float[Array, "n"]`
+            return _OBJECT
         built_in = name is None and not classes.is_written_in_python(obj)
         return Kind.CLASS, (obj.__module__, obj.__qualname__) if built_in else name
     if wrappers.kind_of(obj):

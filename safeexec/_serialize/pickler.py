@@ -14,9 +14,11 @@ from safeexec._serialize import (
     blobs,
     classes,
     code,
+    connections,
     context,
     functions,
     kinds,
+    lost_updates,
     names,
     reducers,
     serials,
@@ -26,7 +28,7 @@ from safeexec._serialize.blobs import Blob
 from safeexec._serialize.contents import Address, Contents
 from safeexec._serialize.kinds import Kind
 from safeexec._serialize.prepickled import Prepickled
-from safeexec._serialize.returning import Arrivals, Returning
+from safeexec._serialize.returning import Received, Returning
 from safeexec._system import this_process
 
 PROTOCOL = 5
@@ -80,8 +82,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         out_of_band: bool = False,
         known_classes: Collection[type] = (),
         extra_reducers: Mapping[tuple[str, str], Callable[[], reducers.Reducer]] | None = None,
-        arrivals: Arrivals | None = None,
+        received: Received | None = None,
         write: Callable[[Any], object] | None = None,
+        annotated: bool = True,
+        in_wrapper: bool = False,
     ) -> None:
         self._chunks: list[bytes] = []
         self.buffers: list[memoryview] = []
@@ -91,14 +95,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.blobs: dict[bytes, Blob] = {}
         self.arrays: dict[bytes, Blob] = {}  # those of the blobs that are large arrays
         self.contents = Contents()
-        self.programs: dict[bytes, str] = {}
+        self.wrappers: dict[bytes, str] = {}  # the label of each, by key
         self.has_code = False
         self.mutable = False
         self._source = source
         self._keys = keys
+        self._annotated, self._in_wrapper = annotated, in_wrapper
+        self._live_types: tuple[type, ...] | None = None
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
-        self._returning = arrivals and Returning(arrivals)
+        self._returning = received and Returning(received)
         self._namespaces: dict[int, _Namespace] = {}
         self._cells: dict[int, tuple[types.FunctionType, int]] = {}
 
@@ -139,7 +145,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reducers.module, name[:1]
         if kind is Kind.WRAPPER:
             if not names.is_jax(obj.__module__):
-                self.programs[".".join(name).encode()] = wrappers.label(obj)
+                self.wrappers[".".join(name).encode()] = wrappers.label(obj)
             return names.resolve, name
         if kind is Kind.CLASS:
             if not classes.is_written_in_python(obj) and names.library_name_of(obj) is None:
@@ -150,6 +156,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_object(self, obj: Any) -> Any:
         reduction = reducers.reduce(obj)
+        if self._live_types is None:
+            stored = self._source.purpose is Purpose.STORAGE
+            self._live_types = () if stored else (*connections.types(), *lost_updates.types())
+        if reduction is None and issubclass(type(obj), self._live_types):
+            return self.reduce_live(obj)
         if reduction and reduction[0] is names.resolve and names.is_users(reduction[1][0]):
             self.contents.named.append((reduction[1], obj))
         if self._keys and (key := self._keys.object_key(obj)):
@@ -157,6 +168,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is types.CodeType:
             self.has_code = True
         return reduction or NotImplemented
+
+    def reduce_live(self, obj: Any) -> Any:
+        """For an object whose copy must stay connected to the original, or be compared with it."""
+        is_result = self._source.purpose is Purpose.RESULT
+        if isinstance(obj, connections.types()):
+            reduction, holder = connections.reduce(obj, is_held=not is_result)
+            self.contents.held[b"connection %x" % id(holder)] = holder
+            return reduction
+        if is_result or self._in_wrapper:
+            return NotImplemented
+        self.contents.held[lost_updates.key_of(obj)] = obj
+        self.mutable = True
+        return lost_updates.mark(obj)
 
     def _reduce_wrapper(self, obj: Any) -> Any:
         kind = str(wrappers.kind_of(obj))
@@ -166,7 +190,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if address is None:
             return wrappers.take_apart(obj, kind).reduce()
         key = address.blob.key
-        self.blobs[key], self.programs[address.key] = address.blob, address.label
+        self.blobs[key], self.wrappers[address.key] = address.blob, address.label
         return context.fetch, (key,) if address.position is None else (key, address.position)
 
     def _reduce_handle(self, handle: Prepickled) -> Any:
@@ -174,14 +198,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented  # Its own reduction explains.
         self.contents.handles.append(handle)
         self.blobs.update((blob.key, blob) for blob in (handle.stream, *handle.needs))
-        self.programs.update(handle.wrappers)
+        self.wrappers.update(handle.wrappers)
         return handle.reduction()
 
     def reduce_class(self, cls: type) -> Any:
         if cls in self._known_classes:
             return classes.known, (classes.token(cls), cls.__qualname__)
         self.contents.classes.append(cls)
-        return classes.reduce(cls)
+        return classes.reduce(cls, annotated=self._annotated)
 
     def reduce_function(self, function: types.FunctionType) -> Any:
         self.contents.functions.append(function)
@@ -189,7 +213,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         held = self._keys.captures(function) if self._keys else functions.captures(function)
         body, scope = self._code(function, held), function.__globals__
         place = scope.get("__name__"), scope.get("__package__")
-        tail = functions.state(function, held), None, None, functions.fill
+        tail = functions.state(function, held, annotated=self._annotated), None, None, functions.fill
         if constant:
             return functions.make_constant, (body, held.library or place, key), *tail
         if not held.library and id(scope) not in self._namespaces:
@@ -233,7 +257,7 @@ def _collect_buffer(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> b
 
 def _reduce_keyed(obj: Any, key: bytes, reduction: Any) -> Any:
     if type(obj) is reducers.MEMOISED_TYPE:
-        return context.kept, (key, reduction[0], *reduction[1])
+        return reducers.kept_memoised, (key, *reduction[1])
     if type(obj) is functools.partial:
         return context.kept, (key, functools.partial, obj.func), obj.__reduce__()[2]
     attributes = functions.own_attributes(obj)

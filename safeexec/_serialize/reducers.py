@@ -19,7 +19,13 @@ Reducer = Callable[[Any], Any]
 MEMOISED_TYPE = type(functools.cache(abs))
 
 _BUILT_IN = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
-registered: dict[type, Reducer] = {}
+
+
+class _Registered(dict[type, Reducer]):
+    version = 0  # counts the registrations
+
+
+registered = _Registered()
 _sentinel_tokens: LRU[int, tuple[object, bytes]] = LRU(4096)
 _sentinels: LRU[bytes, object] = LRU(4096)
 
@@ -36,6 +42,7 @@ def register_reducer(cls: type[T], reducer: Callable[[T], Any]) -> None:
     if cls in _BUILT_IN:
         raise InputError(f"Pickle does not let {cls.__name__} be overridden. Register a subclass instead.")
     registered[cls] = reducer
+    registered.version += 1
 
 
 def reduce(obj: Any) -> Any:
@@ -51,12 +58,12 @@ def reduce(obj: Any) -> Any:
         return _by_name(names.library_name_of(obj)) or reduce_memoised(obj)
     if cls is typing.ForwardRef and annotations.ARE_DEFERRED:
         return annotations.reduce_forward_reference(obj)
-    if cls is functools.cached_property:
-        return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+    if cls in annotations.ALIAS_TYPES:
+        return None if names.is_importable(obj.__module__) else annotations.reduce_alias(obj)
+    if issubclass(cls, _SPECIAL):
+        return _reduce_special(obj)
     if cls is weakref.WeakKeyDictionary:  # as inside every `functools.singledispatch` function
         return cls, (), None, None, iter(list(obj.items()))
-    if isinstance(obj, BaseException):
-        return None if exceptions.has_own_reduction(obj) else exceptions.reduce(obj)
     home = cls.__module__
     if names.is_jax(home) and jax_presence.imported():
         return _reduce_jax(obj)
@@ -64,6 +71,55 @@ def reduce(obj: Any) -> Any:
         # A library's marker, such as `dataclasses.MISSING`, means something only by identity.
         return None if getattr(obj, "__dict__", True) else _by_name(names.library_name_of(obj))
     return None
+
+
+_SPECIAL = (BaseException, functools.cached_property, property, classmethod, staticmethod, weakref.ref)
+
+
+def _reduce_special(obj: Any) -> Any:
+    cls: Any = type(obj)
+    if isinstance(obj, BaseException):
+        return None if exceptions.has_own_reduction(obj) else exceptions.reduce(obj)
+    if cls is functools.cached_property:
+        return cls, (obj.func,), {"attrname": obj.attrname}
+    if cls in (weakref.ref, _HoldingReference):
+        return reference, (obj(),)
+    if (
+        cls.__module__ in ("builtins", "abc")
+        or cls.__reduce__ is not object.__reduce__
+        or isinstance(obj, weakref.ref)
+    ):
+        return None
+    base: Any
+    args: tuple[Any, ...]
+    if isinstance(obj, property):
+        base, args = property, (obj.fget, obj.fset, obj.fdel)
+    else:
+        base = next(each for each in _SPECIAL if isinstance(obj, each))
+        args = (obj.func if base is functools.cached_property else obj.__func__,)
+    attributes = {name: value for name, value in getattr(obj, "__dict__", {}).items() if name != "lock"}
+    return descriptor, (cls, base, args), attributes or None
+
+
+def descriptor(cls: type, base: Any, args: tuple[Any, ...]) -> Any:
+    """An instance of a subclass of `property` or the like, whose own constructor may want other arguments."""
+    obj = base.__new__(cls)
+    base.__init__(obj, *args)
+    return obj
+
+
+class _HoldingReference(weakref.ref[Any]):
+    """What kept the referent alive may not have been sent, so the reference does that itself."""
+
+    __slots__ = ("referent",)
+
+
+def reference(referent: object) -> weakref.ref[Any]:
+    if referent is None:
+        return weakref.ref(_Empty())
+    held: Any = _HoldingReference(referent)
+    held.referent = referent
+    return held  # type: ignore[no-any-return]
 
 
 class _Empty:
@@ -120,6 +176,18 @@ def reduce_memoised(obj: Any) -> tuple[Any, ...]:
 
 def memoised(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
     return functools.lru_cache(maxsize, typed)(function)
+
+
+def kept_memoised(key: bytes, function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    """A cache whose entries outlast the task, over the function that this task brought."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return cached.__wrapped__(*args, **kwargs)
+
+    cached: Any = context.earlier(key)
+    if cached is None:
+        cached = functools.lru_cache(maxsize, typed)(forward)
+    return context.keep(key, functools.update_wrapper(cached, function, updated=()))
 
 
 def _sentinel_token(obj: object) -> bytes:

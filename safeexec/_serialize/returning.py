@@ -13,10 +13,13 @@ from safeexec._compat import jax_presence
 from safeexec._serialize import context, serials, wrappers
 
 
-class Arrivals(Protocol):
+class Received(Protocol):
     """The objects that a task was given."""
 
     def key_of(self, obj: object) -> bytes | None: ...
+
+    def note_returned(self, obj: object) -> bytes | None:
+        """Hears that `obj` is part of a result, and answers as `key_of` does."""
 
     def is_unchanged(self, key: bytes) -> bool: ...
 
@@ -29,9 +32,9 @@ class Returning:
     change. The rest go back as copies, which the driver then sends under the serials of their originals.
     """
 
-    def __init__(self, arrivals: Arrivals) -> None:
-        arrivals.begin_result()
-        self._arrivals = arrivals
+    def __init__(self, received: Received) -> None:
+        received.begin_result()
+        self._received = received
         self._static: dict[int, tuple[object, bytes | None]] = {}
         self._copies: list[tuple[object, bytes]] = []
 
@@ -42,7 +45,7 @@ class Returning:
     def reduce(self, obj: Any) -> Any:
         if type(obj) is _Call:
             return obj.reduction
-        key = self._arrivals.key_of(obj)
+        key = self._received.note_returned(obj)
         if key is not None:
             if wrappers.kind_of(obj) or self._static.get(id(obj), (obj, None))[1]:
                 return context.original, (key,)
@@ -57,8 +60,8 @@ class Returning:
     def _search(self, pending: list[Any]) -> None:
         for part in pending:
             if id(part) not in self._static:
-                key = self._arrivals.key_of(part)
-                key = key if key and self._arrivals.is_unchanged(key) else None
+                key = self._received.key_of(part)
+                key = key if key and self._received.is_unchanged(key) else None
                 self._static[id(part)] = part, key
                 if key is None and not isinstance(part, type | types.FunctionType | types.ModuleType):
                     pending += gc.get_referents(part)

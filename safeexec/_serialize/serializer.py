@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from safeexec._serialize import anatomy, blobs, graphs, kinds, nesting, wrappers
+from safeexec._serialize import advice, anatomy, blobs, graphs, kinds, nesting, wrappers
 from safeexec._serialize.bindings import Bindings
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.contents import Address, Mention
@@ -63,7 +63,7 @@ class Serializer:
         # While wrappers are pickled: their ids, the blobs that they name, and whether those were sought.
         self._open: tuple[set[int], dict[_PickledWrappers, None], bool] | None = None
 
-    def pickle(self, obj: object, **options: Any) -> tuple[Pickler, bytes]:
+    def pickle(self, obj: Any, **options: Any) -> tuple[Pickler, bytes]:
         """Pickle the top-level stream. Returns the pickler too, for what it collected."""
         pickler, data, self.keyed = nesting.with_room(lambda: self._stream(obj, options))
         self.classes += pickler.contents.classes
@@ -75,21 +75,36 @@ class Serializer:
             )
         if self._for_workers:
             self.originals.update(self.keyed)
+            if pickler.contents.held:
+                self.originals.update(pickler.contents.held)
+                is_call = self.purpose is Purpose.TASK
+                self.originals[advice.ROOTS] = (
+                    [*zip(("fn", "args", "kwargs"), obj, strict=False)] if is_call else [("obj", obj)]
+                )
             for mention in pickler.contents.mentions():
                 self.mentions.setdefault(mention, False)
         return pickler, data
 
     def _stream(self, obj: object, options: dict[str, Any]) -> tuple[Pickler, bytes, dict[bytes, Any]]:
+        try:
+            return self._attempt(obj, options)
+        except (NestedWrapperError, RecursionError, MemoryError):
+            raise
+        except Exception:  # A type that only an annotation names may be all that cannot be pickled.
+            return self._attempt(obj, options | {"annotated": False})
+
+    def _attempt(self, obj: object, options: dict[str, Any]) -> tuple[Pickler, bytes, dict[bytes, Any]]:
+        in_wrapper = self._open is not None
         if not self._for_workers:
             pickler = Pickler(self, **options)
             return pickler, pickler.stream(obj), {}
-        keys = IdentityKeys(self, obj, in_wrapper=self._open is not None)
-        pickler = Pickler(self, keys, **options)
+        keys = IdentityKeys(self, obj, in_wrapper=in_wrapper)
+        pickler = Pickler(self, keys, in_wrapper=in_wrapper, **options)
         data = pickler.stream(obj)
         if keys.constants_may_change():
-            pickler = Pickler(self, keys.without_constants(), **options)
+            pickler = Pickler(self, keys.without_constants(), in_wrapper=in_wrapper, **options)
             data = pickler.stream(obj)
-        pickler.mutable = keys.saw_mutable or bool(pickler.contents.handles)
+        pickler.mutable = pickler.mutable or keys.saw_mutable or bool(pickler.contents.handles)
         return pickler, data, keys.by_key()
 
     def blob(self, wrapper: object) -> Address | None:
@@ -184,7 +199,14 @@ class Serializer:
         mentions = [*contents.mentions(), *(each for handle in contents.handles for each in handle.mentions)]
         classes = weakref.WeakSet(contents.classes)
         pickled = _PickledWrappers(
-            blob, list(inner), depth, Bindings(contents), classes, keyed, mentions, pickler.has_code
+            blob,
+            list(inner),
+            depth,
+            Bindings(contents),
+            classes,
+            keyed | contents.held,
+            mentions,
+            pickler.has_code,
         )
         self._is_current[pickled] = True
         for position, wrapper in enumerate(group):

@@ -1,16 +1,17 @@
-"""Deciding which of a task's functions and objects keep their identity for later tasks."""
+"""A task once it is loaded, and which of its objects the worker keeps for later tasks."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from safeexec._serialize import blob_cache, blobs, context
-from safeexec._serialize.blobs import Blob
-from safeexec._serialize.contents import Address
-from safeexec._serialize.digests import Digests
-from safeexec._serialize.pickler import Purpose
+from safeexec._serialize import blob_cache, context, lost_updates, reducers
+from safeexec._serialize.digests import Digests, InThisProcess
+from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
+from safeexec._system.framing import Chunk
 from safeexec._system.tables import LRU
+from safeexec._worker import lasting
+from safeexec._worker.script import script
 
 
 class _Kept(PerProcess):
@@ -20,61 +21,96 @@ class _Kept(PerProcess):
         self.free_arenas: list[context.Arena] = []
         self.constant_functions: LRU[bytes, Any] = LRU(512, 2**29)
 
+    def lease(self) -> context.Arena:
+        try:
+            return self.free_arenas.pop()
+        except IndexError:
+            return context.Arena()
+
 
 _kept = _Kept()
 
 
-def lease() -> context.Arena:
-    try:
-        return _kept.free_arenas.pop()
-    except IndexError:
-        return context.Arena()
+def forget() -> None:
+    """Drop what was kept for its traces or its cached results, since the code behind it may have changed."""
+    _kept.renew()
+    lasting.forget_lazily_set()
 
 
-class _AsLoaded:
-    """The source of digests on a worker, where a wrapper or a read-only array is known by its address."""
+class LoadedTask:
+    """Keeps what JAX may have traced, unless the task had changed it by the time of the trace.
 
-    purpose = Purpose.RESULT
+    `load` comes first, then the calls, and `close` last whatever happened.
+    """
 
-    def __init__(self, untouched: Mapping[int, tuple[Any, bytes]]) -> None:
-        self._untouched = untouched
-
-    def blob(self, wrapper: object) -> Address:
-        return Address(Blob(b"%x" % id(wrapper), b""))
-
-    def spend(self, size: int) -> None:
-        pass
-
-    def array_digest(self, array: Any) -> bytes:
-        if not array.flags.writeable:
-            return repr(blobs.address(array)[:3]).encode()
-        known = self._untouched.get(id(array))
-        return known[1] if known else blobs.data_key(blobs.array_bytes(array))
-
-
-class Keeper:
-    """Keeps what JAX may have traced, unless the task had changed it by the time of the trace."""
-
-    def __init__(self, load: context.Load, entries: Mapping[bytes, blob_cache.Entry], size: int) -> None:
-        self._load, self._entries, self._size = load, entries, size
-        # Arrays that came as blobs are not read now, since their keys say what they hold.
-        self._as_loaded = Digests(_AsLoaded(load.arrays))
-        self._pristine = self._digests(self._as_loaded)
-        self._traced: set[str] = set()
+    def __init__(self, entries: Mapping[bytes, blob_cache.Entry], driver: bytes) -> None:
+        self._entries, self._driver = entries, driver
+        self._arenas, self._arena = _kept.free_arenas, _kept.lease()
+        self._load = context.Load(entries, self._arena)
+        self.classes: set[type] = set()  # those that the driver has too
+        self._size = 0
+        self._pristine: dict[bytes, bytes] = {}
         self._at_return: dict[bytes, bytes] | None = None
+        self._traced: set[str] = set()
+        self._lasting: lasting.LastingGlobals | None = None
+        self._watch: lost_updates.ChangeWatch | None = None
+        self._is_in_script = False
 
-    def _digests(self, digests: Digests) -> dict[bytes, bytes]:
+    def load(self, stream: Chunk, buffers: Iterable[Any], *, is_initializer: bool = False) -> Any:
+        """The function, its arguments and its keyword arguments."""
+        load, entries = self._load, self._entries.values()
+        self.classes = {cls for entry in entries for cls in entry.restore_classes()}
+        function, args, kwargs, *untouched = load.run(stream, buffers)
+        self.classes.update(cls for cls, _ in load.class_states)
+        self._size = len(stream) + sum(len(entry.data) for entry in entries)
+        if is_initializer or untouched or lasting.LastingGlobals.are_possible(load, self._driver):
+            in_jits = [each for entry in entries for each in getattr(entry, "functions", ())]
+            self._lasting = lasting.LastingGlobals(
+                load, in_jits, self._driver, untouched, is_initializer=is_initializer
+            )
+        if load.changeable:
+            self._watch = lost_updates.ChangeWatch(load.changeable)
+        if load.keyed:
+            # Arrays that came as blobs are not read now, since their keys say what they hold.
+            self._pristine = self._digests(load.arrays)
+        if self._driver != this_process.token():
+            self._enter_script()
+        return function, args, kwargs
+
+    def _enter_script(self) -> None:
+        named = (each for each, _ in self._load.functions if each.__module__ == "__main__")
+        definitions = {each.__qualname__: each for each in named if each.__qualname__.isidentifier()}
+        if definitions or self._load.script_names:
+            script.enter(definitions | self._load.script_names)
+            self._is_in_script = True
+
+    def _digests(self, untouched_arrays: Mapping[int, tuple[Any, bytes]]) -> dict[bytes, bytes]:
+        digests = Digests(InThisProcess(untouched_arrays))
+        for value in self._lasting.values() if self._lasting else ():
+            digests.assume(value, b"%x" % id(value))
         try:
             found = {key: digests.of(obj).value for key, obj in self._load.keyed.items()}
         except RecursionError:
             return {}
+        if not self._pristine:
+            self._as_loaded = digests  # It holds the objects whose addresses it has noted.
         return {key: value for key, value in found.items() if value is not None}
 
     def before_trace(self, name: str) -> None:
+        if self._lasting:
+            self._lasting.before_trace()
         if name not in self._traced and self._pristine:
-            now = self._digests(Digests(_AsLoaded({})))
+            now = self._digests({})
             self._pristine = {key: seen for key, seen in self._pristine.items() if now.get(key) == seen}
         self._traced.add(name)
+
+    def begin_result(self) -> None:
+        self._at_return = None
+
+    def note_returned(self, obj: object) -> bytes | None:
+        if self._watch:
+            self._watch.note_returned(obj)
+        return self.key_of(obj)
 
     def key_of(self, obj: object) -> bytes | None:
         return self._keys.get(id(obj))
@@ -83,45 +119,41 @@ class Keeper:
         if key not in self._load.keyed:
             return True  # a wrapper, or a function with nothing mutable in reach
         if self._at_return is None:
-            self._at_return = self._digests(Digests(_AsLoaded({})))
+            self._at_return = self._digests({})
         return key in self._pristine and self._at_return.get(key) == self._pristine[key]
-
-    def begin_result(self) -> None:
-        self._at_return = None
 
     @functools.cached_property
     def _keys(self) -> dict[int, bytes]:
-        load, entries = self._load, self._entries
+        load = self._load
         tables = (
-            *(entry.constants for entry in entries.values()),
+            *(entry.constants for entry in self._entries.values()),
             load.wrappers,
             load.constants,
             load.keyed,
         )
         return {id(obj): key for table in tables for key, obj in table.items()}
 
-    def finish(self) -> None:
-        load = self._load
-        if not self._traced or load.arena is None:
-            return
+    def finish(self) -> Iterable[lost_updates.Change]:
+        """Keep what is worth keeping, and say which of its copies the task has changed."""
+        load, kept = self._load, self._arena.kept
+        if self._lasting:
+            self._lasting.finish()
         share = self._size // max(1, len(load.keyed) + len(load.constants))
-        for key, function in load.constants.items():
-            _kept.constant_functions.put(key, function, share)
         for key, obj in load.keyed.items():
-            if key in self._pristine:
-                load.arena.kept.put(key, obj, share)
+            if type(obj) is reducers.MEMOISED_TYPE or (self._traced and key in self._pristine):
+                kept.put(key, obj, share)
+            elif self._traced:
+                kept.discard(key)
+        for key, function in load.constants.items():
+            if self._traced:
+                _kept.constant_functions.put(key, function, share)
             else:
-                load.arena.kept.discard(key)
+                _kept.constant_functions.get(key)
+        return self._watch.changes() if self._watch else ()
 
-
-def give_back(arena: context.Arena, load: context.Load) -> None:
-    for key in load.constants:
-        _kept.constant_functions.get(key)
-    if not len(arena.kept):
-        arena.namespaces.clear()  # They would only pin the globals of its last task.
-    _kept.free_arenas.append(arena)
-
-
-def forget() -> None:
-    _kept.free_arenas.clear()
-    _kept.constant_functions.clear()
+    def close(self) -> None:
+        if self._is_in_script:
+            script.leave()
+        if not len(self._arena.kept):
+            self._arena.namespaces.clear()  # They would only pin the globals of its last task.
+        self._arenas.append(self._arena)

@@ -1,17 +1,14 @@
 """Pickling what a task returned or raised."""
 
-import functools
-import pickle
 import traceback
-from collections.abc import Collection
 from typing import Any
 
 from safeexec._protocol import messages, plain
-from safeexec._serialize import anatomy, blobs, exceptions, stored
+from safeexec._serialize import anatomy, blobs, exceptions, shipped_reducers
 from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.returning import Arrivals
 from safeexec._serialize.serializer import Serializer
 from safeexec._system.framing import Chunk
+from safeexec._worker.keeping import LoadedTask
 
 _MAX_CAUSES = 8
 
@@ -55,13 +52,11 @@ class Outcomes:
     def __init__(self) -> None:
         self.entries: list[tuple[int, Any]] = []
         self.frames: list[Chunk] = []
-        self.known_classes: Collection[type] = ()
-        self.arrivals: Arrivals | None = None
+        self.task: LoadedTask | None = None
         self._reducers: dict[tuple[str, str], Any] | None = None
 
     def use_reducers(self, data: Chunk) -> None:
-        shipped = pickle.loads(data).items()
-        self._reducers = {name: functools.cache(functools.partial(stored.loads, r)) for name, r in shipped}
+        self._reducers = shipped_reducers.unpack(data)
 
     def add_value(self, value: object, *, copy: bool) -> None:
         if plain.is_plain(value) and (self._reducers is None or type(value) in plain.ATOMS):
@@ -107,9 +102,9 @@ class Outcomes:
         pickler, stream = Serializer(Purpose.RESULT).pickle(
             value,
             out_of_band=True,
-            known_classes=self.known_classes,
+            known_classes=self.task.classes if self.task else (),
             extra_reducers=self._reducers,
-            arrivals=self.arrivals,
+            received=self.task,
         )
         blob_frames = blobs.to_frames(blobs.closure(pickler.blobs.values())) if pickler.blobs else []
         parcel = len(self.frames), len(blob_frames), [not buffer.readonly for buffer in pickler.buffers]

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError
 from safeexec._protocol import messages
-from safeexec._serialize import blob_cache, context
+from safeexec._serialize import blob_cache, lost_updates
 from safeexec._system import framing, this_process
 from safeexec._system.framing import Chunk
 from safeexec._telemetry.recording import Activity, activities
@@ -40,7 +40,14 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
     blob_cache.shared().use(entries, request.owner, activity.retained_bytes)
     notices = [outcomes.notice(*notice) for notice in activity.notices]
     times = started, time.perf_counter() - clock, job.load_seconds
-    reply = request.number, this_process.name(), outcomes.entries, *times, activity.report(), notices
+    reply = (
+        request.number,
+        this_process.name(),
+        outcomes.entries,
+        *times,
+        activity.report(),
+        notices,
+    )
     return messages.pack(reply, outcomes.frames)
 
 
@@ -62,6 +69,7 @@ class _Job:
 
     def __init__(self, request: messages.Request, frames: list[Any], entries: dict[bytes, blob_cache.Entry]):
         self.activity, self.outcomes, self.load_seconds = Activity(), Outcomes(), 0.0
+        self.changes: list[lost_updates.Change] = []
         self._request, self._entries = request, entries
         head, tail, self._calls = frames
         self._stream = b"".join((head, entries[request.bulk].data, tail)) if request.bulk else head
@@ -109,29 +117,24 @@ class _Job:
         if self._request.plain:  # It has no state to restore or keep.
             self._call(lambda: pickle.loads(self._stream), calls)
             return
-        arena = keeping.lease()
-        load = context.Load(self._entries, arena)
-        keepers = []
+        entries, request, outcomes = self._entries, self._request, self.outcomes
+        task = outcomes.task = keeping.LoadedTask(entries, request.driver)
 
-        def load_stream() -> Any:
-            entries = self._entries
-            classes = {cls for entry in entries.values() for cls in entry.restore_classes()}
+        def load() -> Any:
             buffers = [
                 entries[key].private_copy() if writable else entries[key].data
-                for key, writable in self._request.buffers
+                for key, writable in request.buffers
             ]
-            loaded = load.run(self._stream, buffers)
-            self.outcomes.known_classes = classes | {cls for cls, _ in load.class_states}
-            size = len(self._stream) + sum(len(entry.data) for entry in entries.values())
-            keepers.append(keeping.Keeper(load, entries, size))
-            self.activity.before_trace, self.outcomes.arrivals = keepers[0].before_trace, keepers[0]
+            loaded = task.load(self._stream, buffers, is_initializer=request.initializer)
+            self.activity.before_trace = task.before_trace
             return loaded
 
         try:
-            self._call(load_stream, calls)
-            keepers[0].finish()
+            self._call(load, calls)
+            self.changes += task.finish()
         finally:
-            keeping.give_back(arena, load)
+            self.activity.before_trace = None
+            task.close()
 
     def _call(self, load: Callable[[], Any], calls: Sequence[Any] | None) -> None:
         clock, modules = time.perf_counter(), len(sys.modules)

@@ -55,3 +55,19 @@ def test_deferred_annotations_with_names_that_only_a_type_checker_knows(tmp_path
         print(safeexec.fingerprint(copy) == safeexec.fingerprint(everything))
     """
     assert run_script(script, tmp_path).split() == ["16.0", "True", "True"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the type statement is from Python 3.12")
+def test_type_statements_and_type_parameters(tmp_path):
+    script = """
+        import safeexec
+
+        type Tree[T] = list[Tree[T]] | T
+
+        def first[T](tree: Tree[T]) -> T:
+            return str(first.__annotations__["tree"].__origin__.__value__), str(first.__type_params__)
+
+        with safeexec.pool(1) as ex:
+            print(ex.submit(first, []).result() == first([]))
+    """
+    assert run_script(script, tmp_path).split() == ["True"]

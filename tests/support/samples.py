@@ -1,10 +1,13 @@
 """Calls that go wrong on raw executors. Each maker returns a function and its arguments, all made afresh."""
 
 import abc
+import collections.abc
 import dataclasses
+import datetime
 import enum
 import functools
 import typing
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -332,6 +335,113 @@ def constant_slices():
         return x[1:3], x[None, ::2][:1, 1:], (lambda: x[:-1])()
 
     return jax.jit(f), X
+
+
+@sample
+def virtual_subclasses():
+    class Operator(abc.ABC):  # noqa: B024
+        pass
+
+    @collections.abc.Sequence.register
+    @Operator.register
+    class Sparse:
+        pass
+
+    Operator.register(complex)
+    return lambda x: [
+        isinstance(x, Operator),
+        isinstance(x, collections.abc.Sequence),
+        isinstance(1j, Operator),
+    ], Sparse()
+
+
+@sample
+def subclasses_of_descriptors():
+    class observable(property):
+        def __init__(self, getter, unit):
+            super().__init__(getter)
+            self.unit = unit
+
+    class factory(classmethod):
+        pass
+
+    class once(functools.cached_property):
+        pass
+
+    class Atom:
+        gap = observable(lambda self: 1.5, unit=2)
+        make = factory(lambda cls: cls())
+        mass = once(lambda self: 4.0)
+
+    return lambda cls: (cls.make().gap, cls.gap.unit, cls().mass), Atom
+
+
+@sample
+def enums_with_constructors():
+    class Labelled(float, enum.Enum):
+        def __new__(cls, label, size):
+            member = float.__new__(cls, size)
+            member._value_, member.size_ = label, size
+            return member
+
+    class Spin(Labelled):
+        HALF = "half", 0.5
+        ALSO_HALF = "half", 0.5
+
+    class Site(tuple, enum.Enum):
+        EDGE = 1, 2
+
+        def __init__(self, *args):
+            self.count = len(self)
+
+    class Bits(enum.Flag):
+        def __new__(cls, shift):
+            member = object.__new__(cls)
+            member._value_ = 1 << shift
+            return member
+
+        LOW, HIGH = 0, 3
+
+    class Day(datetime.date, enum.Enum):
+        FIRST = 2020, 1, 2
+
+        def __init__(self, *args):
+            self.label = args[0]
+
+    def task(spin, bits):
+        spins = 2 * spin, spin.size_, spin is Spin("half") is Spin.ALSO_HALF
+        return spins, Site.EDGE[1] + Site.EDGE.count, (bits | Bits.LOW).value, Day.FIRST.day + Day.FIRST.label
+
+    return task, Spin.HALF, Bits.HIGH
+
+
+@sample
+def function_checked_by_jaxtyping():
+    import beartype
+    from jaxtyping import Array, Float, jaxtyped
+
+    @jax.jit
+    @jaxtyped(typechecker=beartype.beartype)
+    def total(x: Float[Array, " n"]) -> Float[Array, ""]:  # noqa: F722
+        return x.sum()
+
+    def task(x):
+        try:
+            return total(x[None])
+        except TypeError:
+            return -total(x)
+
+    return task, X
+
+
+@sample
+def weak_references():
+    class Owner:
+        size = 3
+
+    owner = Owner()
+    alive, dead = weakref.ref(owner), weakref.ref(Owner())
+    return lambda held: (alive() is held, alive().size, dead() is None), owner
 
 
 @sample
