@@ -35,7 +35,7 @@ def _read(function: types.FunctionType, global_names: tuple[str, ...]) -> list[o
 def _cache_clears() -> int | None:
     if not jax_presence.imported():
         return None
-    from safeexec._jax.compat import cache_clears
+    from safeexec._serialize import cache_clears
 
     return cache_clears.count()
 
