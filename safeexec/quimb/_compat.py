@@ -1,5 +1,7 @@
 """Every private name of quimb that safeexec relies on."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import quimb.tensor as qtn
@@ -8,6 +10,7 @@ import quimb.tensor as qtn
 class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
     """quimb's optimiser, with its private state under public names."""
 
+    loss: float
     loss_best: float
 
     @property
@@ -24,6 +27,18 @@ class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
         self.loss_best = min(self.loss_best, self.loss)
         super()._maybe_update_pbar()
 
+    def _record(self, loss: float, *, is_new: bool = True) -> None:
+        """What quimb does after each evaluation. A Hessian product does not give a new loss."""
+        self._n += 1
+        self.loss = loss
+        self.losses.append(loss)
+        self.lgrdm.update(float(loss))
+        self.loss_diffs.append(self.lgrdm.value)
+        self._maybe_update_pbar()
+        if is_new:
+            self._check_loss_target()
+            self._maybe_call_callback()
+
 
 def network_inside(target: Any) -> Any:
     """The tensor network that `target` is or, as a circuit, holds; else None."""
@@ -31,6 +46,33 @@ def network_inside(target: Any) -> Any:
     return network if isinstance(network, qtn.TensorNetwork) else None
 
 
-def set_parametrising_function(tensor: Any, function: Any) -> None:
-    """Swap in a function of the same output shape, without making quimb call it to learn that shape."""
-    tensor._data = type(tensor._data)(function, tensor.params, tensor.shape)
+def set_parametrising_function(tensor: Any, function: Callable[[Any], Any], shape: tuple[int, ...]) -> None:
+    """Swap in a function whose result has `shape`, without making quimb call it to learn that."""
+    tensor._data = type(tensor._data)(function, tensor.params, shape)
+
+
+class NetworkWatch:
+    """Tells whether a network has been changed in place, a hundred times faster than copying it."""
+
+    _ATTRIBUTES = tuple(map(operator.attrgetter, ("_data", "_inds", "_left_inds")))
+    _GATE_ATTRIBUTES = tuple(map(operator.attrgetter, ("_fn", "_params", "_data")))
+    _TAGS = operator.attrgetter("_tags._d")
+
+    def __init__(self, network: Any) -> None:
+        self._network, self._tensors = network, list(network)
+        self._gates = [tensor._data for tensor in self._tensors if isinstance(tensor, qtn.PTensor)]
+        self._objects = self._current_objects()
+        self._tags = [dict(tags) for tags in map(self._TAGS, self._tensors)]
+
+    def _current_objects(self) -> list[Any]:
+        network = self._network
+        found = [type(network), *vars(network).values(), *network.tensor_map.values()]
+        for holders, getters in ((self._tensors, self._ATTRIBUTES), (self._gates, self._GATE_ATTRIBUTES)):
+            for getter in getters:
+                found += map(getter, holders)
+        return found
+
+    def is_unchanged(self) -> bool:
+        now = self._current_objects()
+        is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
+        return is_same and list(map(self._TAGS, self._tensors)) == self._tags

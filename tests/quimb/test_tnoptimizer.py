@@ -3,11 +3,13 @@
 import copy
 import inspect
 import pickle
+import warnings
 from functools import partial
 
 import cotengra
 import ising
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import quimb
@@ -22,6 +24,7 @@ from safeexec.quimb import TNOptimizer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:dtype mismatch",
+    "ignore:The parameters have 64 bits",
     "ignore:A step takes",
     "error:.*term by term:safeexec._errors.SafeExecWarning",
 )
@@ -319,4 +322,140 @@ def test_progress_in_a_log_file(progbar, executor, capfd):
     ising.step(fit(Ours, progbar=progbar, executor=executor))
     log = capfd.readouterr().err
     assert "\r" not in log
-    assert ("Tracing the losses: 2/2" in log and "Compiling the gradient: " in log) if progbar else not log
+    assert ("Tracing the losses: 2/2" in log) if progbar else not log
+    assert ("Loading the gradient: 1/1" in log) == bool(progbar and executor)
+
+
+def test_computing_64_bit_parameters_in_32_bits_warns_once():
+    optimizer = fit(Ours, "float64")
+    with pytest.warns(safeexec._errors.SafeExecWarning, match="jax_enable_x64.*float32") as caught:
+        optimizer.optimize(3), optimizer.reset(), optimizer.optimize(3, jac=False)
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        ising.step(fit(Ours, "float32"))
+        with jax.enable_x64(True):
+            ising.step(fit(Ours, "float64"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "loss"),
+    [
+        (jax.debug_nans, lambda a: jnp.log(a[0] - 1).sum()),
+        (jax.debug_nans, lambda a: jnp.linalg.norm(a[0])),
+        (jax.debug_infs, lambda a: (1 / a[0]).sum()),
+    ],
+    ids=["loss", "gradient", "infinity"],
+)
+def test_checks_for_bad_numbers_raise_as_in_quimb(setting, loss, executor):
+    arrays, messages = [np.zeros(2, "float32")], []
+    assert not np.isfinite(np.append(*ising.step(Ours(arrays, loss)))).all()
+    for cls in (partial(Ours, executor=executor), partial(Stock, jit_fn=True)):
+        with setting(True), pytest.raises(FloatingPointError) as raised:
+            ising.step(cls(arrays, loss))
+        messages.append(str(raised.value).splitlines()[0])
+    assert messages[0] == messages[1]
+
+
+def test_terms_see_a_buffer_as_it_is_at_their_turn():
+    scratch = np.zeros((2, 2), "float32")
+
+    def term(arrays, index):
+        scratch[:] = 0
+        scratch.flat[index] = 1 + index
+        return do("tensordot", arrays[0], scratch, 2) + jnp.vdot(arrays[0], scratch)
+
+    optimizer = Ours([np.ones((2, 2), "float32")], [partial(term, index=index) for index in range(3)])
+    assert ising.step(optimizer)[1].tolist() == [2, 4, 6, 0]
+
+
+def test_a_term_may_leave_an_array_for_the_next():
+    kept = {}
+    losses = [lambda a: kept.update(square=a[0] ** 2) or a[0].sum(), lambda a: kept["square"].sum()]
+    assert ising.step(Ours([np.ones(2, "float32")], losses))[1].tolist() == [3, 3]
+
+
+CHANGES = {
+    "data": lambda state: state["CZ"].modify(apply=lambda x: 2 * x),
+    "parameters": lambda state: state["U3"][0].set_params(2 * state["U3"][0].params),
+    "gate": lambda state: state["U3"][0].conj_(),
+    "tags": lambda state: state.add_tag("CZ", where="U3"),
+    "indices": lambda state: state.reindex_({"k0": "k1", "k1": "k0"}),
+    "tensors": lambda state: state.add_tensor(qtn.Tensor(np.float32(3))),
+    "exponent": lambda state: setattr(state, "exponent", 1.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_change_in_place_reaches_the_next_term(change):
+    def loss(state):
+        amplitudes = state.contract(all, output_inds=["k0", "k1"], optimize="greedy").data
+        return len(state.select("CZ").tensors) * (amplitudes[0, 1] * (1 + 2j)).real
+
+    def changing(state):
+        CHANGES[change](state)
+        return 0.0
+
+    state = ising.ansatz(2, 1).psi
+    assert_same_step(Ours(state, [loss, changing, loss], tags="U3"), Ours(state, [loss, loss], tags="U3"))
+
+
+def test_the_network_is_not_copied_for_each_term():
+    seen = []
+    ising.step(
+        Ours(
+            ising.ansatz(2, 1).psi, [lambda state: seen.append(state) or abs(state.H @ state)] * 3, tags="U3"
+        )
+    )
+    assert len({id(state) for state in seen}) == 1
+
+
+def test_new_parameters_need_no_new_trace(executor):
+    calls = []
+
+    def loss(state):
+        calls.append(state)
+        return (state.H @ state - 2) ** 2
+
+    first, second = (3 * qtn.MPS_rand_state(3, 2, dtype="float32", seed=seed) for seed in (1, 2))
+    optimizer = Ours(first, loss, executor=executor)
+    optimizer.optimize(2)
+    optimizer.reset(second, constants=False)
+    with pytest.raises(safeexec.SafeExecError, match="same shapes"):
+        optimizer.reset(qtn.MPS_rand_state(3, 3, dtype="float32"), constants=False)
+    ising.step(optimizer)
+    assert (len(calls), optimizer.nevals) == (1, 1)
+    assert_same_step(optimizer, Stock(second, loss))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer, given: given["weights"]["x"].fill(2),
+        lambda optimizer, given: given["weights"].update(x=np.full(2, 2.0)),
+        lambda optimizer, given: given.update(weights={"x": np.full(2, 2.0)}),
+        lambda optimizer, given: optimizer.loss_constants["weights"].update(x=np.full(2, 2.0)),
+    ],
+    ids=["array", "inner dictionary", "dictionary", "attribute"],
+)
+def test_reset_reads_the_constants_afresh(change):
+    given = {"weights": {"x": np.ones(2)}}
+    optimizer = Ours([np.ones(2, "float32")], lambda a, weights: a[0] @ weights["x"], loss_constants=given)
+    assert ising.step(optimizer)[0] == 2
+    change(optimizer, given)
+    assert ising.step(optimizer)[0] == 2
+    for _ in range(2):
+        optimizer.reset()
+        assert ising.step(optimizer)[0] == 4
+
+
+def test_the_handler_takes_and_gives_pytrees_as_quimbs_does():
+    ours, stock = fit(Ours, "complex64", several=False), fit(Stock, "complex64", several=False)
+    arrays = stock.vectorizer.unpack()
+    (loss, gradients), expected = ours.handler.value_and_grad(arrays), stock.handler.value_and_grad(arrays)
+    assert [loss.item(), ours.handler.value(arrays).item()] == pytest.approx(
+        [expected[0].item()] * 2, abs=1e-5
+    )
+    for gradient, array in zip(gradients, expected[1], strict=True):
+        np.testing.assert_allclose(gradient, array, atol=1e-5)
+    product = ours.vectorized_hessp(ours.vectorizer.vector, ours.vectorizer.vector)
+    np.testing.assert_allclose(ours.vectorizer.pack(ours.handler.hessp(arrays, arrays), "hp"), product)

@@ -1,4 +1,4 @@
-"""Constants never cause a compile, and compiled programs outlive the process."""
+"""Constants never cause a compile, and compiled code outlives the process."""
 
 import json
 import os
@@ -8,14 +8,15 @@ from functools import partial
 
 import counting
 import ising
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import quimb.tensor as qtn
 
 import safeexec
 from safeexec._errors import SafeExecWarning
+from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb import TNOptimizer
-from safeexec.quimb._engine.store import Store
 
 FIELDS = np.linspace(0, 1.9, 20).tolist()
 X = np.array([[0, 1], [1, 0]], "float32")
@@ -76,25 +77,36 @@ from safeexec.quimb import TNOptimizer
 losses = []
 with counting.compiles() as compiled:
     for os.environ["SAFEEXEC_CACHE_DIR"] in sys.argv[1:]:
-        lapack = TNOptimizer([np.diag([1.0, 2.0])], lambda a: jnp.linalg.svd(a[0])[1].sum(), progbar=False)
+        lapack = TNOptimizer([np.diag([1.0, 2.0])], lambda a: jnp.linalg.cholesky(a[0]).sum())
         losses = [ising.step(o)[0] for o in (lapack, ising.optimizer(TNOptimizer, qubits=2, depth=1))]
-print(json.dumps([losses, compiled.count("jit(program)")]))
+print(json.dumps([losses, compiled.count("jit(emit)")]))
 """
 
 
+def start(*directories):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", SCRIPT, *directories]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def finish(process):
+    """The losses, the number of XLA's compiles, and whether kernels were compiled."""
+    output, log = process.communicate()
+    assert process.returncode == 0, log
+    return *json.loads(output), "Compiling kernels" in log
+
+
 def test_later_runs_compile_nothing(directory):
-    def run(*directories):
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-c", SCRIPT, *directories]
-        return json.loads(subprocess.check_output(command, env=environment))
+    together = [finish(process) for process in [start(directory), start(directory)]]
+    (losses, again), compiles, kernels = zip(*together, strict=True)
+    assert (losses, max(compiles) > 0, any(kernels)) == (again, True, True)
+    assert {path.stat().st_mode & 0o077 for path in (directory, *directory.iterdir())} == {0}
 
-    losses, compiles = run(directory)
-    assert compiles == 2
-    assert [path.stat().st_mode & 0o077 for path in (directory, *directory.iterdir())] == [0, 0, 0]
-
-    # A program that was loaded must be stored whole, and not as JAX would serialise it again.
+    # What was loaded must be saved whole, and not as JAX would serialise it again.
     other = directory.with_name("other")
-    assert run(directory, other) == [losses, 0]
+    assert finish(start(directory, other)) == (losses, 0, False)
     assert {path.read_bytes() for path in other.iterdir()} == {
         path.read_bytes() for path in directory.iterdir()
     }
@@ -102,7 +114,7 @@ def test_later_runs_compile_nothing(directory):
 
 def test_new_workers_compile_nothing(pool):
     def loss(state):
-        return energy(state, X) ** 3
+        return jnp.tan(energy(state, X))
 
     expected = ising.step(new(loss, executor=pool))[0]
     with safeexec.pool(1) as fresh:
@@ -114,18 +126,18 @@ def test_cache_false_writes_nothing(directory):
     ising.step(new(partial(energy, operator=X), cache=False))
     assert not directory.exists()
     ising.step(new(partial(energy, operator=X)))
-    assert len(list(directory.iterdir())) == 1
+    assert list(directory.iterdir())
 
 
 def test_the_least_recently_used_programs_go_first(directory):
-    store = Store(directory, limit=2500)
+    cache = DiskCache(directory, limit=2500)
     for age, key in enumerate("ab"):
-        store.write(key, bytes(1000))
+        cache.write(key, bytes(1000))
         os.utime(directory / f"{key}.program", (age, age))
-    store.read("a")
-    store.write("c", bytes(1000))
-    store.write("too large", bytes(3000))
-    assert [key for key in ("a", "b", "c", "too large") if store.read(key)] == ["a", "c"]
+    cache.read("a")
+    cache.write("c", bytes(1000))
+    cache.write("too large", bytes(3000))
+    assert [key for key in ("a", "b", "c", "too large") if cache.read(key)] == ["a", "c"]
 
 
 @pytest.mark.parametrize(
@@ -138,11 +150,11 @@ def test_the_least_recently_used_programs_go_first(directory):
     ids=["truncated", "file open to others", "directory open to others"],
 )
 def test_doubtful_entries_are_not_read(directory, spoil):
-    store = Store.from_environment()
-    store.write("key", b"program")
-    assert store.read("key") == b"program"
+    cache = DiskCache.from_environment()
+    cache.write("key", b"program")
+    assert cache.read("key") == b"program"
     spoil(*directory.iterdir())
-    assert store.read("key") is None
+    assert cache.read("key") is None
 
 
 @pytest.mark.parametrize("spoil", [lambda path: path.mkdir() or path.chmod(0o777), lambda path: path.touch()])

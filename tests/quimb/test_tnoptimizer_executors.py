@@ -10,20 +10,33 @@ import ising
 import jax
 import numpy as np
 import pytest
+import threadpoolctl
 from checks import on_every_worker
+from random_losses import random_array
 
 import safeexec
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize import blob_cache
 from safeexec.quimb import TNOptimizer
-from safeexec.quimb._engine.running import Result
 from safeexec.quimb._optimizer.overhead import OverheadCheck
+from safeexec.quimb._optimizer.share import Evaluation
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:A step takes", "error:.*term by term"),
+    pytest.mark.filterwarnings("ignore:A step takes", "ignore:The parameters have", "error:.*term by term"),
     pytest.mark.slow_on("spawn"),
 ]
 small = partial(ising.optimizer, TNOptimizer, qubits=3, depth=1, cache=False)
+
+
+def term(arrays, matrix):
+    return (abs(matrix @ arrays[0] - 1) ** 2).mean() + abs(arrays[0].T @ matrix[:, :7]).mean()
+
+
+def divisible(**options):
+    """Long enough to be cut into several parts, and wide enough for BLAS."""
+    start, *matrices = (random_array((200, 200), "complex64", seed) / 14 for seed in range(6))
+    terms = [partial(term, matrix=matrix) for matrix in matrices]
+    return TNOptimizer([start[:, :100].copy()], terms, progbar=False, cache=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +47,21 @@ def pool(tmp_path_factory):
         yield own
 
 
-def test_every_executor_repeats_itself_and_agrees_with_this_process(ex):
-    here, first, second = small(), small(executor=ex), small(executor=ex)
-    for optimizer in (here, first, second):
-        optimizer.optimize(3)
-    assert first.losses == second.losses
-    np.testing.assert_allclose(first.losses, here.losses, atol=1e-4)
+def test_every_executor_gives_the_same_bits_as_this_process(ex):
+    here, there = divisible(), divisible(executor=ex)
+    for optimizer in (here, there):
+        optimizer.optimize(2)
+    assert here.losses == there.losses
+    assert np.array_equal(here.vectorizer.vector, there.vectorizer.vector)
+
+
+def test_the_number_of_threads_changes_no_bit(monkeypatch):
+    results = []
+    for count in (1, 2):
+        monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+        with threadpoolctl.threadpool_limits(count):
+            results.append(np.append(*ising.step(divisible())))
+    assert np.array_equal(*results)
 
 
 def test_a_raw_executor_is_wrapped_and_left_open():
@@ -49,7 +71,7 @@ def test_a_raw_executor_is_wrapped_and_left_open():
 
 
 def test_a_warm_step_sends_each_worker_one_vector(pool):
-    optimizer = small(executor=pool)
+    optimizer = divisible(executor=pool)
     ising.step(optimizer)
     before = pool.stats()
     for _ in range(10):
@@ -83,7 +105,7 @@ def test_a_scan_compiles_once_on_workers(pool):
 
 def test_a_killed_worker_does_not_change_the_run():
     with safeexec.pool(2) as pool:
-        undisturbed = small(executor=pool)
+        undisturbed = divisible(executor=pool)
         undisturbed.optimize(4)
         victim = pool.submit(os.getpid).result()
 
@@ -91,7 +113,7 @@ def test_a_killed_worker_does_not_change_the_run():
             if optimizer.nevals == 2:
                 os.kill(victim, signal.SIGKILL)
 
-        disturbed = small(executor=pool, callback=kill)
+        disturbed = divisible(executor=pool, callback=kill)
         disturbed.optimize(4)
     assert len(disturbed.losses) > 2
     assert disturbed.losses == undisturbed.losses
@@ -101,12 +123,12 @@ def test_a_slower_executor_is_reported_once_with_both_figures(pool):
     optimizer = small(executor=pool)
     with pytest.warns(SafeExecWarning, match=r"[\d.]+ ms on this executor .* [\d.]+ ms in-process") as caught:
         optimizer.optimize(10)
-    assert [warning.category for warning in caught].count(SafeExecWarning) == 1
+    assert sum("A step takes" in str(warning.message) for warning in caught) == 1
 
 
 def test_a_faster_executor_is_not_reported():
     check = OverheadCheck()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(10):
-            check.note(0.6, [Result(0.0, np.zeros(1), 0.5)] * 2)
+            check.note(0.6, [Evaluation({}, 0.5)] * 2)
     assert not caught

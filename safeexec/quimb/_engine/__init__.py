@@ -1,5 +1,18 @@
-"""Turns a traced sum of losses into a few small XLA programs.
+"""Runs a graph of array operations and its derivatives, on a CPU without compiling anything for it.
 
-`nodes` reads the trace, `partition` shares its terms out, `schedule` groups their operations into batches and
-tapes, `emit` writes a program for a schedule, `executables` compiles it once, and `running` calls it.
+    jaxpr --reader--> graph --reverse--> graph with its backward pass --native--> plan --> kernels
+                        ^                                            \\
+                       ops                                            --xla--> one executable, for a GPU
+
+`semantics` says what each op computes. What has no op stays a `foreign` node, which XLA runs. `partition`
+groups the terms of a sum for threads and workers.
 """
+
+from safeexec.quimb._engine import ops
+from safeexec.quimb._engine.graph import Graph, Node
+from safeexec.quimb._engine.native.plan import LoadedPlan, Plan
+from safeexec.quimb._engine.native.planner import make_plan
+from safeexec.quimb._engine.reader import read_function
+from safeexec.quimb._engine.reverse import gradients
+
+__all__ = ["Graph", "LoadedPlan", "Node", "Plan", "gradients", "make_plan", "ops", "read_function"]

@@ -1,42 +1,48 @@
-"""The object that quimb's optimiser asks for losses and derivatives."""
+"""The object that the optimiser asks for losses and derivatives."""
 
 import contextlib
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from quimb.utils import tree_flatten
+from quimb.tensor.optimize import ArrayInfo
+from quimb.utils import tree_flatten, tree_unflatten
 
 from safeexec._errors import SafeExecWarning
 from safeexec._jax import config
+from safeexec._serialize.resident import Resident
+from safeexec._system.disk_cache import DiskCache
 from safeexec._telemetry.progress import Progress
 from safeexec.quimb._engine import partition
-from safeexec.quimb._engine.nodes import NoShortcut, Value
-from safeexec.quimb._engine.running import Result, Vector, Wanted, Window, evaluate_resident, windows_of
-from safeexec.quimb._engine.store import Store
-from safeexec.quimb._optimizer import programs
+from safeexec.quimb._engine.reader import UnreadableError
+from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.overhead import OverheadCheck
-from safeexec.quimb._optimizer.problem import Problem
+from safeexec.quimb._optimizer.parts import Part, Quantity, graph_parts, plain_parts
+from safeexec.quimb._optimizer.share import Evaluation, Share, evaluate_resident, worker_platform
+from safeexec.quimb._optimizer.tracing import TracedLosses, without_garbage_collection
+from safeexec.quimb._optimizer.vectorizer import Vector, computed_dtype, to_arrays, to_vector
 from safeexec.quimb._tasks import run_pure
 
-
-def _flatten(tree: Any) -> Vector:
-    parts = [np.asarray(array).ravel() for array in tree_flatten(tree)]
-    reals = [part.view(part.real.dtype) if part.dtype.kind == "c" else part for part in parts]
-    return np.concatenate(reals, dtype=np.float64)
+#: The attributes that the first release stored under other names.
+_RENAMED = {"_store": "_cache", "_problem": "_objective"}
 
 
 class Handler:
-    """Builds each kind of program when it is first wanted, and keeps it until `pose` is called again."""
+    """Plans each quantity when it is first asked for, and keeps the plans until the objective changes."""
+
+    #: A quicker way to the loss and gradient, for use where the native engine would run.
+    shortcut: Callable[[Vector], tuple[float, Vector]] | None = None
+    _has_warned_of_precision = False
+    to_constant = staticmethod(jax.numpy.asarray)
 
     def __init__(
         self,
         executor: Any,
-        store: Store | None,
+        cache: DiskCache | None,
         shows_progress: Callable[[], bool],
         *,
         jit_fn: bool,
@@ -47,132 +53,173 @@ class Handler:
         self.device = device
         #: The exception that ended the latest evaluation, if one did.
         self.failure: Exception | None = None
-        self._store = store
+        self._cache = cache
         self._shows_progress = shows_progress
         self._overhead = OverheadCheck()
 
-    to_constant = staticmethod(jax.numpy.asarray)
-
-    def pose(self, problem: Problem, vectorizer: Any) -> None:
-        self._problem, self._vectorizer = problem, vectorizer
+    def set_objective(self, objective: Objective) -> None:
+        self._objective = objective
         self._forget()
 
     def _forget(self) -> None:
         self._settings = config.raw_values()
-        self._terms: list[Value] | None = None
-        self._assignments: dict[Wanted, list[programs.Assignment]] = {}
+        self._traced: TracedLosses | None = None
+        self._shares: dict[Quantity, list[Resident[Share]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy builds its programs again, which finds them compiled."""
-        return vars(self) | {"_settings": None, "_terms": None, "_assignments": {}, "failure": None}
+        """A copy traces and plans again."""
+        return vars(self) | {"_settings": None, "_traced": None, "_shares": {}, "failure": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({_RENAMED.get(name, name): value for name, value in state.items()})
+
+    # quimb's interface for handlers, which takes and gives the variables' pytree.
 
     def value(self, arrays: Any) -> Any:
-        return self._evaluate(Wanted.VALUE, _flatten(arrays))[0]
+        return np.asarray(self.evaluate(Quantity.LOSS, to_vector(tree_flatten(arrays)))[0])
 
     def value_and_grad(self, arrays: Any) -> tuple[Any, Any]:
-        loss, gradient = self._evaluate(Wanted.GRADIENT, _flatten(arrays))
-        return loss, self._vectorizer.unpack(gradient)
+        loss, gradient = self.evaluate(Quantity.GRADIENT, to_vector(tree_flatten(arrays)))
+        return np.asarray(loss), self._tree(gradient)
 
     def hessp(self, primals: Any, tangents: Any) -> Any:
-        return self._vectorizer.unpack(self._evaluate(Wanted.HESSP, _flatten(primals), _flatten(tangents))[1])
+        vectors = (to_vector(tree_flatten(tree)) for tree in (primals, tangents))
+        return self._tree(self.evaluate(Quantity.HESSP, *vectors)[1])
 
-    def _evaluate(self, wanted: Wanted, vector: Vector, tangent: Vector | None = None) -> tuple[Any, Vector]:
+    def _tree(self, vector: Vector) -> Any:
+        arrays = to_arrays(vector, self._objective.infos)
+        return tree_unflatten(arrays, self._objective.layout, lambda leaf: isinstance(leaf, ArrayInfo))
+
+    def evaluate(
+        self, quantity: Quantity, vector: Vector, tangent: Vector | None = None
+    ) -> tuple[float, Vector]:
+        """The loss, and the derivative that `quantity` names."""
         self.failure = None
         try:
             with jax.default_device(jax.devices(self.device)[0]) if self.device else contextlib.nullcontext():
                 if config.raw_values() != self._settings:
                     self._forget()
-                if wanted in self._assignments:
-                    started = time.perf_counter()
-                    results = self._run(self._assignments[wanted], vector, tangent)
-                    if self.executor is not None:
-                        self._overhead.note(time.perf_counter() - started, results)
-                else:
-                    results = self._run_first(wanted, vector, tangent)
+                if self.shortcut and quantity is not Quantity.HESSP and self._may_take_shortcut():
+                    return self.shortcut(vector)
+                loss, derivative = _total(self._evaluations(quantity, vector, tangent), vector.size)
+                if _is_checking_numbers() and not (np.isfinite(loss) and np.isfinite(derivative).all()):
+                    # JAX finds the operation at fault, and raises what it would in quimb.
+                    parts = plain_parts(self._objective, quantity, jit=self.jit_fn)
+                    Share(dict(enumerate(parts)), None).evaluate(vector, tangent)
+                return loss, derivative
         except Exception as error:
             self.failure = error
             raise
-        # Shares come back in the order they were dealt, so the sums repeat exactly.
-        first, *rest = results
-        loss = sum((result.loss for result in rest), first.loss)
-        return np.asarray(loss), sum((result.derivative for result in rest), first.derivative)
+
+    def _may_trace(self) -> bool:
+        settings: Any = jax.config
+        return self.jit_fn and not settings.jax_disable_jit
+
+    def _may_take_shortcut(self) -> bool:
+        return self._may_trace() and not _is_checking_numbers() and worker_platform() == "cpu"
+
+    def _evaluations(self, quantity: Quantity, vector: Vector, tangent: Vector | None) -> list[Evaluation]:
+        if quantity not in self._shares:
+            return self._first_evaluations(quantity, vector, tangent)
+        started = time.perf_counter()
+        evaluations = self._run(self._shares[quantity], vector, tangent)
+        if self.executor is not None:
+            self._overhead.note(time.perf_counter() - started, evaluations)
+        return evaluations
 
     def _run(
         self,
-        assignments: list[programs.Assignment],
+        shares: list[Resident[Share]],
         vector: Vector,
         tangent: Vector | None,
         on_done: Callable[[], object] = lambda: None,
-    ) -> list[Result]:
-        tasks = [partial(evaluate_resident, *assignment, vector, tangent) for assignment in assignments]
+    ) -> list[Evaluation]:
         if self.executor is not None:
+            tasks = [partial(evaluate_resident, share, vector, tangent) for share in shares]
             return run_pure(self.executor, tasks, on_done)
-        results = [task() for task in tasks]
+        evaluation = shares[0].value.evaluate(vector, tangent)
         on_done()
-        return results
+        return [evaluation]
 
-    def _progress(self, label: str, total: int) -> Progress:
-        return Progress(label, total, enabled=self._shows_progress())
+    def _progress(self, label: str, total: int, *, enabled: bool = True) -> Progress:
+        return Progress(label, total, enabled=enabled and self._shows_progress())
 
-    def _run_first(self, wanted: Wanted, vector: Vector, tangent: Vector | None) -> list[Result]:
-        variables = windows_of(self._vectorizer.infos)
-        workers = 1 if self.executor is None else max(1, self.executor._max_workers)
-        assignments, obstacle = None, None
-        if self.jit_fn and not jax.config.values["jax_disable_jit"]:
-            try:
-                assignments = self._build(wanted, variables, workers)
-            except NoShortcut as error:
-                obstacle = error
-        compiled = assignments is not None and self.executor is None
-        assignments = assignments or programs.plain(
-            self._problem, variables, wanted, workers, jit=self.jit_fn
+    def _first_evaluations(
+        self, quantity: Quantity, vector: Vector, tangent: Vector | None
+    ) -> list[Evaluation]:
+        self._warn_of_precision()
+        with without_garbage_collection():
+            planned = self._planned(quantity) if self._may_trace() else None
+        is_planned = isinstance(planned, list)
+        parts = (
+            planned if isinstance(planned, list) else plain_parts(self._objective, quantity, jit=self.jit_fn)
         )
-        showing = self._shows_progress() and self.jit_fn and not compiled
-        with Progress(f"Compiling the {wanted.value}", len(assignments), enabled=showing) as progress:
-            results = self._run(assignments, vector, tangent, progress.advance)
-        self._assignments[wanted] = assignments
-        # Only now: if the loss is itself at fault, the plain path has raised the error that quimb would.
-        if obstacle is not None:
-            message = f"The {wanted.value} is compiled term by term, which is slower, because {obstacle}."
+        hands = partition.deal([part.nanoseconds for part in parts], self._workers())
+        shares = [
+            Resident(Share({at: parts[at] for at in hand}, self._cache), "TNOptimizer parts")
+            for hand in hands
+        ]
+        is_ready = is_planned and self.executor is None
+        if is_ready:
+            shares[0].value.load(progress=self._shows_progress())
+        label = f"{'Loading' if is_planned else 'Compiling'} the {quantity.value}"
+        with self._progress(label, len(shares), enabled=self.jit_fn and not is_ready) as progress:
+            evaluations = self._run(shares, vector, tangent, progress.advance)
+        self._shares[quantity] = shares
+        # Only now: if the loss is itself at fault, its plain parts have raised the error that quimb would.
+        if isinstance(planned, str):
+            message = f"The {quantity.value} is compiled term by term, which is slower, because {planned}."
             warnings.warn(message, SafeExecWarning, stacklevel=2)
-        return results
+        return evaluations
 
-    def _build(self, wanted: Wanted, variables: list[Window], workers: int) -> list[programs.Assignment]:
-        if self.executor is None:
-            groups = partition.among_programs(self._traced(variables))
-            with self._progress(f"Compiling the {wanted.value}", len(groups)) as progress:
-                with _optional():
-                    lowered = [programs.lower(terms, variables, wanted) for terms in groups]
-                return [programs.compile_here(lowered, self._store, progress.advance)]
+    def _workers(self) -> int:
+        return 1 if self.executor is None else max(1, self.executor.size)
 
-        probes = [partial(jax.export.default_export_platform)] * workers
+    def _planned(self, quantity: Quantity) -> list[Part] | str:
+        """The parts, or why the losses must run as they were written."""
+        probes = [] if self.executor is None else [partial(worker_platform)] * self._workers()
         for probe in probes:
-            self.executor.submit(probe.func)  # not awaited: the workers start JAX while this process traces
-        shares = partition.among_workers(self._traced(variables), workers)
-        platforms = sorted(set(run_pure(self.executor, probes)))
-        assignments = []
-        with _optional():
-            for number, share in enumerate(shares):
-                lowered = [
-                    programs.lower(terms, variables, wanted) for terms in partition.among_programs(share)
-                ]
-                assignments.append(programs.export(number, lowered, self._store, platforms))
-        self._overhead.repetition = partition.repetition(shares)
-        return assignments
+            self.executor.submit(probe.func)  # not awaited: the workers start while this process traces
+        if self._traced is None:
+            with self._progress("Tracing the losses", len(self._objective.losses)) as progress:
+                self._traced = TracedLosses(self._objective, progress.advance)
+        platforms = sorted(set(run_pure(self.executor, probes))) or [worker_platform()]
+        try:
+            parts = graph_parts(
+                self._traced, self._objective.infos, quantity, self._cache, native=platforms == ["cpu"]
+            )
+            for part in parts if probes else ():
+                part.export(platforms)
+        except UnreadableError as error:
+            return str(error)
+        except Exception as error:  # such as a custom rule that holds on to the trace that it came from
+            return f"planning it raised {type(error).__name__}: {error}"
+        return list(parts)
 
-    def _traced(self, variables: list[Window]) -> list[Value]:
-        if self._terms is None:
-            with self._progress("Tracing the losses", len(self._problem.losses)) as progress:
-                self._terms = self._problem.trace(variables, progress.advance)
-        return self._terms
+    def _warn_of_precision(self) -> None:
+        if not self._has_warned_of_precision and any(
+            computed_dtype(i) != i.dtype for i in self._objective.infos
+        ):
+            self._has_warned_of_precision = True
+            warnings.warn(
+                "The parameters have 64 bits, but JAX computes in 32. For full precision, call "
+                'jax.config.update("jax_enable_x64", True) before making the optimiser. To keep 32 bits '
+                "without this warning, make the parameters float32 or complex64.",
+                SafeExecWarning,
+                stacklevel=6,
+            )
 
 
-@contextlib.contextmanager
-def _optional() -> Iterator[None]:
-    """Regrouping a graph can ask of an operation what it does not offer, such as a batching rule."""
-    try:
-        yield
-    except NoShortcut:
-        raise
-    except Exception as error:
-        raise NoShortcut(f"regrouping it raised {type(error).__name__}: {error}") from error
+def _is_checking_numbers() -> bool:
+    settings: Any = jax.config
+    return bool(settings.jax_debug_nans or settings.jax_debug_infs)
+
+
+def _total(evaluations: list[Evaluation], size: int) -> tuple[float, Vector]:
+    """Parts are added in their order, wherever they ran."""
+    loss, derivative = 0.0, np.zeros(size)
+    for _, (term, addend) in sorted(item for each in evaluations for item in each.contributions.items()):
+        loss += term
+        if addend is not None:
+            derivative += addend
+    return loss, derivative

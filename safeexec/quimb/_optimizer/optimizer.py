@@ -1,21 +1,22 @@
 """The subclass of quimb's optimiser."""
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from quimb.tensor.optimize import JaxHandler, convert_raw_arrays
-from quimb.utils import tree_map
+from quimb.utils import tree_flatten, tree_map
 
 import safeexec
 from safeexec._errors import InputError, InputTypeError
+from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb._compat import OptimizerBase
-from safeexec.quimb._engine.store import Store
 from safeexec.quimb._optimizer.handler import Handler
-from safeexec.quimb._optimizer.problem import Problem
-from safeexec.quimb._optimizer.vectorizer import Vectorizer
+from safeexec.quimb._optimizer.objective import Objective
+from safeexec.quimb._optimizer.parts import Quantity
 
 Loss = Callable[..., Any]
 
@@ -37,22 +38,41 @@ def _as_constant(value: Any) -> Any:
     return value if isinstance(value, jax.Array) else convert_raw_arrays(value, Handler.to_constant)
 
 
+def _types(vectorizer: Any) -> list[Any]:
+    return [(info.shape, info.dtype) for info in vectorizer.infos]
+
+
+def _source(given: Any) -> tuple[Any, dict[str, list[Any]]]:
+    """A dictionary that the user passed, and the objects that each entry holds now."""
+    given = given if isinstance(given, Mapping) else dict(given or ())
+    return given, {name: tree_flatten(value) for name, value in given.items()}
+
+
+def _take_changes(own: dict[str, Any], given: Any, seen: dict[str, list[Any]]) -> None:
+    """Copy to `own` the entries of `given` in which the user has replaced something."""
+    for name, leaves in _source(given)[1].items():
+        if name not in seen or list(map(id, leaves)) != list(map(id, seen[name])):
+            own[name], seen[name] = tree_map(lambda leaf: leaf, given[name]), leaves
+
+
 class TNOptimizer(OptimizerBase):
-    """`quimb.tensor.TNOptimizer`, compiling and stepping much faster with the JAX back end.
+    """`quimb.tensor.TNOptimizer`, starting and stepping much faster with the JAX back end.
 
     Every argument means what it does in quimb, and other back ends behave just as they do there.
 
     Args:
         executor: Anything that `safeexec.wrap` accepts. The loss's terms are shared among its workers and
-            stay compiled there. It is not shut down. With None, everything runs in this process.
-        progbar: Whether to show the progress of compiling, and of optimising.
-        cache: Whether to keep compiled programs on disk for later runs, in `$SAFEEXEC_CACHE_DIR` or else
+            stay there. It is not shut down. With None, everything runs in this process.
+        progbar: Whether to show the progress of tracing and compiling, and of optimising.
+        cache: Whether to keep compiled code on disk for later runs, in `$SAFEEXEC_CACHE_DIR` or else
             `~/.cache/safeexec`.
     """
 
     handler: Any = None
     bounds: Any
     vectorizer: Any
+    loss_constants: dict[str, Any]
+    _sources: tuple[Any, ...] = ()
 
     def __init__(
         self,
@@ -101,37 +121,87 @@ class TNOptimizer(OptimizerBase):
             options = JaxHandler(**backend_opts)
             self.handler = Handler(
                 None if executor is None else safeexec.wrap(executor, owns=False),
-                Store.from_environment() if cache else None,
+                DiskCache.from_environment() if cache else None,
                 partial(getattr, self, "progbar"),
                 jit_fn=options.jit_fn,
                 device=options.device,
             )
-            self._pose()
+            self._set_objective(self.loss_constants)
+            # quimb keeps converted copies, in which `reset` would not see a change to the user's arrays.
+            self._sources = _source(loss_constants), _source(loss_kwargs)
+            self.loss_constants = tree_map(lambda leaf: leaf, dict(self._sources[0][0]))
 
-    def reset(self, tn: Any = None, clear_info: bool = True, loss_target: float | None = None) -> None:
-        """Start again, from `tn` if it is given, and read every constant afresh.
+    def reset(
+        self,
+        tn: Any = None,
+        clear_info: bool = True,
+        loss_target: float | None = None,
+        *,
+        constants: bool = True,
+    ) -> None:
+        """Start again, from `tn` if it is given.
 
-        That covers the constant tensors of `tn`, `loss_constants`, `loss_kwargs` and whatever the losses
-        capture. Nothing is compiled again unless the structure of the loss has changed.
+        Args:
+            constants: Whether to read every constant afresh: the constant tensors of `tn`, `loss_constants`,
+                `loss_kwargs` and whatever the losses capture. That traces the losses again. With False, only
+                the parameters are taken from `tn`, which must be shaped as before.
         """
+        if not isinstance(self.handler, Handler):
+            return super().reset(tn, clear_info=clear_info, loss_target=loss_target)  # type: ignore[no-any-return]
+        before = dict(vars(self))
         super().reset(tn, clear_info=clear_info, loss_target=loss_target)
-        if isinstance(self.handler, Handler):
+        if constants:
             if self.bounds is not None and len(self.bounds) != self.d:
                 self.bounds = self.bounds[0]
-            self._pose()
+            for source, own in zip(self._sources, (self.loss_constants, self.loss_kwargs), strict=False):
+                _take_changes(own, *source)
+            self._set_objective(tree_map(_as_constant, self.loss_constants))
+        elif _types(self.vectorizer) != _types(before["vectorizer"]):
+            self.__dict__.update(before)
+            raise InputError(
+                "reset(tn, constants=False) needs variables of the same shapes and dtypes as before, "
+                "in the same order. Leave out constants=False to optimise a different network."
+            )
 
-    def _pose(self) -> None:
+    def _set_objective(self, constants: dict[str, Any]) -> None:
         if not self.d:
             raise InputError("There is nothing to optimise. Check tags, shared_tags and constant_tags.")
-        constants = tree_map(_as_constant, self.loss_constants)
         losses = self.loss_fn if isinstance(self.loss_fn, list) else [self.loss_fn]
-        if not isinstance(self.vectorizer, Vectorizer):
-            self.vectorizer = Vectorizer(self.vectorizer.unpack())
-        layout = self.vectorizer.ref_tree
-        problem = Problem(
-            self._tagged_target, layout, self.norm_fn, losses, constants, dict(self.loss_kwargs)
+        layout, options = self.vectorizer.ref_tree, dict(self.loss_kwargs)
+        self.handler.set_objective(
+            Objective(self._tagged_target, layout, self.norm_fn, losses, constants, options)
         )
-        self.handler.pose(problem, self.vectorizer)
+
+    # quimb's own versions of these three unpack the vector and pack the result, which can take longer than a
+    # step.
+
+    def vectorized_value(self, x: Any) -> Any:
+        """The loss at the vector `x`."""
+        if not isinstance(self.handler, Handler):
+            return super().vectorized_value(x)
+        self.vectorizer.vector[:] = x
+        loss, _ = self.handler.evaluate(Quantity.LOSS, self.vectorizer.vector)
+        self._record(loss)
+        return loss
+
+    def vectorized_value_and_grad(self, x: Any) -> Any:
+        """The loss and its gradient at the vector `x`."""
+        if not isinstance(self.handler, Handler):
+            return super().vectorized_value_and_grad(x)
+        self.vectorizer.vector[:] = x
+        loss, self.vectorizer.grad = self.handler.evaluate(Quantity.GRADIENT, self.vectorizer.vector)
+        self._record(loss)
+        return loss, self.vectorizer.grad
+
+    def vectorized_hessp(self, x: Any, p: Any) -> Any:
+        """The product of the Hessian at the vector `x` with the vector `p`."""
+        if not isinstance(self.handler, Handler):
+            return super().vectorized_hessp(x, p)
+        _, product = self.handler.evaluate(
+            Quantity.HESSP, *(np.ascontiguousarray(v, np.float64) for v in (x, p))
+        )
+        self._record(self.loss, is_new=False)
+        return product
 
     def optimize_nlopt(self, *args: Any, **kwargs: Any) -> Any:
         """As in quimb, except that a `RuntimeError` from the loss or the executor is raised, not hidden."""

@@ -1,0 +1,234 @@
+"""A thin layer over LLVM's IR builder, in which kernels read like Python and may use vector instructions.
+
+llvmlite is numba's back end. Used directly it compiles a kernel in milliseconds rather than seconds, and
+does not spend half a second starting in each process.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+WORD = ir.IntType(64)
+BYTE = ir.IntType(8)
+ADDRESS = ir.PointerType()
+#: Functions of other libraries are declared under this prefix, and `linker` finds them.
+IMPORTED = "safeexec.imported."
+
+
+def scalar_type(dtype: np.dtype[Any]) -> Any:
+    """The LLVM type of an element, or of each half of a complex one."""
+    if dtype.kind not in "fc":
+        return ir.IntType(8 * dtype.itemsize)
+    return ir.FloatType() if dtype.char in "fF" else ir.DoubleType()
+
+
+def vector_type(element: Any, lanes: int) -> Any:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def _lane_numbers(numbers: Sequence[int]) -> Any:
+    return ir.Constant(ir.VectorType(ir.IntType(32), len(numbers)), list(numbers))
+
+
+class Value:
+    """An integer or a float, or a vector of them. Operators emit instructions, and take numbers too."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw, self.type = builder, raw, raw.type
+        self.lanes: int = getattr(raw.type, "count", 1)
+        self.element = getattr(raw.type, "element", raw.type)
+        self.is_float = not isinstance(self.element, ir.IntType)
+
+    def like(self, other: "Value | float") -> "Value":
+        if isinstance(other, Value):
+            return other
+        return self.emitted(ir.Constant(self.type, other if self.lanes == 1 else [other] * self.lanes))
+
+    def emitted(self, raw: Any) -> "Value":
+        return Value(self.builder, raw)
+
+    def _arithmetic(self, name: str, other: "Value | float") -> "Value":
+        emit = getattr(self.builder, f"f{name}" if self.is_float else name)
+        return self.emitted(emit(self.raw, self.like(other).raw))
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("sub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("mul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("div", other)
+
+    def __and__(self, other: "Value | int") -> "Value":
+        return self._arithmetic("and_", other)
+
+    def __or__(self, other: "Value | int") -> "Value":
+        return self._arithmetic("or_", other)
+
+    def __neg__(self) -> "Value":
+        return self.emitted(self.builder.fneg(self.raw))
+
+    def compare(self, relation: str, other: "Value | float") -> "Value":
+        """As in Python, only "!=" holds for a NaN."""
+        emit = self.builder.fcmp_unordered if relation == "!=" else self.builder.fcmp_ordered
+        emit = emit if self.is_float else self.builder.icmp_signed
+        return self.emitted(emit(relation, self.raw, self.like(other).raw))
+
+    def choose(self, if_true: "Value", if_false: "Value | float") -> "Value":
+        return self.emitted(self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw))
+
+    def at_most(self, bound: "Value") -> "Value":
+        return self.compare("<", bound).choose(self, bound)
+
+    def cast(self, instruction: str, element: Any) -> "Value":
+        return self.emitted(getattr(self.builder, instruction)(self.raw, vector_type(element, self.lanes)))
+
+    def intrinsic(self, name: str, *others: "Value") -> "Value":
+        """One of LLVM's own functions, such as "sqrt" or "fmuladd"."""
+        suffix = ("" if self.lanes == 1 else f"v{self.lanes}") + self.element.intrinsic_name
+        return self._call(f"llvm.{name}.{suffix}", others)
+
+    def libm(self, name: str, *others: "Value") -> "Value":
+        """A function of C's maths library, for scalars."""
+        return self._call(f"{IMPORTED}c.{name}{'f' * isinstance(self.element, ir.FloatType)}", others)
+
+    def _call(self, name: str, others: Sequence["Value"]) -> "Value":
+        arguments = [value.raw for value in (self, *others)]
+        function = declare(self.builder, name, self.type, [self.type] * len(arguments))
+        return self.emitted(self.builder.call(function, arguments))
+
+    def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+        """The given lanes of this vector followed by `other`."""
+        if len(lanes) == 1:
+            return self.emitted(self.builder.extract_element(self.raw, WORD(lanes[0])))
+        first, second = self._as_vector(), (other or self)._as_vector()
+        return self.emitted(self.builder.shuffle_vector(first, second, _lane_numbers(lanes)))
+
+    def repeated(self, lanes: int) -> "Value":
+        return self if lanes == 1 else self.shuffle([0] * lanes)
+
+    def _as_vector(self) -> Any:
+        if self.lanes > 1:
+            return self.raw
+        return self.builder.insert_element(ir.Constant(ir.VectorType(self.type, 1), None), self.raw, WORD(0))
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """One vector from a power of two of equally long ones."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
+
+
+def declare(builder: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+    known = builder.module.globals.get(name)
+    return known or ir.Function(builder.module, ir.FunctionType(result, arguments), name)
+
+
+class Pointer:
+    """An address. `+` moves it by bytes, and `[i]` reads the i-th 64-bit integer from it."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw = builder, raw
+
+    def _moved(self, count: Value | int, unit: Any) -> "Pointer":
+        raw = count.raw if isinstance(count, Value) else WORD(count)
+        return Pointer(self.builder, self.builder.gep(self.raw, [raw], source_etype=unit))
+
+    def __add__(self, offset: Value | int) -> "Pointer":
+        return self._moved(offset, BYTE)
+
+    def after_words(self, count: Value | int) -> "Pointer":
+        return self._moved(count, WORD)
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return self.after_words(index).load(WORD)
+
+    def pointer(self, index: Value | int) -> "Pointer":
+        """The address that is the i-th word."""
+        return Pointer(self.builder, self.builder.load(self.after_words(index).raw, typ=ADDRESS))
+
+    def load(self, element: Any, lanes: int = 1) -> Value:
+        return Value(self.builder, self.builder.load(self.raw, typ=vector_type(element, lanes), align=1))
+
+    def store(self, value: Value) -> None:
+        self.builder.store(value.raw, self.raw, align=1)
+
+
+class Variable:
+    """A value that changes in a loop. It ends up in a register."""
+
+    def __init__(self, kernel: "Kernel", initial: Value) -> None:
+        self._place, self._initial = kernel.allocate(initial.type), initial
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._place.load(self._initial.element, self._initial.lanes)
+
+    def set(self, value: Value) -> None:
+        self._place.store(value)
+
+
+class Kernel:
+    """A function `void(int64 *arguments)` while it is being written."""
+
+    SIGNATURE = ir.FunctionType(ir.VoidType(), [ADDRESS])
+
+    def __init__(self, name: str) -> None:
+        self.module = ir.Module(name, ir.Context())
+        self._function = ir.Function(self.module, self.SIGNATURE, name)
+        self._entry = ir.IRBuilder(self._function.append_basic_block())
+        self._body = self._function.append_basic_block()
+        self.builder = ir.IRBuilder(self._body)
+        self.arguments = Pointer(self.builder, self._function.args[0])
+
+    def finish(self) -> str:
+        self._entry.branch(self._body)
+        self.builder.ret_void()
+        return str(self.module)
+
+    def constant(self, element: Any, *lanes: float) -> Value:
+        kind = vector_type(element, len(lanes))
+        return Value(self.builder, ir.Constant(kind, list(lanes) if len(lanes) > 1 else lanes[0]))
+
+    def allocate(self, kind: Any, count: int = 1) -> Pointer:
+        """Memory on the stack."""
+        place = self._entry.alloca(kind, count if count > 1 else None)
+        place.type = ADDRESS  # llvmlite still gives it a typed pointer, which would admit only `kind`
+        return Pointer(self.builder, place)
+
+    def loop(self, stop: Value, *, start: Value | int = 0, step: int = 1) -> Iterator[Value]:
+        """Use in a `for` statement, whose body is emitted once."""
+        first = stop.like(start)
+        with self.when(first.compare("<", stop)):
+            before, body = self.builder.block, self.builder.append_basic_block()
+            self.builder.branch(body)
+            self.builder.position_at_end(body)
+            index = Value(self.builder, self.builder.phi(WORD))
+            yield index
+            following, after = index + step, self.builder.append_basic_block()
+            index.raw.add_incoming(first.raw, before)
+            index.raw.add_incoming(following.raw, self.builder.block)
+            self.builder.cbranch(following.compare("<", stop).raw, body, after)
+            self.builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        inside, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.cbranch(condition.raw, inside, after)
+        self.builder.position_at_end(inside)
+        yield
+        self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def call(self, name: str, arguments: Sequence[Pointer]) -> None:
+        function = declare(self.builder, name, ir.VoidType(), [ADDRESS] * len(arguments))
+        self.builder.call(function, [argument.raw for argument in arguments])

@@ -1,0 +1,48 @@
+"""The user's losses as a function of the variables."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import quimb.tensor as qtn
+from quimb.tensor.optimize import ArrayInfo, inject_variables
+from quimb.utils import tree_flatten, tree_map, tree_unflatten
+
+
+def copied(target: Any) -> Any:
+    """A copy that shares only the arrays."""
+    return tree_map(lambda part: part.copy() if hasattr(part, "set_params") else part, target)
+
+
+@dataclass(frozen=True)
+class Objective:
+    target: Any
+    #: The variables' pytree, with an `ArrayInfo` for each array.
+    layout: Any
+    norm_fn: Callable[[Any], Any]
+    losses: Sequence[Callable[..., Any]]
+    constants: dict[str, Any]
+    options: dict[str, Any]
+
+    @property
+    def infos(self) -> list[Any]:
+        return list(tree_flatten(self.layout))
+
+    def inject(self, arrays: Sequence[Any]) -> Any:
+        variables = tree_unflatten(arrays, self.layout, lambda leaf: isinstance(leaf, ArrayInfo))
+        # quimb copies a tensor network, but writes into the parts of any other target.
+        target = self.target if isinstance(self.target, qtn.TensorNetwork) else copied(self.target)
+        return inject_variables(variables, target)
+
+    def keywords(self) -> dict[str, Any]:
+        # A parametrised constant remembers its data, which must not be a tracer of an earlier trace.
+        return {**copied(self.constants), **self.options}
+
+    def one_by_one(self) -> list["Objective"]:
+        return [replace(self, losses=[loss]) for loss in self.losses]
+
+    def __call__(self, arrays: Sequence[Any]) -> Any:
+        """The sum of the losses, computed just as quimb does."""
+        arrays = [jax.numpy.asarray(array) for array in arrays]
+        return sum(loss(self.norm_fn(self.inject(arrays)), **self.keywords()) for loss in self.losses)

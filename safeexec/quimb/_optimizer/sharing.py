@@ -1,0 +1,88 @@
+"""Lets the terms of a loss share a trace of the work that they have in common.
+
+Terms repeat most of each other's contractions, and JAX takes longer to trace one than NumPy to compute it. So
+while terms are traced, a few functions that quimb calls through autoray remember their results. They are
+traced once, into the trace around all terms. At any other time, and on other threads, they are JAX's own
+functions.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import autoray
+import jax
+from jax.extend import core
+
+_SHARED_FUNCTIONS = ("conj", "einsum", "reshape", "tensordot", "transpose")
+_STATIC_TYPES = frozenset({int, str, type(None)})
+
+_thread = threading.local()
+
+
+class _NotSharedError(Exception):
+    """An argument belongs to one term, or could change."""
+
+
+class SharedWork:
+    """Make it within the trace that surrounds the terms."""
+
+    def __init__(self) -> None:
+        with core.take_current_trace() as trace:
+            self._trace = trace
+        #: Arrays that every term may use, by their ids, which holding them keeps unique.
+        self._arrays: dict[int, Any] = {}
+        self._results: dict[Hashable, Any] = {}
+
+    def add(self, arrays: Iterable[Any]) -> None:
+        self._arrays |= {id(array): array for array in arrays if isinstance(array, jax.Array)}
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        before, _thread.work = getattr(_thread, "work", None), self
+        try:
+            yield
+        finally:
+            _thread.work = before
+
+    def _key(self, argument: Any) -> Any:
+        kind = type(argument)
+        if kind is tuple or kind is list:
+            return tuple([each if type(each) is int else self._key(each) for each in argument])
+        if kind in _STATIC_TYPES:
+            return kind, argument
+        if id(argument) not in self._arrays:
+            if isinstance(argument, jax.core.Tracer) or not isinstance(argument, jax.Array):
+                raise _NotSharedError
+            self.add([argument])
+        return jax.Array, id(argument)
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        config: Any = jax.config
+        settings = config.jax_enable_x64, config.jax_default_matmul_precision, config.eager_constant_folding
+        try:
+            key = function, settings, self._key(arguments)
+        except _NotSharedError:
+            return function(*arguments)
+        if (result := self._results.get(key)) is None:
+            with core.set_current_trace(self._trace):
+                result = self._results[key] = function(*arguments)
+            self._arrays[id(result)] = result
+        return result
+
+
+def _sharing(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def shared(*arguments: Any, **options: Any) -> Any:
+        work = getattr(_thread, "work", None)
+        return function(*arguments, **options) if work is None or options else work.call(function, arguments)
+
+    return shared
+
+
+@functools.cache
+def register() -> None:
+    for name in _SHARED_FUNCTIONS:
+        autoray.register_function("jax", name, _sharing, wrap=True)

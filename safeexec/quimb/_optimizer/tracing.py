@@ -1,0 +1,173 @@
+"""Traces the losses, in time linear in their size.
+
+The gates are built and `norm_fn` is applied once, in an outer trace. Each loss is then traced by itself
+within that, as in quimb, so it sees the arrays that it captures as they are at its turn.
+"""
+
+import contextlib
+import gc
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import quimb.tensor as qtn
+from quimb.tensor.circuit import PARAM_GATES
+from quimb.utils import tree_flatten
+
+from safeexec.quimb import _compat
+from safeexec.quimb._engine import Node
+from safeexec.quimb._engine.reader import Reader
+from safeexec.quimb._optimizer import sharing
+from safeexec.quimb._optimizer.objective import Objective, copied
+from safeexec.quimb._optimizer.vectorizer import computed_dtype
+
+
+class _EvaluatedGate:
+    """A parametrising function that remembers its result for one set of parameters.
+
+    Conjugating or reshaping a parametrised tensor makes quimb call its function again, in every term.
+    """
+
+    def __init__(self, tensor: Any, result: Any) -> None:
+        self.__wrapped__, self._params, self._result = tensor.fn, tensor.params, result
+
+    def __call__(self, params: Any) -> Any:
+        return self._result if params is self._params else self.__wrapped__(params)
+
+
+def _tensors(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    for part in tree_flatten(tree):
+        found += [part] if isinstance(part, qtn.Tensor) else _compat.network_inside(part) or ()
+    return found
+
+
+def _evaluate_gates(tree: Any) -> None:
+    """quimb's own gates are known to be safe under `vmap`, so each kind is traced once."""
+    known = {id(function) for function in PARAM_GATES.values() if function.__module__.startswith("quimb.")}
+    gates = [tensor for tensor in _tensors(tree) if isinstance(tensor, qtn.PTensor)]
+    kinds: dict[Any, dict[int, Any]] = defaultdict(dict)
+    for gate in gates:
+        if id(gate.fn) in known and isinstance(gate.params, jax.core.Tracer):
+            kinds[gate.fn, gate.params.shape, gate.params.dtype][id(gate.params)] = gate.params
+    results: dict[tuple[int, int], Any] = {}
+    for (function, *_), params in kinds.items():
+        stacked = jax.vmap(function)(jnp.stack(list(params.values())))
+        results |= {
+            (id(function), key): array for key, array in zip(params, jnp.unstack(stacked), strict=True)
+        }
+    for gate in gates:
+        result = results.get((id(gate.fn), id(gate.params)))
+        result = gate.data if result is None else result
+        _compat.set_parametrising_function(gate, _EvaluatedGate(gate, result), result.shape)
+
+
+def _arrays(tree: Any) -> list[Any]:
+    """The arrays in `tree`, which for a block-sparse tensor are its blocks."""
+    parts = [*(tensor.data for tensor in _tensors(tree)), *tree_flatten(tree)]
+    holders = (part for part in parts if hasattr(part, "blocks") and hasattr(part, "get_params"))
+    return [*parts, *tree_flatten([holder.get_params() for holder in holders])]
+
+
+def _targets(prepare: Callable[[], Any]) -> Iterator[Any]:
+    """A target for each loss in turn, which shows no trace of the losses before."""
+    original = prepare()
+    parts = tree_flatten(original)
+    if not all(isinstance(part, jax.Array) or _compat.network_inside(part) is not None for part in parts):
+        yield original
+        while True:
+            yield prepare()
+    # A copy for each loss would take time quadratic in the size of a circuit, so one is kept until it
+    # changes.
+    is_watchable = isinstance(original, qtn.TensorNetwork) and all(
+        isinstance(tensor.data, jax.Array | np.ndarray) for tensor in original
+    )
+    while True:
+        target = copied(original)
+        watch = _compat.NetworkWatch(target) if is_watchable else None
+        yield target
+        while watch and watch.is_unchanged():
+            yield target
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Tracing and planning make many objects that stay alive, so collections would only slow them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Outer(NamedTuple):
+    """Stands for an output of the outer trace."""
+
+    position: int
+
+
+class TracedLosses:
+    def __init__(self, objective: Objective, on_loss: Callable[[], object]) -> None:
+        sharing.register()
+        types = [jax.ShapeDtypeStruct(info.shape, computed_dtype(info)) for info in objective.infos]
+        self._inner: list[tuple[Any, list[Any]]] = []
+        self._outer: Any = None
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            self._outer = jax.make_jaxpr(partial(self._trace, objective, on_loss, is_nested=True))(*types)
+        if self._outer is None or any(isinstance(each, jax.core.Tracer) for each in self._outer.consts):
+            # One loss has left an array behind for another, so they need one trace between them.
+            self._inner = []
+            self._outer = jax.make_jaxpr(partial(self._trace, objective, lambda: None, is_nested=False))(
+                *types
+            )
+
+    def _trace(
+        self, objective: Objective, on_loss: Callable[[], object], *arrays: Any, is_nested: bool
+    ) -> list[Any]:
+        work = sharing.SharedWork()
+
+        def prepare() -> Any:
+            target = objective.inject(arrays)
+            _evaluate_gates(target)
+            target = objective.norm_fn(target)
+            work.add(_arrays(target))
+            return target
+
+        def value(loss: Callable[..., Any], target: Any) -> Any:
+            return jnp.asarray(loss(target, **keywords))
+
+        keywords = objective.keywords()
+        outputs: list[Any] = []
+        _evaluate_gates([keywords[name] for name in objective.constants.keys() - objective.options.keys()])
+        for loss, target in zip(objective.losses, _targets(prepare), strict=False):
+            with work.in_use():
+                if is_nested:
+                    closed = jax.make_jaxpr(partial(value, loss, target))()
+                    self._inner.append((closed.jaxpr, [_kept(each, outputs) for each in closed.consts]))
+                else:
+                    outputs.append(value(loss, target))
+            on_loss()
+        return outputs
+
+    def read(self, reader: Reader, variables: Sequence[Node]) -> list[Node]:
+        """The value of each loss."""
+        outputs = reader.read(self._outer.jaxpr, self._outer.consts, variables)
+        values = []
+        for jaxpr, kept in self._inner:
+            values += reader.read(
+                jaxpr, [outputs[x.position] if isinstance(x, _Outer) else x for x in kept], []
+            )
+        return values or outputs
+
+
+def _kept(constant: Any, outputs: list[Any]) -> Any:
+    if isinstance(constant, jax.core.Tracer):
+        outputs.append(constant)
+        return _Outer(len(outputs) - 1)
+    return constant if isinstance(constant, jax.Array) else np.array(constant)

@@ -1,0 +1,237 @@
+"""Losses made of random operations, and a check of TNOptimizer against plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+from jax import lax
+
+from safeexec.quimb import TNOptimizer
+
+SHAPES = [(), (3,), (3, 1), (2, 3), (3, 3), (2, 3, 3)]
+DTYPES = ["float32", "float64", "complex64", "complex128"]
+#: Added before a decomposition, so that the matrix is far from singular or degenerate.
+SPREAD = np.diag([9.0, 6.0, 3.0]).astype("float32") + np.float32(0.3)
+
+
+def shaped(x, *shape):
+    return jnp.resize(x, shape)
+
+
+def square(x):
+    return shaped(x, 3, 3)
+
+
+def bounded(x):
+    return x / (1 + abs(x) ** 2) ** 0.5
+
+
+def positive(x):
+    return 1.5 + bounded(x)
+
+
+def regular(x, rows=3, columns=3):
+    return bounded(shaped(x, rows, columns)) / 2 + np.pad(SPREAD, (0, 1))[:rows, :columns]
+
+
+def broadcasting(function):
+    def operation(a, b):
+        fits = all(m == n or 1 in (m, n) for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False))
+        return function(a, b if fits else shaped(b, *a.shape))
+
+    return operation
+
+
+@jax.custom_vjp
+def with_own_backward(x):
+    return jnp.sin(x)
+
+
+with_own_backward.defvjp(lambda x: (2 * jnp.sin(x), x), lambda x, cotangent: (cotangent * x,))
+
+
+@jax.custom_jvp
+def with_own_tangent(x):
+    return x * x
+
+
+with_own_tangent.defjvp(lambda xs, dxs: (xs[0] * xs[0] + 1, 3 * dxs[0] * jnp.cos(xs[0])))
+
+
+def truncated(a, rows, columns):
+    u, s, vh = jnp.linalg.svd(regular(a, rows, columns), full_matrices=False)
+    return (u[:, :2] * s[:2] ** 0.5) @ vh[:2]
+
+
+def eigenprojector(a, b):
+    values, vectors = jnp.linalg.eigh(regular(a), UPLO="U", symmetrize_input=b.ndim % 2 == 0)
+    return (vectors[:, :2] * values[1:]) @ vectors[:, :2].conj().T
+
+
+def scanned(carry, x):
+    return bounded(carry * x + 1), carry
+
+
+def first(a, b):
+    return a
+
+
+def product(a, b):
+    return a * b
+
+
+def added(index, x):
+    return x + jnp.cos(x.real) * index / 3
+
+
+#: What the engine runs by itself, and then what it leaves to XLA.
+NATIVE = {
+    "add": broadcasting(jnp.add),
+    "sub": broadcasting(jnp.subtract),
+    "mul": broadcasting(jnp.multiply),
+    "div": broadcasting(lambda a, b: a / positive(b)),
+    "pow": broadcasting(lambda a, b: positive(a) ** bounded(b)),
+    "max": broadcasting(lambda a, b: jnp.maximum(a.real, b.real)),
+    "min tied": lambda a, b: jnp.minimum(a.real, a.real),
+    "atan2": broadcasting(lambda a, b: jnp.arctan2(a.real, positive(b.real))),
+    "where": broadcasting(lambda a, b: jnp.where((a.real > 0.1) & ~(b.real >= 0.7) | (a == 5), a, b)),
+    "complex": broadcasting(lambda a, b: a.real + 1j * b.imag),
+    "clip": lambda a, b: jnp.clip(a.real, -0.3, 0.4),
+    "mask": lambda a, b: a * (a.real < 0.2) * jnp.isfinite(a.real),
+    "sign": lambda a, b: jnp.sign(a.real - 0.05) * a,
+    "neg": lambda a, b: -a,
+    "conj": lambda a, b: a.conj(),
+    "abs": lambda a, b: abs(a + 0.01),
+    "abs at zero": lambda a, b: abs(a - lax.stop_gradient(a)),
+    "exp": lambda a, b: jnp.exp(bounded(a)),
+    "log": lambda a, b: jnp.log(positive(a)),
+    "roots": lambda a, b: jnp.sqrt(positive(a)) + lax.rsqrt(positive(a)) + positive(a) ** 0.5,
+    "trigonometry": lambda a, b: jnp.sin(bounded(a)) * jnp.cos(bounded(a)),
+    "near one": lambda a, b: jnp.log1p(positive(a.real)) * jnp.expm1(jnp.tanh(a.real)),
+    "powers": lambda a, b: bounded(a) ** 3 + positive(a) ** -2 + a**0 + jnp.square(bounded(a)),
+    "narrow": lambda a, b: a.astype("complex64" if jnp.iscomplexobj(a) else "float32"),
+    "widen": lambda a, b: a.astype("complex128"),
+    "stop": broadcasting(lambda a, b: lax.stop_gradient(a) * b),
+    "transpose": lambda a, b: a.T,
+    "flatten": lambda a, b: shaped(a, 2, 3).T.reshape(2, 3),
+    "reshape in order": lambda a, b: lax.reshape(square(a), (9,), (1, 0))[2:5],
+    "slice": lambda a, b: square(a).T.reshape(9)[1:8:3],
+    "reverse": lambda a, b: square(a)[::-1, ::-2].T,
+    "empty": lambda a, b: a + square(b)[:0].sum() + (square(b)[:, :0] @ square(a)[:0]).sum(),
+    "index": lambda a, b: square(a)[np.array([2, 0, 2]), np.array([1, 1, 1])],
+    "rows": lambda a, b: shaped(a, 2, 3, 3)[:, np.array([[1, 0], [2, 1]]), 1:].sum(1)[0, 0, 0],
+    "window": lambda a, b: lax.dynamic_slice(square(a), (5, 0), (2, 3)),
+    "diagonal": lambda a, b: jnp.diagonal(square(a)) + jnp.trace(square(b)),
+    "diagonal matrix": lambda a, b: jnp.diag(shaped(a, 3)) + jnp.tril(square(b)),
+    "pad": lambda a, b: lax.pad(shaped(a, 2), np.zeros((), a.dtype), [(0, 0, 1)]),
+    "concatenate": lambda a, b: jnp.concatenate([square(a)[:1], square(b).T[1:]]),
+    "stack": lambda a, b: jnp.stack([shaped(a, 3), shaped(b, 3), np.ones(3, "float32")], 1),
+    "split": lambda a, b: jnp.split(square(a), [1], 1)[0] * jnp.unstack(square(b))[2],
+    "roll": lambda a, b: jnp.roll(square(a), 1, 0),
+    "sum": lambda a, b: shaped(a, 2, 3, 3).sum((0, 2)) + b.mean(),
+    "largest": lambda a, b: square(a).real.max(0) + b.real.min(),
+    "norm": lambda a, b: a / jnp.linalg.norm(positive(b)),
+    "matmul": lambda a, b: square(a) @ square(b).T,
+    "mixed matmul": lambda a, b: square(a).real @ shaped(b, 3),
+    "outer": lambda a, b: jnp.outer(shaped(a, 2), shaped(b, 3)),
+    "batched": lambda a, b: jnp.einsum("bij,jbk->bki", shaped(a, 2, 3, 3), shaped(b, 3, 2, 3)),
+    "vdot": lambda a, b: jnp.vdot(square(a), square(b)),
+    "singular values": lambda a, b: jnp.linalg.svd(jnp.stack([regular(a), regular(b)]), compute_uv=False),
+    "truncation": lambda a, b: truncated(a, 3, 3),
+    "tall truncation": lambda a, b: truncated(a, 4, 3)[1:],
+    "wide truncation": lambda a, b: truncated(a, 3, 4)[:, 1:],
+    "singular vectors": lambda a, b: jnp.linalg.svd(regular(a))[0] + jnp.linalg.svd(regular(a))[2],
+    "qr": lambda a, b: (lambda q, r: q[1:] + r / 9)(*jnp.linalg.qr(regular(a, 4, 3))),
+    "eigh": eigenprojector,
+    "inner jit": jax.jit(lambda a, b: a * b.sum()),
+    "inner grad": lambda a, b: jax.grad(lambda x: (jnp.sin(x) * b.real.sum()).sum())(a.real),
+    "inner vmap": lambda a, b: jax.vmap(jnp.vdot)(square(a), square(b)),
+    "constant cond": lambda a, b: lax.cond(
+        np.float32(1) > jnp.zeros(()), product, first, square(a) + 0 * b.sum(), square(b) + 0 * a.sum()
+    ),
+}
+FOREIGN = {
+    "cond": lambda a, b: lax.cond(b.real.sum() > 0.1, product, first, square(a), square(a).T),
+    "scan": lambda a, b: lax.scan(scanned, shaped(a, 3), square(a))[1],
+    "fori": lambda a, b: lax.fori_loop(0, 3, added, a),
+    "while": lambda a, b: (
+        a / lax.while_loop(lambda x: x < 4, lambda x: 2 * x, lax.stop_gradient(positive(b.real.sum())))
+    ),
+    "custom vjp": lambda a, b: with_own_backward(bounded(a)),
+    "custom jvp": lambda a, b: with_own_tangent(bounded(a)),
+    "relu": lambda a, b: jax.nn.relu(a.real - 0.05) + jax.nn.softplus(a.real),
+    "checkpoint": lambda a, b: jax.checkpoint(product)(square(a), square(b)),
+    "special": lambda a, b: jax.scipy.special.erf(a.real) + jnp.tan(bounded(a)),
+    "cumsum": lambda a, b: jnp.cumsum(square(a), 1),
+    "product": lambda a, b: jnp.prod(square(bounded(a)), 0),
+    "sort": lambda a, b: jnp.sort(regular(a).real.diagonal()),
+    "argmax": lambda a, b: square(a)[jnp.argmax(regular(b).real[1])],
+    "scatter": lambda a, b: square(a).at[np.array([0, 0, 2])].add(square(b).real.astype(a.dtype)),
+    "out of range": lambda a, b: square(a).at[np.array([1, 7])].get(mode="fill", fill_value=2),
+    "integers": lambda a, b: a * ((bounded(a.real) * 2.9 + 0.123).astype("int32") % 2),
+    "random": lambda a, b: a + jax.random.normal(jax.random.key(3, impl="rbg"), a.shape, "float32"),
+    "solve": lambda a, b: jnp.linalg.solve(regular(a), square(b)),
+    "unsorted broadcast": lambda a, b: lax.broadcast_in_dim(square(a), (2, 3, 3), (2, 1)),
+}
+OPERATIONS = NATIVE | FOREIGN
+
+
+@st.composite
+def recipes(draw):
+    variables = draw(
+        st.lists(st.tuples(st.sampled_from(SHAPES), st.sampled_from(DTYPES)), min_size=1, max_size=3)
+    )
+    names = sorted(draw(st.sampled_from([NATIVE, NATIVE, NATIVE, OPERATIONS])))
+    steps = draw(
+        st.lists(
+            st.tuples(st.sampled_from(names), st.integers(1, 2), st.integers(1, 5)), min_size=2, max_size=6
+        )
+    )
+    return variables, steps
+
+
+def random_array(shape, dtype, seed=0):
+    real, imag = np.random.default_rng(seed).normal(size=(2, *shape)) / 2
+    return np.asarray(real + 1j * imag if "complex" in dtype else real, dtype)
+
+
+def loss_of(steps):
+    def loss(arrays):
+        values = [jnp.asarray(array) for array in arrays]
+        for name, i, j in steps:
+            values.append(OPERATIONS[name](values[-i % len(values)], values[-j % len(values)]))
+        # Each element has a weight of its own, so one that ends up in the wrong place shows.
+        weights = (random_array(value.shape, "complex64", 9) for value in values)
+        return sum((value * weight).real.sum() for value, weight in zip(values, weights, strict=True))
+
+    return loss
+
+
+def check_recipe(variables, steps, **options):
+    arrays = [random_array(*variable, seed) for seed, variable in enumerate(variables)]
+    dtypes = {dtype for _, dtype in variables}
+    is_double = dtypes <= {"float64", "complex128"} and all(name != "narrow" for name, _, _ in steps)
+    with jax.enable_x64(True):
+        assert_same_as_jax(loss_of(steps), arrays, tolerance=1e-9 if is_double else 1e-3, **options)
+
+
+def assert_same_as_jax(loss, arrays, *, tolerance=1e-9, hessp=False, transform=jax.jit):
+    optimizer = TNOptimizer(arrays, loss, progbar=False, cache=False)
+    vectorizer = optimizer.vectorizer
+    point = vectorizer.vector.copy()
+
+    def assert_close(actual, cotangents):
+        expected = vectorizer.pack([np.conj(array) for array in cotangents], "expected")
+        assert np.isfinite(expected).all()
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * max(1, abs(expected).max()))
+
+    value, gradient = optimizer.vectorized_value_and_grad(point)
+    expected, cotangents = transform(jax.value_and_grad(loss))(arrays)
+    np.testing.assert_allclose(value, expected, rtol=10 * tolerance, atol=10 * tolerance)
+    assert_close(gradient, cotangents)
+    if hessp:
+        direction = np.random.default_rng(1).normal(size=point.size)
+        product = transform(lambda x, dx: jax.jvp(jax.grad(loss), (x,), (dx,))[1])(
+            arrays, vectorizer.unpack(direction)
+        )
+        assert_close(optimizer.vectorized_hessp(point, direction), product)
