@@ -49,5 +49,5 @@ def to_nodes(vector: Node, infos: Sequence[Any]) -> list[Node]:
     return nodes
 
 
-#: Stands in until the table of stored names points at quimb's.
+#: Optimisers that the first release stored name quimb's class by way of this module.
 Vectorizer = optimize.Vectorizer
