@@ -4,15 +4,17 @@
 
 A trip is all that serialisation adds to a task: pickling on the driver, and on the worker loading and taking
 note of what was loaded. Both halves run in this process. Each trip is on a newly made object, so nothing is
-found in a cache. Time is the least CPU time of five trips, and memory the peak that tracemalloc sees.
+found in a cache. Time is the least CPU time of three trips, and memory the peak that tracemalloc sees.
 """
 
 import gc
 import itertools
 import pickle
 import sys
+import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 
 import cloudpickle
 import jax
@@ -61,34 +63,34 @@ def deep_jits(n):
     return f
 
 
-@shape(50_000)
+@shape(10_000)
 def wide_numbers(n):
     return [(i, float(i)) for i in range(n)]
 
 
-@shape(50_000)
+@shape(10_000)
 def wide_captured_numbers(n):
     rows = [(i, float(i)) for i in range(n)]
     return lambda: rows
 
 
-@shape(4000)
+@shape(1000)
 def wide_objects(n):
     return [Node(i) for i in range(n)]
 
 
-@shape(4000)
+@shape(1000)
 def wide_captured_objects(n):
     nodes = [Node(i) for i in range(n)]
     return lambda: nodes
 
 
-@shape(4000)
+@shape(1000)
 def wide_numpy_arrays(n):
     return {str(i): np.full(3, i) for i in range(n)}
 
 
-@shape(2000)
+@shape(500)
 def wide_jax_arrays(n):
     return jax.device_put({str(i): np.full(3, i, np.int32) for i in range(n)})
 
@@ -141,7 +143,7 @@ def shared_diamonds(n):
 
 @shape(100)
 def shared_array_under_jits(n):
-    table = np.full(1000 * n, fresh())
+    table = np.full(2000 * n, fresh())
     return [jax.jit(lambda x, i=i: x + table[i]) for i in range(n)]
 
 
@@ -153,9 +155,23 @@ def shared_list_under_jits(n):
 
 def with_safeexec(obj):
     pickler, stream = Serializer(Purpose.TASK).pickle((id, (obj,), {}), out_of_band=True)
-    received = blob_cache.BlobCache().receive(blobs.to_frames(blobs.closure(pickler.blobs.values())))
+    cache, sent = blob_cache.BlobCache(), blobs.closure(pickler.blobs.values())
+    with tempfile.TemporaryDirectory() as folder:
+        held = [through_a_file(blob, cache, folder) for blob in sent if len(blob.data) > 1 << 19]
+        held += cache.receive(blobs.to_frames(sent)).values()
+        received = {key: cache.find(key) for key in pickler.blobs}
+        return load(stream, pickler.buffers, received)
+
+
+def through_a_file(blob, cache, folder):
+    """As on one host, where a worker maps large data from the driver's files."""
+    Path(folder, blob.key.hex()).write_bytes(b"".join(blobs.pack([blob])))
+    return cache.find(blob.key, folder)
+
+
+def load(stream, buffers, received):
     task = keeping.LoadedTask(received, b"")
-    loaded = task.load(stream, pickler.buffers)
+    loaded = task.load(stream, buffers)
     task.finish()
     task.close()
     return loaded
@@ -167,7 +183,7 @@ def with_cloudpickle(obj):
 
 def seconds(trip, make, size):
     times = []
-    for _ in range(5):
+    for _ in range(3):
         obj = make(size)
         gc.collect()
         start = time.process_time()

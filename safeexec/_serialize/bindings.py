@@ -64,4 +64,6 @@ class Bindings:
                 # A dead reference reads None, which is not the None that may have replaced it.
                 if value is not held() or (value is None and isinstance(held, weakref.ref)):
                     return False
-        return all(names.look_up(*name) is held() for name, held in self._named)
+        return all(
+            names.is_importable(name[0]) and names.look_up(*name) is held() for name, held in self._named
+        )

@@ -7,6 +7,7 @@ import marshal
 import os
 import sys
 import types
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 import xxhash
 
 from safeexec._errors import VersionError
-from safeexec._system.tables import IdentityTable
 
 # Later versions of marshal depend on reference counts, so equal code would give unequal bytes.
 _MARSHAL_VERSION = 2
@@ -37,7 +37,7 @@ class CodeFacts(NamedTuple):
 
 
 # By identity: equal code may come from different files, and is slow to hash.
-_facts: IdentityTable[CodeFacts] = IdentityTable(1 << 16)
+_facts: dict[int, tuple[CodeFacts, weakref.ref[types.CodeType]]] = {}
 
 
 def nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -49,11 +49,11 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def facts(code: types.CodeType) -> CodeFacts:
-    known = _facts.get(code)
+    known = _facts.get(id(code))
     if known is None:
-        known = _examine(code)
-        _facts.put(code, known)
-    return known
+        forget = functools.partial(_facts.pop, id(code))
+        known = _facts[id(code)] = _examine(code), weakref.ref(code, forget)
+    return known[0]
 
 
 def _examine(code: types.CodeType) -> CodeFacts:

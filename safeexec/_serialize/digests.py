@@ -31,6 +31,7 @@ from safeexec._serialize.kinds import Kind
 _TEXT = (str, bytes)
 _SCALARS = kinds.ATOMS - {*_TEXT, bytearray}
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
+_COST_OF_A_VERTEX = 1024  # in bytes that could be pickled and hashed in the same time
 _SHORT_TUPLE, _SHORT_TEXT = 64, 1024
 
 
@@ -200,7 +201,7 @@ class Digests:
         if not self.is_plain_instance(obj):
             return None
         attributes = functions.own_attributes(obj)
-        self._source.spend(64 * len(attributes))
+        self._source.spend(_COST_OF_A_VERTEX + 64 * len(attributes))
         return _vertex(tuple(map(str, attributes)), (cls, *attributes.values()))
 
     def is_plain_instance(self, obj: object) -> bool:
@@ -249,7 +250,7 @@ class _DataDigests:
         """A digest, and the objects that it leaves out. A value that is `apart` overlaps no other."""
         if apart:
             return _HashingPickler(self._source, {}).digest(value)
-        if self._visits < 3 * len(self._seen) + 256 and self._bytes < 4 * self._largest + (1 << 18):
+        if self._visits < 1.5 * len(self._seen) + 256 and self._bytes < 3 * self._largest + (1 << 18):
             hashing = _HashingPickler(self._source, self._seen)
             found = hashing.digest(value)
             self._visits += hashing.visits

@@ -166,7 +166,7 @@ def make(
         or function.__globals__ is not scope
         or any((function.__closure__ or ())[index] is not cells[index] for index, _, _ in shared)
     ):
-        function = types.FunctionType(body, scope, closure=tuple(cells))
+        function = types.FunctionType(body, scope, closure=tuple(cells) or None)
     context.keep(key, function)
     return function
 

@@ -3,12 +3,17 @@
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
-# Some objects make new ones without end when they are taken apart.
-_MAX_PATH = 1_000_000
+from safeexec._serialize import nesting
+
+# One level of nesting is a few steps, as from a jit through its function to the next jit.
+_LONGEST_PATH = 4 * nesting.MAX_DEPTH
 
 
 def components(
-    root: Any, successors: Callable[[Any], Iterable[Any]], finished: Container[int]
+    root: Any,
+    successors: Callable[[Any], Iterable[Any]],
+    finished: Container[int],
+    longest: float = _LONGEST_PATH,
 ) -> Iterator[list[Any]]:
     """The strongly connected components in reach of `root`, each after all that it leads to (Tarjan).
 
@@ -24,8 +29,8 @@ def components(
                 continue
             position = positions.get(id(child))
             if position is None:
-                if len(path) > _MAX_PATH:
-                    raise RecursionError
+                if len(path) > longest:
+                    raise nesting.TooDeepError
                 position = positions[id(child)] = len(stack)
                 stack.append(child)
                 path.append([position, position, iter(successors(child))])

@@ -46,6 +46,10 @@ class _Budget:
     def blob(self, wrapper: object) -> Address | None:
         return self._source.blob(wrapper)
 
+    @property
+    def is_spent(self) -> bool:
+        return self._stream_bytes < 0
+
     def spend(self, size: int) -> None:
         if self.applies:
             self._stream_bytes -= size
@@ -121,7 +125,7 @@ class IdentityKeys:
         if not (cls is functools.partial or self._digests.is_plain_instance(obj)):
             return None
         wanted = has_methods or self._may_be_static(obj)
-        if not (wanted or "jax" in sys.modules):
+        if not (wanted or ("jax" in sys.modules and not self._budget.is_spent)):
             return None
         self._objects += 1
         self._budget.applies = not wanted

@@ -82,7 +82,9 @@ def look_up(module: str, qualname: str) -> object:
 def library_name_of(obj: object) -> Name | None:
     """Like `name_of`, but also finds a global that a library built from something of another name."""
     module = getattr(obj, "__module__", None)
-    return name_of(obj) or (_global_in(str(module), obj) if is_library(module) else None)
+    if not is_importable(module):
+        return None
+    return name_of(obj) or (_global_in(str(module), obj) if _is_installed(module) else None)
 
 
 def search(obj: object) -> Name | None:

@@ -15,6 +15,10 @@ MAX_DEPTH = 1000
 _FRAMES_PER_LEVEL = 12
 
 
+class TooDeepError(RecursionError):
+    """More room would not help."""
+
+
 def too_deep() -> SendError:
     return SendError(
         f"it is nested more than {MAX_DEPTH} levels deep. Keep its parts in a list rather than in a chain"
@@ -54,8 +58,12 @@ headroom = _Headroom()
 
 def with_room(walk: Callable[[], T]) -> T:
     """Call `walk`, and again with more room if it runs out."""
-    with contextlib.suppress(RecursionError):
-        return walk()
-    with headroom(), contextlib.suppress(RecursionError):
-        return walk()
+    for room in (contextlib.nullcontext, headroom):
+        try:
+            with room():
+                return walk()
+        except TooDeepError:
+            break
+        except RecursionError:
+            continue
     raise too_deep()

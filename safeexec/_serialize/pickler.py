@@ -101,6 +101,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._source = source
         self._keys = keys
         self._annotated, self._in_wrapper = annotated, in_wrapper
+        self._ordinary: set[type] = set()
         self._live_types: tuple[type, ...] | None = None
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
@@ -117,6 +118,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls in self._ordinary:
+            return self._reduce_ordinary(obj)
         if cls is _Namespace:
             return functions.namespace, obj.args
         if self._extra_reducers and (load := self._extra_reducers.get((cls.__module__, cls.__qualname__))):
@@ -165,9 +168,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.contents.named.append((reduction[1], obj))
         if self._keys and (key := self._keys.object_key(obj)):
             return _reduce_keyed(obj, key, reduction)
-        if type(obj) is types.CodeType:
+        cls = type(obj)
+        if cls is types.CodeType:
             self.has_code = True
+        if (
+            reduction is None
+            and not self._returning
+            and reducers.never_apply(cls)
+            and cls not in self.dispatch_table
+        ):
+            self._ordinary.add(cls)
         return reduction or NotImplemented
+
+    def _reduce_ordinary(self, obj: Any) -> Any:
+        """The short way, for the many further instances of a class that needs nothing special."""
+        key = self._keys and self._keys.object_key(obj)
+        return _reduce_keyed(obj, key, None) if key else obj.__reduce_ex__(PROTOCOL)
 
     def reduce_live(self, obj: Any) -> Any:
         """For an object whose copy must stay connected to the original, or be compared with it."""

@@ -73,6 +73,14 @@ def reduce(obj: Any) -> Any:
     return None
 
 
+def never_apply(cls: type) -> bool:
+    """Whether, given one instance of `cls` that needs no reducer, no other does or is a wrapper."""
+    home = cls.__module__
+    if issubclass(cls, (type, types.ModuleType, *_SPECIAL)) or names.is_jax(home):
+        return False
+    return not names.is_library(home) or not (cls.__dictoffset__ or home.startswith("numba"))
+
+
 _SPECIAL = (BaseException, functools.cached_property, property, classmethod, staticmethod, weakref.ref)
 
 

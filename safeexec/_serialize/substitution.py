@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import math
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -67,7 +68,7 @@ def replace(root: T, cls: type, replacement: Callable[[Any], Any]) -> T:
 
     finished: set[int] = set()
     holders: dict[int, Any] = {}
-    for members in graphs.components(root, successors, finished):
+    for members in graphs.components(root, successors, finished, math.inf):
         finished.update(map(id, members))
         if type(members[0]) is cls or any(id(part) in holders for m in members for part in parts[id(m)]):
             holders.update((id(member), member) for member in members)

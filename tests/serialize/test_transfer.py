@@ -12,6 +12,7 @@ import probes
 import pytest
 from checks import assert_same, run_script, until
 from samples import SAMPLES, X
+from tracing import traced_once_per_worker
 
 import safeexec
 
@@ -28,16 +29,10 @@ SEEN = []
 )
 def test_same_answer_and_no_second_trace(ex, name):
     function, *args = SAMPLES[name]()
-    before = {worker: usage.traces for worker, usage in ex.stats().workers.items()}
-    results, traces = [], []
-    for _ in range(5):
-        results.append(ex.submit(function, *args).result())
-        now = {worker: usage.traces for worker, usage in ex.stats().workers.items()}
-        traces += [worker for worker in now if now[worker] != before.get(worker, 0)]
-        before = now
+    with traced_once_per_worker(ex) as submit:
+        results = [submit(function, *args) for _ in range(5)]
     for result in results:
         assert_same(result, function(*args))
-    assert len(traces) == len(set(traces))
 
 
 def test_jit_options_arrive(remote):
@@ -73,8 +68,9 @@ def test_executables_come_back_from_workers(pool):
         return jax.jit(lambda x: jnp.sin(x) * 3 + x).lower(X).compile()
 
     for _ in range(3):
-        returned = pool.submit(probes.identity, pool.submit(compile_there).result()).result()
-        assert_same(returned(X), compile_there()(X))
+        compiled, expected = pool.submit(compile_there).result(), compile_there()(X)
+        there, returned = pool.submit(lambda given: (given(X), given), compiled).result()
+        assert_same([compiled(X), there, returned(X)], [expected] * 3)
 
 
 def test_executable_with_a_callback_says_to_send_the_jit(pool):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from checks import assert_same
 from samples import X
+from tracing import traced_once_per_worker
 
 pytestmark = pytest.mark.slow_on("spawn", "loky", "dask", unless="function")
 
@@ -92,24 +93,21 @@ def flax_train_state():
     return jax.jit(lambda s: s.apply_gradients(grads=jax.grad(s.apply_fn)(s.params, X))), state
 
 
-def run(ex, step, state, steps=5):
-    """The last state, and the worker of each step that traced."""
-    tracers = []
-    for _ in range(steps):
-        before = {worker: usage.traces for worker, usage in ex.stats().workers.items()}
-        state = ex.submit(step, state).result()
-        tracers += [w for w, usage in ex.stats().workers.items() if usage.traces != before.get(w, 0)]
-    return state, tracers
+def run(ex, step, state):
+    """The state after five steps, of which no worker traced more than one."""
+    with traced_once_per_worker(ex, at_least=1) as submit:
+        for _ in range(5):
+            state = submit(step, state)
+    return state
 
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_training_loop(remote, name):
     step, expected = LOOPS[name]()
-    state, tracers = run(remote, step, expected)
+    state = run(remote, step, expected)
     for _ in range(5):
         expected = step(expected)
     assert_same(state, expected)
-    assert 0 < len(tracers) == len(set(tracers))
 
 
 def test_a_function_that_is_a_leaf(pool):
@@ -118,9 +116,8 @@ def test_a_function_that_is_a_leaf(pool):
     slope = [2.0]
     model = eqx.nn.MLP(3, 1, 2, 1, activation=lambda x: slope[0] * x, key=jax.random.key(0))
     step = eqx.filter_jit(lambda m: eqx.apply_updates(m, eqx.filter_grad(lambda m: m(X).sum())(m)))
-    trained, tracers = run(pool, step, model)
+    trained = run(pool, step, model)
     assert trained.activation is model.activation
-    assert 0 < len(tracers) == len(set(tracers))
 
 
 def test_results_of_a_map_have_one_structure(pool):
@@ -157,10 +154,9 @@ def test_copies_in_plain_containers_are_traced_once(pool):
         return settings.rate * optimiser.update(x, optimiser.init(x))[0]
 
     state = optax.sgd(1.0), Settings(), X
-    last, tracers = run(pool, lambda s: (*s[:2], update(*s)), state)
+    last = run(pool, lambda s: (*s[:2], update(*s)), state)
     assert last[1] is not state[1]
     np.testing.assert_array_equal(last[2], X * (-0.5) ** 5)
-    assert 0 < len(tracers) == len(set(tracers))
 
 
 def test_a_copy_and_its_original_stay_apart(pool):
@@ -186,6 +182,5 @@ def test_an_object_that_holds_a_jit_of_its_own_method(pool):
             self.weights = self.step(self.weights)
             return self
 
-    trainer, tracers = run(pool, Trainer.advance, Trainer())
+    trainer = run(pool, Trainer.advance, Trainer())
     np.testing.assert_array_equal(trainer.weights, X + 5)
-    assert 0 < len(tracers) == len(set(tracers))
