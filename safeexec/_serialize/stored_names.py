@@ -21,7 +21,8 @@ _ROWS = (
     ("_stats", "_telemetry.stats", "Compile Stats Usage"),
     ("_resident", "_serialize.resident", "Resident"),
     ("_backends.pool", "_backends.pool.backend", "BrokenPoolError"),
-    ("_jax.graph.store", "quimb._engine.store", "Store"),
+    ("_jax.graph.store", "_system.disk_cache", "Store=DiskCache"),
+    ("quimb._optimizer.problem", "quimb._optimizer.objective", "Problem=Objective"),
     # Where they were stored
     ("_backends.base", "_backends.base", "Backend"),
     ("_backends.pool.backend", "_backends.pool.backend", "BrokenPoolError"),
@@ -59,11 +60,11 @@ _ROWS = (
     ("_telemetry.stats", "_telemetry.stats", "Compile Stats Usage"),
     ("_worker.replies", "_worker.replies", "Shown"),
     # The optimiser
-    ("quimb._engine.store", "quimb._engine.store", "Store"),
+    ("_system.disk_cache", "_system.disk_cache", "DiskCache"),
     ("quimb._optimizer.handler", "quimb._optimizer.handler", "Handler"),
     ("quimb._optimizer.optimizer", "quimb._optimizer.optimizer", "TNOptimizer"),
     ("quimb._optimizer.overhead", "quimb._optimizer.overhead", "OverheadCheck"),
-    ("quimb._optimizer.problem", "quimb._optimizer.problem", "Problem"),
+    ("quimb._optimizer.objective", "quimb._optimizer.objective", "Objective"),
     ("quimb._optimizer.vectorizer", "quimb._optimizer.vectorizer", "Vectorizer"),
     # Sweeps
     ("quimb._sweep.ansatz", "quimb._sweep.ansatz", "Ansatz"),
