@@ -225,9 +225,8 @@ def test_stored_bytes_hold_only_names_from_the_table(kind):
 def test_the_table_has_every_public_name_and_error():
     found = [getattr(safeexec, name) for name in safeexec.__all__ if name != "__version__"]
     found += [getattr(safeexec.quimb, name) for name in safeexec.quimb.__all__]
-    found += [
-        value for value in vars(_errors).values() if getattr(value, "__module__", "") == _errors.__name__
-    ]
+    classes = [value for value in vars(_errors).values() if isinstance(value, type)]
+    found += [cls for cls in classes if cls.__module__ == _errors.__name__]
     names = _own_names(dumps(found))
     assert len(names) == len(set(found))
     assert names <= STORED_NAMES.keys()
