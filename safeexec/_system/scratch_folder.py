@@ -25,6 +25,9 @@ class _Scratch(PerProcess):
         """The folder's path. On a full disk there is nothing at it."""
         with self._lock:
             if not self._users:
+                os.close(
+                    os.open(os.devnull, os.O_RDONLY)
+                )  # Out of descriptors, `tempfile` blames the folders.
                 self._folder = os.path.join(tempfile.gettempdir(), f"safeexec-{os.urandom(6).hex()}")
                 script = Path(__file__).with_name("janitor.py")
                 self._janitor = subprocess.Popen(

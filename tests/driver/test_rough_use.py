@@ -94,6 +94,7 @@ def ctrl_c_at(step):
         sys.setprofile(None)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # It may strike a finaliser.
 @pytest.mark.parametrize("use", ["submit", "map"])
 @pytest.mark.parametrize("backend", ["pool", "loky", "dask", "thread"])
 @pytest.mark.slow_on("dask", unless="submit")

@@ -47,6 +47,6 @@ def preload(key: str, blobs: bytes) -> None:
         _early.put(key, blob_cache.shared().receive(framing.unpack(blobs)))
 
 
-def kill_worker(dask_nanny: Any) -> None:
-    """The nanny then starts another. Asking the worker to close would wait for its task."""
-    os.kill(dask_nanny.pid, signal.SIGKILL)
+def kill_worker(dask_worker: Any) -> None:
+    """Given the nanny, which then starts another. Asking the worker to close would wait for its task."""
+    os.kill(dask_worker.pid, signal.SIGKILL)
