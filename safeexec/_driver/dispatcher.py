@@ -20,6 +20,7 @@ from safeexec._driver.spool import Spool
 from safeexec._driver.task import Task
 from safeexec._errors import SendError, explained
 from safeexec._protocol import messages
+from safeexec._serialize.initialized import InitializedGlobals
 from safeexec._system import this_process
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.scratch_folder import scratch
@@ -83,6 +84,7 @@ class RemoteDispatcher(Dispatcher):
     def __init__(self, engine: object) -> None:
         super().__init__(engine)
         self.owner = os.urandom(6)
+        self.initialized = InitializedGlobals(engine)
         self.folder = ""  # this executor's part of the scratch folder
         self._spool: Spool | None = None  # once it has started
         self._numbers = itertools.count(1)
@@ -101,7 +103,7 @@ class RemoteDispatcher(Dispatcher):
     ) -> None:
         self.check_open()
         try:
-            call = Call(fn, args, kwargs, options.state)
+            call = Call(fn, args, kwargs, options.state, self.initialized)
         except SendError as error:
             future.fail(error)
         else:

@@ -131,7 +131,7 @@ class SafeExecutor(Executor):
         self._lifetime.check_open()
         dispatcher.check_open()
         with contextlib.suppress(SendError):
-            call = Call(fn, (), {}, options.state)
+            call = Call(fn, (), {}, options.state, dispatcher.initialized)
             if not call.buffers:  # They would be read again for each batch.
                 return batching.Batches(self._lifetime, dispatcher, options, call, calls, bar), len(calls)
         return None

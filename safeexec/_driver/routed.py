@@ -26,7 +26,7 @@ from safeexec._driver.options import Options
 from safeexec._driver.routing import Routing, Worker
 from safeexec._driver.spool import Spool
 from safeexec._driver.task import Task
-from safeexec._errors import ShutdownError, TaskInterruptedError, TaskTimeoutError, WorkerDiedError
+from safeexec._errors import ShutdownError, TaskInterruptedError, TaskTimeoutError, WorkerDiedError, explained
 from safeexec._protocol import messages
 from safeexec._serialize import blobs
 from safeexec._system.tables import LRU
@@ -98,7 +98,10 @@ class RoutedDispatcher(RemoteDispatcher):
 
     def restart(self) -> None:
         self._start_safely()
-        self._backend.restart()
+        try:
+            self._backend.restart()
+        except OSError as error:
+            raise explained(error) from error.__cause__
 
     def forget(self, keys: list[bytes]) -> None:
         super().forget(keys)

@@ -11,7 +11,7 @@ from safeexec._driver.options import Options
 from safeexec._driver.spool import Spooled
 from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError, explained
 from safeexec._protocol import logs, messages
-from safeexec._serialize import blob_cache, blobs
+from safeexec._serialize import advice, blob_cache, blobs
 from safeexec._serialize.blobs import Blob
 from safeexec._system.framing import Chunk
 from safeexec._telemetry.ledger import Ledger, Receipt
@@ -63,7 +63,7 @@ class Task:
                 f"The driver runs {messages.versions()} but a worker runs {messages.sender(message)}. "
                 "Start the workers from the same environment as the driver."
             )
-        reply = messages.Reply._make(header)
+        reply = messages.Reply(*header)
         if reply.number != self.number:
             raise SafeExecError(
                 "The executor returned another task's reply for this one. Use a new executor."
@@ -77,6 +77,8 @@ class Task:
         ledger.record(receipt, reply.jax_work, self._state.jax_snapshot if reply.jax_work else None)
         for notice in reply.notices:
             received.show(messages.Notice(*notice))
+        if reply.changes:
+            advice.review(reply.changes, self._originals, self.name, ledger)
 
     def settle(self, received: "ReceivedReply") -> None:
         """End the future with the outcome in `received`."""

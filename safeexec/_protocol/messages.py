@@ -87,6 +87,7 @@ class Reply(NamedTuple):
     load_seconds: float
     jax_work: tuple[Any, ...] | None  # `Activity.report()`
     notices: list[tuple[Any, ...]]
+    changes: Sequence[tuple[bytes, bytes | None]] = ()  # to its copies of generators and nnx variables
 
 
 def timeout_file(scratch: str, number: int) -> str:

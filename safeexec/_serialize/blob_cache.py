@@ -46,6 +46,7 @@ class Entry:
 
     def unload(self) -> None:
         self.constants: dict[bytes, Any] = {}  # the functions inside that have keys, once it is loaded
+        self.functions: list[tuple[Any, dict[str, Any]]] = []  # as in `Load`, with those of what it needs
         self._value: Any = _UNLOADED
         self._class_states: list[tuple[type, dict[str, Any]]] = []
 
@@ -62,6 +63,8 @@ class Entry:
                 self._class_states = list({s[0]: s for s in (*needed, *load.class_states)}.values())
                 for constants in (*(entry.constants for entry in self.needs.values()), load.constants):
                     self.constants |= constants
+                inner = (each for entry in self.needs.values() for each in entry.functions)
+                self.functions = list({id(each[0]): each for each in (*inner, *load.functions)}.values())
             return self._value
 
     def private_copy(self) -> memoryview:

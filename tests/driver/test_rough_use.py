@@ -165,10 +165,10 @@ def test_running_out_of_file_descriptors_is_named_and_passes(tmp_path):
         starved(lambda: ex.submit(int).result(60))
         round_trip(ex)
         starved(lambda: ex.submit(bytes, 10**7).result(60))
-        starved(lambda: ex.restart() or ex.submit(int).result(60))
+        starved(lambda: ex.restart() or ex.submit(bytes, 10**7).result(60))
         round_trip(ex)
     """
-    assert run_script(LIMITED + script, tmp_path).split()[:2] == ["True", "True"]
+    assert run_script(LIMITED + script, tmp_path).split() == ["True"] * 3
 
 
 def test_workers_killed_while_they_start_do_not_end_the_pool(tmp_path):

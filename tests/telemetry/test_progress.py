@@ -1,6 +1,7 @@
 """The progress display that `map`, `TNOptimizer` and `sweep` share."""
 
 import importlib
+import inspect
 import os
 import sys
 import termios
@@ -30,7 +31,8 @@ def test_a_terminal_gets_a_bar(monkeypatch):
 
 
 def test_a_notebook_gets_a_bar(tmp_path):
-    printed = run_notebook(["import test_progress; test_progress.count_to_three()"], tmp_path)
+    cells = "from safeexec._telemetry.progress import Progress", inspect.getsource(count_to_three)
+    printed = run_notebook([*cells, "count_to_three()"], tmp_path)
     assert "\rwork: 100%|" in "".join(message.get("text", "") for message in printed)
 
 

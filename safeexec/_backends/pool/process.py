@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import signal
 import socket
@@ -60,6 +61,7 @@ class WorkerProcess:
         scratch.guard(self.popen.pid)
         self._channel = Channel(ours)
         self._channel.check_peer_every(1)
+        self._channel.post(0, bytes(multiprocessing.current_process().authkey))
         self._channel.post(0, *initializer)
 
     def call(self, *payloads: bytes) -> SlimFuture[Any]:

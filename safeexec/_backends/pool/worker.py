@@ -1,6 +1,7 @@
 """The main loop of a process in `pool()`."""
 
 import contextlib
+import multiprocessing
 import os
 import socket
 import sys
@@ -17,6 +18,8 @@ def main(connection: int, progress_file: int) -> None:
     channel, progress = Channel(socket.socket(fileno=connection)), ProgressFile(progress_file)
     os.set_inheritable(progress_file, False)
     with contextlib.suppress(EOFError, ConnectionError):
+        # Without the driver's key, the proxies of its `multiprocessing.Manager` would be refused.
+        multiprocessing.current_process().authkey = bytes(channel.receive()[1])  # type: ignore[arg-type]
         while True:
             number, request, blobs = channel.receive()
             if number < 0 or isinstance(request, Exception):
