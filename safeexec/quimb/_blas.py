@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -10,17 +9,29 @@ from typing import Any
 import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be loaded to be found.
 import threadpoolctl
 
+from safeexec._system.forks import PerProcess
+
 
 @functools.cache
 def _libraries() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-class _ThreadLimit:
-    """The limit holds for the whole process, so the last thread to leave lifts it."""
+@contextlib.contextmanager
+def _in_control() -> Iterator[None]:
+    """From 3.8, threadpoolctl silently ignores every thread but the first that set OpenBLAS's limit."""
+    releases = [
+        getattr(library, "clear_controlling_thread", None) for library in _libraries().lib_controllers
+    ]
+    for release in filter(None, releases):
+        release(force=True)
+    yield
+    for release in filter(None, releases):
+        release()
 
-    def __init__(self) -> None:
-        self.renew()
+
+class _ThreadLimit(PerProcess):
+    """The limit holds for the whole process, so the last thread to leave lifts it."""
 
     def renew(self) -> None:
         self._lock = threading.Lock()
@@ -33,18 +44,20 @@ class _ThreadLimit:
         try:
             with self._lock:
                 self._holders.add(holder)
-                self._limiter = self._limiter or _libraries().limit(limits=1)
+                if not self._limiter:
+                    with _in_control():
+                        self._limiter = _libraries().limit(limits=1)
             yield
         finally:
             with self._lock:
                 self._holders.discard(holder)
                 if self._limiter and not self._holders:
                     limiter, self._limiter = self._limiter, None
-                    limiter.restore_original_limits()
+                    with _in_control():
+                        limiter.restore_original_limits()
 
 
 _limit = _ThreadLimit()
-os.register_at_fork(after_in_child=_limit.renew)
 
 #: A context manager or decorator. It nests, and several threads may be inside at once.
 one_blas_thread = _limit.held

@@ -10,43 +10,24 @@ import pytest
 import quimb
 import quimb.tensor as qtn
 import scipy
+from circuit_samples import (
+    ANGLES,
+    add,
+    add_layer,
+    dense,
+    energy,
+    grid,
+    mixed_circuit,
+    qaoa_ring,
+    random_terms,
+    state,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES, u3_gate_param_gen
 
 from safeexec.quimb import sweep
-
-ANGLES = {"U3": 3, "CU3": 3, "FSIMG": 5, "SU4": 15}
-ANGLES |= dict.fromkeys(["U2", "CU2", "FSIM", "FS", "GIVENS2", "XXPLUSYY", "XXMINUSYY"], 2)
-
-
-def dense(terms, qubits):
-    return sum(quimb.pkron(op, [2] * qubits, np.atleast_1d(where)) for where, op in terms.items())
-
-
-def state(circuit):
-    psi = circuit.psi
-    return np.asarray(psi.to_dense(optimize="greedy")).ravel()
-
-
-def energy(circuit, terms):
-    vector = state(circuit)
-    return (vector.conj() @ np.asarray(dense(terms, circuit.N)) @ vector).real
-
-
-def random_terms(*wheres):
-    return {where: quimb.rand_herm(2 ** np.size(where), seed=seed) for seed, where in enumerate(wheres)}
-
-
-def add(circuit, label, *qubits, **options):
-    angles = np.random.default_rng(circuit.num_gates).uniform(-3, 3, ANGLES.get(label, 1))
-    circuit.apply_gate(label, *angles, *qubits, parametrize=True, **options)
-
-
-def add_layer(circuit, label="U3", **options):
-    for qubit in range(circuit.N):
-        add(circuit, label, qubit, **options)
 
 
 def check(circuit, terms, **options):
@@ -159,22 +140,6 @@ def test_every_parametrised_gate_reaches_its_minimum_in_its_first_update(label):
             trial.set_params({0: angles})
             assert result.losses[1] <= energy(trial, terms) + 1e-12
         assert result.losses[1] == pytest.approx(result.loss, abs=1e-10)
-
-
-def mixed_circuit(**options):
-    circuit = qtn.Circuit(5, **options)
-    add_layer(circuit)
-    circuit.cz(0, 3)
-    circuit.swap(1, 4)
-    circuit.apply_gate("IDEN", 2)
-    circuit.apply_gate_raw(quimb.rand_uni(4, seed=1), (4, 2))
-    add(circuit, "FSIM", 3, 1, contract=False)
-    circuit.iswap(0, 1)
-    circuit.ccx(4, 0, 2, contract=False)
-    circuit.apply_gate("RY", 0.7, 3, controls=(0, 4), contract="auto-split-gate")
-    add_layer(circuit, "RX")
-    circuit.swap(0, 2)
-    return circuit
 
 
 @pytest.mark.parametrize(
@@ -431,3 +396,88 @@ def test_fits_when_the_first_fidelity_is_below_rounding():
     result = sweep(ising.ansatz(80, 1), target=qtn.MPS_neel_state(80), max_sweeps=2, tol=1e-2)
     assert result.losses[0] == 1.0
     assert result.loss < 1e-3
+
+
+def test_shared_tags_stay_equal_and_reach_the_best_cut():
+    circuit, terms = qaoa_ring()
+    result = sweep(circuit, terms, shared_tags=["GAMMA", "BETA"])
+    assert len({float(angles[0]) for angles in result.circuit.get_params().values()}) == 2
+    assert result.loss == pytest.approx(energy(result.circuit, terms), abs=1e-10)
+    assert result.loss == pytest.approx(-3, abs=1e-6)
+
+
+@pytest.mark.parametrize(("tags", "moved"), [(None, {0, 1, 2, 3}), ("I1", {1}), ([], set())])
+def test_shared_tags_beside_gates_of_their_own(tags, moved):
+    circuit, terms = layered(), random_terms((0, 1), (1, 2), (2, 3))
+    result = sweep(circuit, terms, tags=tags, shared_tags="RY", max_sweeps=2)
+    assert changed(circuit, result.circuit) == moved | {7, 8, 9, 10}
+    assert np.ptp([gate.params[0] for gate in result.circuit.gates[7:]]) == 0
+    assert result.loss == pytest.approx(energy(result.circuit, terms), abs=1e-10)
+
+
+def test_a_circuit_on_the_state_of_an_earlier_one():
+    earlier = ising.ansatz(4, 1, seed=3)
+    circuit, terms = qtn.Circuit(psi0=earlier.psi), ising.hamiltonian(4)
+    add_layer(circuit)
+    result = check(circuit, terms, tags="U3")
+    again = qtn.Circuit.from_gates([*earlier.gates, *result.circuit.gates])
+    assert result.loss == pytest.approx(energy(again, terms), abs=1e-10)
+    assert list(result.circuit.get_params()) == [0, 1, 2, 3]
+
+
+def test_gates_that_pass_their_tags_on():
+    check(mixed_circuit(), random_terms((1, 2)), optimize="greedy")
+    circuit = qtn.Circuit(3, gate_propagate_tags=True)
+    add_layer(circuit)
+    circuit.cz(0, 1)
+    add_layer(circuit, "RY")
+    check(circuit, random_terms((1, 2)))
+
+
+def test_a_pass_over_contracted_light_cones(capsys):
+    circuit, coupling = grid(6, 2), np.asarray(quimb.ham_heis(2))
+    result = sweep(circuit, {(20, 21): coupling}, callback=lambda run: len(run.losses) > 40, progbar=True)
+    assert capsys.readouterr().err.startswith("Route: 1 light cone contracted.")
+    assert result.loss < result.losses[0] - 0.1
+    assert result.loss == pytest.approx(
+        sweep(result.circuit, {(20, 21): coupling}, max_sweeps=0).loss, abs=1e-12
+    )
+
+
+def unitary_of(circuit):
+    return np.asarray(circuit.uni.to_dense(optimize="greedy"))
+
+
+def with_a_swap(seed, **options):
+    circuit = qtn.Circuit(3, **options)
+    circuit.apply_gates(ising.ansatz(3, 1, seed).gates)
+    circuit.swap(0, 2)
+    circuit.apply_gate("T", 1, controls=[0])
+    return circuit
+
+
+@pytest.mark.parametrize(
+    "make_target",
+    [
+        unitary_of,
+        lambda circuit: circuit.uni,
+        lambda circuit: 2j * qtn.MatrixProductOperator.from_dense(unitary_of(circuit)),
+    ],
+    ids=["matrix", "network", "MPO"],
+)
+def test_synthesises_a_reachable_unitary(make_target):
+    def infidelity(circuit):
+        return 1 - abs(np.vdot(unitary_of(with_a_swap(7)), unitary_of(circuit)) / 8) ** 2
+
+    result = sweep(with_a_swap(1), target=make_target(with_a_swap(7)), tol=1e-4)
+    assert result.losses[0] == pytest.approx(infidelity(with_a_swap(1)))
+    assert result.loss == pytest.approx(infidelity(result.circuit), abs=1e-12)
+    assert result.loss < 1e-7
+
+
+def test_a_unitary_is_fitted_whatever_the_initial_state_and_however_wide():
+    first = functools.partial(sweep, target=unitary_of(with_a_swap(7)), max_sweeps=0)
+    assert first(with_a_swap(1, psi0=qtn.MPS_rand_state(3, 2, seed=1))).loss == first(with_a_swap(1)).loss
+    circuit = qtn.Circuit(30)
+    add_layer(circuit)
+    assert sweep(circuit, target=qtn.MPO_identity(30), max_sweeps=1).loss < 1e-10

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import quimb
 import quimb.tensor as qtn
+from circuit_samples import too_wide
 from quimb.tensor.array_ops import PArray
 
 from safeexec._errors import InputError, InputTypeError
@@ -40,16 +41,9 @@ def with_swallowed_gate():
     return circuit
 
 
-def with_shared_tag():
-    return small(psi0=qtn.Circuit.from_gates([("H", 2)]).psi)
-
-
-def too_wide():
-    circuit = qtn.Circuit(64, gate_contract=False)
-    circuit.ry(0.3, 0, parametrize=True)
-    for stride in (1, 27, 11, 45, 7, 19, 37, 23, 5, 29):
-        for pair in (np.arange(64) * stride % 64).reshape(-1, 2):
-            circuit.cz(*map(int, (pair + stride) % 64))
+def with_unlike_gates():
+    circuit = small(gate_contract=False)
+    circuit.u3(0.1, 0.2, 0.3, 0, parametrize=True)
     return circuit
 
 
@@ -69,7 +63,8 @@ CASES = {
     "both": ({"target": np.ones(8)}, InputError, "not both"),
     "target shape": ({"terms": None, "target": np.ones(4)}, InputError, r"needs \(8,\)"),
     "target sites": ({"terms": None, "target": qtn.MPS_rand_state(4, 2)}, InputError, "3 qubits"),
-    "target operator": ({"terms": None, "target": qtn.MPO_identity(3)}, InputError, "3 qubits"),
+    "target operator": ({"terms": None, "target": qtn.MPO_identity(4)}, InputError, "3 qubits"),
+    "target matrix": ({"terms": None, "target": np.ones((8, 8))}, InputError, "not unitary"),
     "target zero": ({"terms": None, "target": np.zeros(8)}, InputError, "norm 0"),
     "target type": ({"terms": None, "target": {0: Z}}, InputTypeError, "must be a vector"),
     "not a circuit": ({"circuit": lambda: small().psi}, InputTypeError, "Circuit"),
@@ -82,7 +77,18 @@ CASES = {
     "constant": ({"circuit": lambda: qtn.Circuit.from_gates([("H", 0)])}, InputError, "no free parameter"),
     "NaN angle": ({"circuit": with_nan}, InputError, "Gate 1.*finite"),
     "swallowed": ({"circuit": with_swallowed_gate}, InputError, "contract=False"),
-    "shared tag": ({"circuit": with_shared_tag}, InputError, "shares the tag 'GATE_0'"),
+    "shared unlike": (
+        {"shared_tags": "I0", "circuit": with_unlike_gates},
+        InputError,
+        "Gate 2.*number of angles",
+    ),
+    "shared and named": (
+        {"shared_tags": "RX", "circuit": with_shared_name},
+        InputError,
+        "Gate 1.*two places",
+    ),
+    "shared tag": ({"shared_tags": "U3"}, InputError, "'U3', named in shared_tags"),
+    "optimize": ({"optimize": "quickest"}, InputError, "not a preset"),
     "untagged": ({"circuit": lambda: small(tag_gate_numbers=False)}, InputError, "tag_gate_numbers"),
     "norm": ({"circuit": lambda: small(psi0=2 * qtn.MPS_rand_state(3, 2))}, InputError, "norm 2,"),
     "half a name": ({"circuit": with_shared_name, "tags": "RX"}, InputError, "no free parameter"),

@@ -210,6 +210,12 @@ def test_a_fit_on_an_executor(pool):
     assert fit(executor=pool).losses == fit().losses
 
 
+def test_workers_that_cannot_share_a_state_vector_run_the_restarts(pool):
+    before = pool.stats().tasks
+    assert small(executor=pool).losses == small().losses
+    assert pool.stats().tasks == before + 6
+
+
 def test_a_killed_worker_does_not_change_the_run(alone):
     with safeexec.pool(1) as workers:
         victim = workers.submit(os.getpid).result()

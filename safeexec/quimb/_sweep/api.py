@@ -13,19 +13,17 @@ import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._errors.arguments import whole_number
 from safeexec.quimb._blas import one_blas_thread
-from safeexec.quimb._sweep.ansatz import Ansatz
+from safeexec.quimb._circuits.ansatz import Ansatz, Tags
+from safeexec.quimb._circuits.native import NativeCode
+from safeexec.quimb._circuits.paths import checked_optimize
+from safeexec.quimb._circuits.routes import announce
+from safeexec.quimb._circuits.variables import Variables
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
-from safeexec.quimb._sweep.dispatch import Dispatcher
+from safeexec.quimb._sweep.goal import read_goal
 from safeexec.quimb._sweep.groups import choose_gates, cut
 from safeexec.quimb._sweep.monitor import follow
-from safeexec.quimb._sweep.problem import Problem
 from safeexec.quimb._sweep.result import SweepResult
 from safeexec.quimb._sweep.search import Search
-from safeexec.quimb._sweep.target import read_target
-from safeexec.quimb._sweep.terms import read_terms
-from safeexec.quimb._sweep.variables import Variables
-
-Tags = str | int | Iterable[str | int]
 
 
 @one_blas_thread()
@@ -35,33 +33,37 @@ def sweep(
     *,
     target: Any = None,
     tags: Tags | None = None,
+    shared_tags: Tags | None = None,
     groups: Iterable[Tags] | None = None,
     group_size: int | None = None,
     max_sweeps: int = 100,
     tol: float = 1e-5,
+    optimize: Any = None,
     executor: Any = None,
     callback: Callable[[SweepResult], object] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progbar: bool = False,
 ) -> SweepResult:
-    """Optimise a circuit group by group, against contracted environments. Nothing is compiled.
+    """Optimise a circuit group by group, against contracted environments.
 
     Args:
         circuit: A quimb `Circuit` with parametrised gates. It is left unchanged.
-        terms: The energy to minimise: `{where: operator}` or a quimb `LocalHam`.
-        target: Instead of `terms`, a state to fit: a vector, a tensor network or a `Circuit`.
-            The loss is then the infidelity.
+        terms: The energy to minimise: a Hamiltonian in any form that `expectation` takes.
+        target: Instead of `terms`, a state to fit (a vector, a tensor network or a `Circuit`) or a unitary
+            (a matrix, an MPO or `circuit.uni`). The loss is then the infidelity.
         tags: Only gates with one of these tags or numbers move. By default, all do.
+        shared_tags: The gates with each of these tags move too, and all take the same angles.
         groups: The gates to optimise together, in order: for each group, one or more tags or gate
             numbers. Gates in no group stay fixed. By default, neighbouring gates are grouped.
         group_size: The most gates in a group. By default 1, or with `groups` as many as fit.
         max_sweeps: The most sweeps, counting those of a resumed run. A sweep is one pass over the
             groups, then global L-BFGS steps.
         tol: Stop when a sweep lowers the loss by less than this fraction, and restarts do no better.
+        optimize: How to search for the order of a contraction: a cotengra preset or optimiser.
         executor: Where to contract environments: anything that `safeexec.wrap` takes. It stays open.
         callback: Called with the result so far after each update. Returning True ends the run.
         checkpoint: A file to save the run in, and to resume it from if it exists.
-        progbar: Whether to show progress on stderr.
+        progbar: Whether to show the route, its cost and progress on stderr.
 
     Returns:
         The best circuit found and its losses, after Ctrl-C too.
@@ -83,38 +85,38 @@ def sweep(
 
     ansatz = Ansatz(circuit)
     chosen = choose_gates(ansatz, tags, groups)
-    variables = Variables(ansatz, set().union(*chosen))
-    if not variables.movable:
-        raise InputError(
-            "The circuit has no free parameter to optimise: the chosen gates share their named parameters "
-            "with gates that stay fixed. Widen tags or groups."
-        )
-    if target is None:
-        local_terms = read_terms(terms, ansatz.sites)
-        problem = Problem.energy(*ansatz.wire(variables.movable), local_terms)
-    else:
-        bra = read_target(target, ansatz.outputs)
-        problem = Problem.fit(*ansatz.wire(variables.movable), bra)
+    shared = [] if shared_tags is None else ansatz.tagged(shared_tags, "shared_tags")
+    variables = Variables(ansatz, set().union(*chosen), shared)
+    code = NativeCode(cache=True, progress=progbar)
+    goal = read_goal(ansatz, variables.movable, terms, target, checked_optimize(optimize), code)
+    if progbar:
+        announce(goal.loss.parts)
 
     gate_of = {number: gate for gate, number in enumerate(variables.own)}
     most = group_size or (1 if groups is None else None)
     runs = [[gate_of[number] for number in run if number in gate_of] for run in chosen]
-    final_groups = [group for run in runs for group in cut(problem, run, most)]
+    final_groups = [group for run in runs for group in cut(goal.loss, run, most)]
 
     with _borrowed(executor) as wrapped:
-        search = Search(problem, variables, final_groups, Dispatcher(problem, wrapped), float(tol))
-        store = None
+        search = Search(goal, variables, final_groups, wrapped, float(tol))
+        saved = None
         if path is not None:
-            layout = [len(ansatz.sites), problem.is_fit, variables.movable, variables.names]
+            layout = [
+                len(ansatz.sites),
+                goal.loss.is_fit,
+                variables.movable,
+                variables.names,
+                *variables.shared,
+            ]
             probe, _ = search.objective(0.5 + 0.4 * np.sin(np.arange(len(variables.start)) ** 2.0))
-            store = Checkpoint(path, layout, probe, problem.scale)
+            saved = Checkpoint(path, layout, probe, goal.scale)
         return follow(
             search,
-            problem,
+            goal,
             variables,
             max_sweeps=max_sweeps,
             callback=callback,
-            checkpoint=store,
+            checkpoint=saved,
             progbar=progbar,
         )
 

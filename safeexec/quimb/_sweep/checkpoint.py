@@ -1,6 +1,7 @@
 """A run's state on disk: JSON, with a version and a checksum."""
 
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -16,12 +17,18 @@ from safeexec.quimb._sweep.state import State
 _FORMAT = "safeexec.sweep"
 _VERSION = 1
 
+# Room for over ten million updates. A checkpoint holds four lists and objects, and their number bounds both
+# the nesting and what a small file can cost to parse.
+_MOST_BYTES = 256 << 20
+_MOST_CONTAINERS = 64
+_START_AFRESH = "Give another path, or delete the file to start afresh."
+
 
 def checked_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputTypeError(f"checkpoint must be a path, not {type(path).__name__}.")
     absolute = Path(path).absolute()
-    if absolute.is_dir() or not absolute.parent.is_dir():
+    if (absolute.exists() and not absolute.is_file()) or not absolute.parent.is_dir():
         raise InputError(f"checkpoint={str(path)!r} must name a file in a directory that exists.")
     return absolute
 
@@ -49,40 +56,66 @@ class Checkpoint:
         document = {"format": _FORMAT, "version": _VERSION, "sha256": _digest(run), "run": run}
         write_atomically(self._path, json.dumps(document).encode() + b"\n")
 
-    def load(self) -> tuple[State, list[float]] | None:
+    def load(self, variables: int) -> tuple[State, list[float]] | None:
         """The stored state and losses, or None if nothing is stored yet."""
-        data = self._path.read_bytes() if self._path.exists() else b""
-        if not data:  # As left by `mkstemp`. A save never leaves an empty file.
+        size = self._path.stat().st_size if self._path.exists() else 0
+        if not size:  # As left by `mkstemp`. A save never leaves an empty file.
             return None
-        run = self._parse(data)
+        if size > _MOST_BYTES:
+            raise self._beyond(f"is larger than {_MOST_BYTES >> 20} MiB")
+        run = self._parse(self._path.read_bytes())
         same_probe = math.isclose(run["probe"], self._probe, rel_tol=1e-10, abs_tol=1e-10 * self._scale)
-        if run["layout"] != self._layout or not same_probe:
+        if run["layout"] != self._layout or not same_probe or len(run["point"]) != variables:
             raise InputError(
                 f"The checkpoint {self._path} belongs to another problem: its circuit, free gates, terms "
-                "or target differ. Give another path, or delete the file to start afresh."
+                f"or target differ. {_START_AFRESH}"
             )
         losses, fall = run["losses"], math.inf if run["fall"] is None else run["fall"]
         point = np.array(run["point"], dtype=float)
         return State(point, run["objective"], len(losses) - 1, run["sweeps"], run["restarts"], fall), losses
 
+    def _beyond(self, limit: str) -> FormatError:
+        return FormatError(f"{self._path} {limit}, so it is not a sweep checkpoint. {_START_AFRESH}")
+
     def _parse(self, data: bytes) -> Any:
+        if data.count(b"[") + data.count(b"{") > _MOST_CONTAINERS:
+            raise self._beyond(f"holds or nests more than {_MOST_CONTAINERS} lists and objects")
         try:
             document = json.loads(data)
-            is_ours = document["format"] == _FORMAT
-            is_newer = is_ours and document["version"] > _VERSION
-            if is_ours and document["version"] == _VERSION and document["sha256"] == _digest(document["run"]):
-                return document["run"]
+            version = document["version"] if document["format"] == _FORMAT else None
+            if (
+                version == _VERSION
+                and document["sha256"] == _digest(run := document["run"])
+                and _is_sound(run)
+            ):
+                return run
         except (ValueError, KeyError, TypeError):
-            is_newer = False
-        if is_newer:
+            version = None
+        if type(version) is int and version > _VERSION:
             raise FormatError(
-                f"The checkpoint {self._path} has format version {document['version']}, newer than the "
+                f"The checkpoint {self._path} has format version {version}, newer than the "
                 f"version {_VERSION} that this release reads. Upgrade safeexec."
             )
-        raise FormatError(
-            f"{self._path} is corrupt, or is not a sweep checkpoint. "
-            "Give another path, or delete the file to start afresh."
+        raise FormatError(f"{self._path} is corrupt, or is not a sweep checkpoint. {_START_AFRESH}")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_sound(run: Any) -> bool:
+    """A checksum shows only that the file is as its writer left it, and anyone may have been that."""
+    point, losses, fall = run["point"], run["losses"], 0.0 if run["fall"] is None else run["fall"]
+    return (
+        isinstance(run["layout"], str)
+        and all(type(values) is list and values for values in (point, losses))
+        and all(
+            type(value) is float and math.isfinite(value)
+            for value in itertools.chain(point, losses, (run["probe"], run["objective"], fall))
         )
+        and _is_count(run["sweeps"])
+        and _is_count(run["restarts"])
+    )
 
 
 def _digest(value: object) -> str:

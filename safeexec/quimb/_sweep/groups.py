@@ -1,15 +1,11 @@
 """Choosing which gates move, and which of them move together."""
 
-import numbers
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._sweep.ansatz import Ansatz
-from safeexec.quimb._sweep.environments import peak_entries
-from safeexec.quimb._sweep.networks import require_memory
-from safeexec.quimb._sweep.problem import Problem
+from safeexec.quimb._circuits.ansatz import Ansatz, listed
+from safeexec.quimb._circuits.evaluation import CircuitLoss
+from safeexec.quimb._circuits.memory import BYTES_PER_ENTRY, require_memory
 from safeexec.quimb._sweep.segments import Group
 
 # 64 MiB. A larger environment takes longer to contract than its gates take to converge apart.
@@ -18,30 +14,10 @@ _GROUP_ENTRIES = 2**22
 
 def choose_gates(ansatz: Ansatz, tags: Any, groups: Any) -> list[list[int]]:
     """Gate numbers, by requested group. Without `groups` there is one list, for `cut` to divide."""
-    tagged = defaultdict(set)
-    for number, tensor in ansatz.tensors.items():
-        for tag in tensor.tags:
-            tagged[tag].add(number)
-
-    def having(wanted: Any, option: str) -> set[int]:
-        found: set[int] = set()
-        for tag in _listed(wanted, option):
-            name = ansatz.circuit.gate_tag(tag) if isinstance(tag, numbers.Integral) else tag
-            if not isinstance(name, str):
-                raise InputTypeError(f"{option} takes tags and gate numbers, not {tag!r}.")
-            if name not in tagged:
-                raise InputError(
-                    f"No free parameter has the tag {name!r}, named in {option}. "
-                    "Check its spelling, and that its gates were applied with parametrize=True."
-                )
-            found |= tagged[name]
-        return found
-
-    free = set(ansatz.tensors) if tags is None else having(tags, "tags")
-    chosen = [free] if groups is None else [having(one, "groups") & free for one in _listed(groups, "groups")]
-    if not any(chosen):
-        advice = "Widen tags or groups." if ansatz.tensors else "Apply some gates with parametrize=True."
-        raise InputError(f"The circuit has no free parameter to optimise. {advice}")
+    free = set(ansatz.tensors) if tags is None else set().union(*ansatz.tagged(tags, "tags"))
+    chosen = [free]
+    if groups is not None:
+        chosen = [set().union(*ansatz.tagged(one, "groups")) & free for one in listed(groups, "groups")]
 
     # Qubit by qubit, so that consecutive gates share most of their light cones.
     gates, qubit_at = ansatz.gates, {site: qubit for qubit, site in enumerate(ansatz.sites)}
@@ -50,27 +26,20 @@ def choose_gates(ansatz: Ansatz, tags: Any, groups: Any) -> list[list[int]]:
     ]
 
 
-def _listed(value: Any, option: str) -> Iterable[Any]:
-    if isinstance(value, str | numbers.Integral):
-        return [value]
-    if not isinstance(value, Iterable):
-        raise InputTypeError(f"{option} must be a tag or a list of tags, not {value!r}.")
-    return value
+def cut(loss: CircuitLoss, gates: Sequence[int], most: int | None) -> Iterator[Group]:
+    """Runs of at most `most` gates whose environments fit, without the gates that no part holds."""
 
-
-def cut(problem: Problem, gates: Sequence[int], most: int | None) -> Iterator[Group]:
-    """Runs of at most `most` gates whose environments fit, without the gates that no network holds."""
-
-    def peaks(group: Group) -> list[int]:
-        cones = problem.cones(group).items()
-        return [peak_entries(problem.stacks[stack], row, held) for (stack, row), held in cones]
+    def sizes(group: Group) -> list[int]:
+        return [
+            loss.parts[n].environment_entries(held, loss.gates) for n, held in loss.holding(group).items()
+        ]
 
     group: Group = ()
     for gate in gates:
-        if not problem.cones([gate]):
+        if not loss.holding([gate]):
             continue
-        require_memory(max(peaks((gate,))), "The environment of a single gate")
-        if group and (len(group) == most or sum(peaks((*group, gate))) > _GROUP_ENTRIES):
+        require_memory(BYTES_PER_ENTRY * max(sizes((gate,))), "The environment of a single gate")
+        if group and (len(group) == most or sum(sizes((*group, gate))) > _GROUP_ENTRIES):
             yield group
             group = ()
         group += (gate,)

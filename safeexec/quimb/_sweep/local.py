@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safeexec.quimb._sweep.arrays import Array
+from safeexec.quimb._circuits.arrays import Array
+from safeexec.quimb._circuits.evaluation import fit_objective
+from safeexec.quimb._circuits.gates import Family
 from safeexec.quimb._sweep.closed_forms import best_angles
-from safeexec.quimb._sweep.gates import Family
 from safeexec.quimb._sweep.lbfgs import Curvature, descend
-from safeexec.quimb._sweep.problem import fit_objective
 
 _POLISHING_STEPS = 12
 
 
-class LocalProblem:
-    """`environments` maps positions in the group to the sum over the networks that hold just those."""
+class GroupLoss:
+    """`environments` maps positions in the group to the sum over the parts that hold just those."""
 
     def __init__(
         self, families: Sequence[Family], environments: dict[tuple[int, ...], Array], *, is_fit: bool
@@ -40,7 +40,7 @@ class LocalProblem:
         return list(start), list(entries)
 
     def objective(self, vectors: Sequence[Array]) -> float:
-        """The objective of a fit, or the part of the energy that the group's networks hold."""
+        """The objective of a fit, or the part of the energy that the group's parts hold."""
         value = self._value(vectors)
         return fit_objective(self._unit * abs(value) ** 0.5) if self._is_fit else self._unit * value
 
@@ -74,11 +74,11 @@ class LocalProblem:
 
         def objective(point: Array) -> tuple[float, Array]:
             owns = zip(self._families, np.split(point, cuts), strict=True)
-            built = [family.with_slopes(own[None]) for family, own in owns]
+            built = [family.linearise(own[None]) for family, own in owns]
             vectors = [entries[0] for entries, _ in built]
             gradient = [
-                2 * (slopes[0] @ self._form(position, vectors) @ vectors[position].conj()).real
-                for position, (_, slopes) in enumerate(built)
+                2 * pull_back((self._form(position, vectors) @ vectors[position].conj())[None])[0]
+                for position, (_, pull_back) in enumerate(built)
             ]
             return self._value(vectors), np.concatenate(gradient)
 

@@ -6,19 +6,19 @@ from collections.abc import Callable
 import numpy as np
 
 from safeexec._telemetry.progress import Progress
+from safeexec.quimb._circuits.variables import Variables
 from safeexec.quimb._sweep.checkpoint import Checkpoint
-from safeexec.quimb._sweep.problem import Problem
+from safeexec.quimb._sweep.goal import Goal
 from safeexec.quimb._sweep.result import SweepResult
 from safeexec.quimb._sweep.search import Search
 from safeexec.quimb._sweep.state import State
-from safeexec.quimb._sweep.variables import Variables
 
 _SECONDS_BETWEEN_SAVES = 2.0
 
 
 def follow(
     search: Search,
-    problem: Problem,
+    goal: Goal,
     variables: Variables,
     *,
     max_sweeps: int,
@@ -27,11 +27,11 @@ def follow(
     progbar: bool,
 ) -> SweepResult:
     """Run `search` from the checkpoint, or else from the start, until something ends it."""
-    if checkpoint and (stored := checkpoint.load()):
+    if checkpoint and (stored := checkpoint.load(len(variables.start))):
         state, losses = stored
     else:
         state = State(variables.start, search.objective(variables.start)[0])
-        losses = [problem.loss(state.objective)]
+        losses = [goal.reported(state.objective)]
     saved_at = -np.inf
 
     def save() -> None:
@@ -49,7 +49,7 @@ def follow(
             for new in search.run(state, max_sweeps):
                 is_update, swept = new.updates > state.updates, new.sweeps - state.sweeps
                 if is_update:
-                    losses.append(problem.loss(new.objective))
+                    losses.append(goal.reported(new.objective))
                 state = new
                 if swept or time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
                     save()

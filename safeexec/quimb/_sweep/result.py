@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any
 
+from safeexec.quimb._circuits.variables import Variables
 from safeexec.quimb._sweep.state import State
-from safeexec.quimb._sweep.variables import Variables
 
 
 class SweepResult:

@@ -1,19 +1,26 @@
 """The order of work: passes over the groups, global steps after each, and a few restarts."""
 
+import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from safeexec.quimb._sweep.arrays import Array
-from safeexec.quimb._sweep.dispatch import Dispatcher
+from safeexec._errors import WorkerDiedError
+from safeexec._serialize.resident import Resident
+from safeexec.quimb._blas import one_blas_thread
+from safeexec.quimb._circuits.arrays import Array
+from safeexec.quimb._circuits.evaluation import Evaluator
+from safeexec.quimb._circuits.variables import Variables
+from safeexec.quimb._sweep.goal import Goal
 from safeexec.quimb._sweep.lbfgs import Curvature, descend
-from safeexec.quimb._sweep.problem import Problem
-from safeexec.quimb._sweep.segments import Group, Segment, into_rounds, into_segments
+from safeexec.quimb._sweep.segments import Group, Segment, into_rounds, into_segments, update_round
 from safeexec.quimb._sweep.state import State
-from safeexec.quimb._sweep.variables import Variables
 
 Step = tuple[Array, float]
 
@@ -28,39 +35,59 @@ _EARLY_RESTARTS = 2
 _LATE_SPREADS = (0.1, 0.3, 0.1, 1.0)
 _MOST_VARIABLES_TO_RESTART = 300
 
+# A gradient that takes less time, or that is one part, is not sent to the workers.
+_WORTH_SENDING_NANOSECONDS = 250_000
+
 
 class Search:
+    """Finds each next state of a run."""
+
     def __init__(
         self,
-        problem: Problem,
+        goal: Goal,
         variables: Variables,
         groups: Sequence[Group],
-        dispatcher: Dispatcher,
+        executor: Any,
         tol: float,
     ) -> None:
-        self._problem, self._variables, self._dispatcher, self._tol = problem, variables, dispatcher, tol
+        self._goal, self._loss, self._variables, self._tol = goal, goal.loss, variables, tol
+        is_divisible = len(goal.loss.parts) > 1 and goal.loss.nanoseconds >= _WORTH_SENDING_NANOSECONDS
+        self._evaluator = Evaluator(goal.loss, executor if is_divisible else None)
+        # Workers that cannot share a gradient can still run the restarts, which need nothing from the run.
+        # Named parameters are evaluated in one scratch circuit, which threads could not share.
+        self._restart_executor = None if is_divisible or variables.names else executor
+        self._ahead: dict[int, Future[Step]] = {}
+        self._groups = groups
         self._segments = into_segments(groups)
-        self._rounds = into_rounds(problem, self._segments)
+        self._rounds = into_rounds(goal.loss, self._segments)
         # A gate outside every light cone keeps its angles, in restarts too.
         self._live = np.ones(len(variables.start), bool)
         for gate in range(len(variables.own)):
-            self._live[problem.gates.angles[gate]] = bool(problem.cones([gate]))
+            self._live[goal.loss.gates.angles[gate]] = bool(goal.loss.holding([gate]))
         is_small = self._live.sum() <= _MOST_VARIABLES_TO_RESTART
         self._restarts = _EARLY_RESTARTS + len(_LATE_SPREADS) * bool(is_small)
 
     def objective(self, point: Array) -> tuple[float, Array]:
-        value, gradient = self._dispatcher.objective(self._variables.angles(point))
+        value, gradient = self._evaluator(self._variables.angles(point))
         return value, self._variables.gradient(point, gradient)
 
     def has_converged(self, state: State) -> bool:
-        is_perfect = self._problem.is_fit and state.objective <= self._tol**2 + 1e-14
+        is_perfect = self._loss.is_fit and state.objective <= self._tol**2 + 1e-14
         return is_perfect or (self._has_stalled(state) and state.restarts >= self._restarts)
 
     def run(self, state: State, max_sweeps: int) -> Iterator[State]:
         """Yield the state after each update, restart and sweep."""
+        try:
+            yield from self._states(state, max_sweeps)
+        finally:
+            for future in self._ahead.values():
+                future.cancel()
+
+    def _states(self, state: State, max_sweeps: int) -> Iterator[State]:
         while state.sweeps < max_sweeps and not self.has_converged(state):
+            self._start_restarts(state, max_sweeps)
             if self._is_restart_due(state):
-                point, value = self._restart(state.restarts)
+                point, value = self._restart_result(state.restarts)
                 state = state._replace(restarts=state.restarts + 1)
                 if value < state.objective - self._negligible(state.objective):
                     state = state._replace(
@@ -77,9 +104,9 @@ class Search:
             yield state
 
     def _negligible(self, objective: float) -> float:
-        problem = self._problem
-        size = min(abs(objective), abs(objective - problem.offset))
-        return self._tol * size + (self._tol**2 / 100 + 1e-14) * problem.scale
+        goal = self._goal
+        size = min(abs(objective), abs(objective - goal.mean))
+        return self._tol * size + (self._tol**2 / 100 + 1e-14) * goal.scale
 
     def _has_stalled(self, state: State) -> bool:
         return state.fall <= self._negligible(state.objective)
@@ -95,11 +122,11 @@ class Search:
 
     def _pass(self, rounds: Sequence[Sequence[Segment]], point: Array, value: float) -> Iterator[Step]:
         for segments in rounds:
-            for update in self._dispatcher.updates(segments, self._variables.angles(point)):
+            for update in update_round(self._evaluator, segments, self._variables.angles(point)):
                 point = point.copy()
                 for gate, angles in zip(update.group, update.angles, strict=True):
-                    point[self._problem.gates.angles[gate]] = angles
-                value = update.after if self._problem.is_fit else value + (update.after - update.before)
+                    point[self._loss.gates.angles[gate]] = angles
+                value = update.after if self._loss.is_fit else value + (update.after - update.before)
                 yield point, value
 
     def _global_steps(self, start: Array, steps: int) -> Iterator[Step]:
@@ -112,7 +139,26 @@ class Search:
                 return
             recent.append(value)
 
-    def _restart(self, number: int) -> Step:
+    def _start_restarts(self, state: State, max_sweeps: int) -> None:
+        """Send the restarts that the run is likely to reach."""
+        if self._restart_executor is None or max_sweeps < 2:
+            return
+        likely = self._restarts if state.sweeps and max_sweeps > state.sweeps + 2 else _EARLY_RESTARTS
+        for number in range(state.restarts, likely):
+            if number not in self._ahead:
+                self._ahead[number] = self._restart_executor.submit(_restart_on_worker, self._alone, number)
+
+    @cached_property
+    def _alone(self) -> Resident["Search"]:
+        return Resident(Search(self._goal, self._variables, self._groups, None, self._tol), "sweep restarts")
+
+    def _restart_result(self, number: int) -> Step:
+        with contextlib.suppress(WorkerDiedError):
+            if number in self._ahead:
+                return self._ahead[number].result()
+        return self.restart(number)
+
+    def restart(self, number: int) -> Step:
         """Descend from another start, out of sight: only an end below the current loss is an update."""
         point = self._variables.start
         noise = np.random.default_rng(number).normal(size=len(point)) * self._live
@@ -129,10 +175,15 @@ class Search:
         return point, self.objective(point)[0]
 
     def _pass_in_turn(self, point: Array) -> Array:
-        entries, _ = self._problem.gates.linearise(self._variables.angles(point))
+        entries, _ = self._loss.gates.linearise(self._variables.angles(point))
         if not np.isfinite(entries).all():  # A user's gate or expression need not exist at these angles.
             return self._variables.start
         return _last(self._pass([[segment] for segment in self._segments], point, 0.0), point)
+
+
+@one_blas_thread()
+def _restart_on_worker(search: Resident[Search], number: int) -> Step:
+    return search.value.restart(number)
 
 
 def _last(steps: Iterator[Step], point: Array) -> Array:

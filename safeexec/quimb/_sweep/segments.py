@@ -1,13 +1,18 @@
 """Runs of groups that one task updates in turn, and which of those runs may move at once."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from safeexec.quimb._sweep.arrays import Array
-from safeexec.quimb._sweep.environments import Environments
-from safeexec.quimb._sweep.local import LocalProblem
-from safeexec.quimb._sweep.problem import Cone, Problem
+from safeexec._serialize.resident import Resident
+from safeexec.quimb._blas import one_blas_thread
+from safeexec.quimb._circuits.arrays import Array
+from safeexec.quimb._circuits.evaluation import CircuitLoss, Evaluator
+from safeexec.quimb._circuits.memory import out_of_memory
+from safeexec.quimb._sweep.local import GroupLoss
+from safeexec.quimb._tasks import run_pure
 
 Group = tuple[int, ...]
 Segment = Sequence[Group]
@@ -19,7 +24,7 @@ _KEPT_ENTRIES = 2**24
 
 
 class Update(NamedTuple):
-    """A group's new angles, and `LocalProblem.objective` on either side of the move."""
+    """A group's new angles, and `GroupLoss.objective` on either side of the move."""
 
     group: Group
     angles: list[Array]
@@ -31,44 +36,64 @@ def into_segments(groups: Sequence[Group]) -> list[Segment]:
     return [groups[at : at + _SEGMENT_GROUPS] for at in range(0, len(groups), _SEGMENT_GROUPS)]
 
 
-def into_rounds(problem: Problem, segments: Sequence[Segment]) -> list[list[Segment]]:
-    """Put each segment in the first round where it shares no network with another."""
+def into_rounds(loss: CircuitLoss, segments: Sequence[Segment]) -> list[list[Segment]]:
+    """Put each segment in the first round where it shares no part with another."""
     rounds: dict[int, list[Segment]] = defaultdict(list)
-    busy: dict[Cone, set[int]] = defaultdict(set)
+    busy: dict[int, set[int]] = defaultdict(set)
     for segment in segments:
-        cones = problem.cones(gate for group in segment for gate in group)
-        taken = {number for cone in cones for number in busy[cone]}
+        parts = loss.holding(gate for group in segment for gate in group)
+        taken = {number for part in parts for number in busy[part]}
         free = min(set(range(len(taken) + 1)) - taken)
         rounds[free].append(segment)
-        for cone in cones:
-            busy[cone].add(free)
+        for part in parts:
+            busy[part].add(free)
     return list(rounds.values())
 
 
-def update_segment(problem: Problem, segment: Segment, angles: Array, entries: Array) -> Iterator[Update]:
-    """Optimise each group against the latest values of all other gates. Changes no argument."""
-    gates = problem.gates
-    angles, entries = angles.copy(), entries.copy()
-    visits = Counter(cone for group in segment for cone in problem.cones(group))
-    caches: dict[Cone, Environments] = {}
-    for group in segment:
-        cones = problem.cones(group)
-        sums: dict[tuple[int, ...], Array] = {}
-        for (stack, row), held in cones.items():
-            cache = caches.pop((stack, row), None) or Environments(problem.stacks[stack], row, entries)
-            positions = tuple(map(group.index, held))
-            sums[positions] = sums.get(positions, 0) + cache.around(held)
-            visits[stack, row] -= 1
-            if visits[stack, row] and len(caches) * cache.size <= _KEPT_ENTRIES:
-                caches[stack, row] = cache
+def update_round(evaluator: Evaluator, segments: Sequence[Segment], angles: Array) -> Iterator[Update]:
+    """The updates of segments that share no part, made on the executor if there is one."""
+    loss = evaluator.loss
+    entries, _ = loss.gates.linearise(angles)
+    if evaluator.executor is None:
+        return itertools.chain(*(_update_segment(loss, segment, angles, entries) for segment in segments))
+    tasks = [partial(_update_on_worker, evaluator.resident, segment, angles, entries) for segment in segments]
+    return itertools.chain(*run_pure(evaluator.executor, tasks))
 
-        local = LocalProblem([gates.families[gate] for gate in group], sums, is_fit=problem.is_fit)
+
+@one_blas_thread()
+def _update_on_worker(
+    loss: Resident[CircuitLoss], segment: Segment, angles: Array, entries: Array
+) -> list[Update]:
+    return list(_update_segment(loss.value, segment, angles, entries))
+
+
+def _update_segment(loss: CircuitLoss, segment: Segment, angles: Array, entries: Array) -> Iterator[Update]:
+    """Optimise each group against the latest values of all other gates. Changes no argument."""
+    gates = loss.gates
+    angles, entries = angles.copy(), entries.copy()
+    visits = Counter(number for group in segment for number in loss.holding(group))
+    caches: dict[int, Any] = {}
+    for group in segment:
+        holders = loss.holding(group)
+        sums: dict[tuple[int, ...], Array] = {}
+        for number, held in holders.items():
+            part, positions = loss.parts[number], tuple(map(group.index, held))
+            cache = caches.pop(number, None) or part.environments(entries, gates, loss.code)
+            try:
+                sums[positions] = sums.get(positions, 0) + cache.around(held)
+            except MemoryError:
+                raise out_of_memory(part.bytes, part.name) from None
+            visits[number] -= 1
+            if visits[number] and (len(caches) + 1) * cache.size <= max(_KEPT_ENTRIES, cache.size):
+                caches[number] = cache
+
+        local = GroupLoss([gates.families[gate] for gate in group], sums, is_fit=loss.is_fit)
         old = [entries[gates.slots[gate]] for gate in group]
         before = local.objective(old)
         best, new = local.solve([angles[gates.angles[gate]].copy() for gate in group], old)
         for gate, own, vector in zip(group, best, new, strict=True):
             angles[gates.angles[gate]], entries[gates.slots[gate]] = own, vector
-        for cone in cones.keys() & caches.keys():
-            for gate in cones[cone]:
-                caches[cone].forget(gate)
+        for number in holders.keys() & caches.keys():
+            for gate in holders[number]:
+                caches[number].forget(gate)
         yield Update(group, best, before, local.objective(new))

@@ -1,63 +1,93 @@
-"""Checking a state to fit, and turning it into a normalised bra."""
+"""Checking a state or a unitary to fit, and turning it into an overlap."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import quimb.tensor as qtn
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._sweep.ansatz import constant_leaf, scale_leaves, state_of
-from safeexec.quimb._sweep.arrays import Leaf, as_complex
-from safeexec.quimb._sweep.networks import contract
+from safeexec.quimb._circuits.ansatz import Ansatz
+from safeexec.quimb._circuits.arrays import Operand, as_complex, is_isometry
+from safeexec.quimb._circuits.compat import network_in
+from safeexec.quimb._circuits.states import dense_state, norm_of, operand_of, scale_operands
+from safeexec.quimb._circuits.terms import Overlap
+
+_MOST_CHECKED_QUBITS = 8
 
 
-def read_target(target: Any, outputs: Sequence[str]) -> list[Leaf]:
-    """The tensors of <target|, joined to the circuit's `outputs` and to nothing else of it."""
+def read_target(target: Any, outputs: Sequence[str]) -> Overlap:
+    """A unitary becomes a state of twice as many qubits: its rows, then its columns."""
     if isinstance(target, qtn.circuit.CircuitBase):
-        target = state_of(target)
+        target = network_in(target) if isinstance(target, qtn.Circuit) else target.psi
     elif isinstance(target, qtn.Tensor):
         target = target.as_network()
-    if isinstance(target, qtn.TensorNetwork):
-        ket, physical = _network(target, outputs)
-    else:
-        ket, physical = [_vector(target, outputs)], outputs
-
-    joined = dict(zip(physical, outputs, strict=True))
-
-    def renamed(leaf: Leaf, side: str) -> tuple[object, ...]:
-        return tuple(joined.get(str(index), (side, index)) for index in leaf.indices)
-
-    bra = [leaf.mirrored(renamed(leaf, "target")) for leaf in reversed(ket)]
-    with np.errstate(all="ignore"):
-        norm = abs(contract([leaf._replace(indices=renamed(leaf, "ket")) for leaf in ket] + bra, "target"))
+    state, width = (
+        _network(target, outputs) if isinstance(target, qtn.TensorNetwork) else _array(target, len(outputs))
+    )
+    qubits = tuple(range(width))
+    norm = norm_of(state, qubits, "target")
     if not 0 < norm < np.inf:
-        raise InputError(f"target has the norm {norm**0.5}: give a state with finite entries, not all zero.")
-    return [*bra, Leaf((), (), as_complex(norm**-0.5))]
+        raise InputError(f"target has the norm {norm}: give a state with finite entries, not all zero.")
+    if width > len(outputs) and (len(state) == 1 or len(outputs) <= _MOST_CHECKED_QUBITS):
+        side = 2 ** len(outputs)
+        if not is_isometry(dense_state(state, qubits, "target").reshape(side, side) * (side**0.5 / norm)):
+            raise InputError("target is not unitary, so no circuit can equal it. Give a unitary or a state.")
+    return Overlap(qubits, [state[0]._replace(array=state[0].array / norm), *state[1:]])
 
 
-def _network(network: Any, outputs: Sequence[str]) -> tuple[list[Leaf], Sequence[str]]:
-    physical = getattr(network, "site_inds", outputs)
-    sizes = [network.ind_size(index) if index in network.ind_map else 0 for index in physical]
-    loose = [index for index in network.outer_inds() if index not in physical and network.ind_size(index) > 1]
-    if loose or sizes != [2] * len(outputs):
-        raise InputError(
-            f"target must be a state of {len(outputs)} qubits, with the open indices {outputs[0]} to "
-            f"{outputs[-1]} of size 2. It has {network.outer_dims_inds()}."
+def on_entangled_pairs(ansatz: Ansatz) -> Ansatz:
+    """The circuit's gates on one half of each pair. The overlap of two such states is their unitaries'."""
+    count = len(ansatz.sites)
+    pairs = [
+        qtn.Tensor(np.eye(2) / 2**0.5, (f"k{q}", f"k{count + q}"), (f"I{q}", f"I{count + q}"))
+        for q in range(count)
+    ]
+    start = qtn.TensorNetwork(pairs).view_as(
+        qtn.TensorNetworkGenVector, sites=range(2 * count), site_ind_id="k{}", site_tag_id="I{}"
+    )
+    circuit, qubit_at = qtn.Circuit(psi0=start), {site: qubit for qubit, site in enumerate(ansatz.sites)}
+    for number, gate in enumerate(ansatz.gates):
+        qubits, controls = (
+            [qubit_at[site] for site in sites or ()] for sites in (gate.qubits, gate.controls)
         )
-    return [*map(constant_leaf, network.squeeze()), *scale_leaves(network)], physical
+        if gate.parametrize:
+            tensor = ansatz.tensors[number]
+            circuit.apply_gate_raw(qtn.array_ops.PArray(tensor.fn, tensor.params), qubits, contract=False)
+        else:
+            options = {} if controls else {"contract": False}
+            circuit.apply_gate(gate.copy_with(qubits=qubits, controls=controls or None), **options)
+    return Ansatz(circuit)
 
 
-def _vector(target: Any, outputs: Sequence[str]) -> Leaf:
+def _network(network: Any, outputs: Sequence[str]) -> tuple[list[Operand], int]:
+    physical: Sequence[Hashable] = getattr(network, "site_inds", outputs)
+    if is_operator := isinstance(network, qtn.TensorNetworkGenOperator):
+        physical = [*network.upper_inds, *network.lower_inds]
+    sizes = [network.ind_size(index) if index in network.ind_map else 0 for index in physical]
+    qubit_at = {index: qubit for qubit, index in enumerate(physical)}
+    loose = [index for index in network.outer_inds() if index not in qubit_at and network.ind_size(index) > 1]
+    if loose or sizes != [2] * len(outputs) * (1 + is_operator):
+        raise InputError(
+            f"target must be a state or an operator of {len(outputs)} qubits, with the open indices "
+            f"{outputs[0]} to {outputs[-1]} of size 2. It has {network.outer_dims_inds()}."
+        )
+    operands = [operand_of([qubit_at.get(i, str(i)) for i in t.inds], as_complex(t.data)) for t in network]
+    return operands + scale_operands(network), len(physical)
+
+
+def _array(target: Any, qubits: int) -> tuple[list[Operand], int]:
     try:
-        vector = as_complex(target)
+        array = as_complex(target)
     except (TypeError, ValueError):
         raise InputTypeError(
-            f"target must be a vector, a tensor network or a Circuit, not {type(target).__name__}."
+            f"target must be a vector, a matrix, a tensor network or a Circuit, not {type(target).__name__}."
         ) from None
-    shape, length = (2,) * len(outputs), 2 ** len(outputs)
-    if vector.shape not in ((length,), (length, 1), shape):
+    length = 2**qubits
+    if array.shape not in ((length,), (length, 1), (2,) * qubits, (length, length), (2,) * 2 * qubits):
         raise InputError(
-            f"target has the shape {vector.shape}, but a state of {len(outputs)} qubits needs ({length},)."
+            f"target has the shape {array.shape}, but a state of {qubits} qubits needs ({length},), "
+            f"and a unitary {(length, length)}."
         )
-    return Leaf(tuple(outputs), shape, vector.reshape(shape))
+    width = array.size.bit_length() - 1
+    return [Operand(tuple(range(width)), array.reshape((2,) * width))], width

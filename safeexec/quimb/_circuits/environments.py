@@ -4,21 +4,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safeexec.quimb._sweep.arrays import Array
-from safeexec.quimb._sweep.networks import Stack
+from safeexec.quimb._circuits.arrays import Array, Operand
+from safeexec.quimb._circuits.gates import MovableGates
+from safeexec.quimb._circuits.tree import Tree
 
 
-class Environments:
-    """One row of a stack. It reads `entries` lazily: call `forget` for each gate that changes there."""
+class TreeEnvironments:
+    """It reads `entries` lazily: call `forget` for each gate that changes there."""
 
-    def __init__(self, stack: Stack, row: int, entries: Array) -> None:
-        self._stack, self._tree, self._entries = stack, stack.tree, entries
-        self._row = slice(row, row + 1)
-        self._places = stack.places[row]
-        self.size = 2 * stack.tree.size
-        self._inside = {node: value[self._row] for node, value in stack.constants.items()}
+    def __init__(
+        self,
+        tree: Tree,
+        operands: Sequence[Operand],
+        places: dict[int, list[int]],
+        entries: Array,
+        gates: MovableGates,
+    ) -> None:
+        self._tree, self._operands, self._places = tree, operands, places
+        self._entries, self._gates = entries, gates
+        self.size = 2 * tree.size
+        self._inside: dict[int, Array] = {}
         # Everything but a node's subtree, kept for one chain of nodes that starts at the root.
-        self._outside = {stack.tree.root: np.ones((1, 1, 1, 1), complex)}
+        self._outside = {tree.root: np.ones((1, 1, 1, 1), complex)}
 
     def around(self, gates: Sequence[int]) -> Array:
         """The network without `gates`: an axis for each one's ket entries, then for each bra's."""
@@ -33,9 +40,13 @@ class Environments:
             opened[node] = tree.as_factor(node, left[:, None] @ right), left_holes + right_holes
         ((top, (value, order)),) = opened.items()
         environment: Array = value.reshape(len(value), -1) @ self._rest(top).ravel()
-        return environment.reshape([tree.entries[leaf] for leaf in order]).transpose(
-            [order.index(leaf) for leaf in holes]
-        )
+        environment = environment.reshape([tree.entries[leaf] for leaf in order])
+        # A leaf holds only some of its gate's entries if the gate is diagonal or the network is sliced.
+        leaves = [self._operands[leaf] for leaf in holes]
+        held = [leaf.array.ravel() - self._gates.slots[leaf.gate].start for leaf in leaves]
+        whole = np.zeros([self._gates.families[leaf.gate].size for leaf in leaves], complex)
+        whole[np.ix_(*held)] = environment.transpose([order.index(leaf) for leaf in holes])
+        return whole
 
     def forget(self, gate: int) -> None:
         """Drop whatever was contracted from `gate`."""
@@ -68,28 +79,16 @@ class Environments:
         return self._outside[target]
 
     def _value(self, target: int) -> Array:
-        inside, stack, tree = self._inside, self._stack, self._tree
+        inside, tree = self._inside, self._tree
         if target in inside:
             return inside[target]
         missing = [target]  # A loop, as a tree can be deeper than Python's stack.
         for node in missing:
             missing += [child for child in tree.children.get(node, ()) if child not in inside]
         for node in reversed(missing):
-            if node in stack.kets:
-                inside[node] = self._entries[stack.kets[node][self._row]]
-            elif node in stack.bras:
-                inside[node] = self._entries[stack.bras[node][self._row]].conj()
+            if node < tree.leaves:
+                inside[node] = tree.as_factor(node, self._operands[node].values(self._entries))
             else:
                 left, right = tree.children[node]
                 inside[node] = tree.as_factor(node, inside[left] @ inside[right])
         return inside[target]
-
-
-def peak_entries(stack: Stack, row: int, gates: Sequence[int]) -> int:
-    """The size of the largest array that `Environments.around(gates)` makes."""
-    tree = stack.tree
-    opened = {leaf: tree.entries[leaf] for gate in gates for leaf in stack.places[row][gate]}
-    for node in tree.span(list(opened)):
-        left, right = tree.children[node]
-        opened[node] = opened.get(left, 1) * opened.get(right, 1)
-    return max(count * tree.entries[node] for node, count in opened.items())

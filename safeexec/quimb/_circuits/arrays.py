@@ -1,0 +1,55 @@
+"""The array types and tolerances that the package shares."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Single-precision gates and operators are good to about 1e-7.
+TOLERANCE = 2e-6
+
+
+class Operand(NamedTuple):
+    """A tensor of a network.
+
+    `array` holds a constant's values. For the movable gate numbered `gate`, it holds instead the position of
+    each value in the vector of all movable gates' entries, so that both kinds are cut and turned alike.
+    """
+
+    indices: tuple[Hashable, ...]
+    array: Array
+    gate: int = -1
+    conjugated: bool = False
+
+    def renamed(self, indices: Iterable[Hashable]) -> "Operand":
+        """The tensor on other indices. Where one repeats, it is cut down to that diagonal."""
+        indices = tuple(indices)
+        distinct = tuple(dict.fromkeys(indices))
+        if len(distinct) == len(indices):
+            return self._replace(indices=indices)
+        diagonal = np.einsum(self.array, list(map(distinct.index, indices)), list(range(len(distinct))))
+        return self._replace(indices=distinct, array=diagonal)
+
+    def mirrored(self, indices: Iterable[Hashable]) -> "Operand":
+        """The complex conjugate, on other indices."""
+        if self.gate < 0:
+            return self._replace(array=self.array.conj()).renamed(indices)
+        return self._replace(conjugated=not self.conjugated).renamed(indices)
+
+    def values(self, entries: Any) -> Any:
+        if self.gate < 0:
+            return self.array
+        return entries[self.array].conj() if self.conjugated else entries[self.array]
+
+
+def as_complex(value: Any) -> Array:
+    """A dense double-precision copy of a NumPy, JAX or sparse array."""
+    return np.array(value.toarray() if hasattr(value, "toarray") else value, dtype=complex)
+
+
+def is_isometry(matrix: Array) -> bool:
+    """Whether a matrix, or each in a stack of them, is one."""
+    return bool(np.abs(matrix.conj().mT @ matrix - np.eye(matrix.shape[-1])).max() <= TOLERANCE)

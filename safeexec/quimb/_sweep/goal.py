@@ -1,0 +1,90 @@
+"""From a circuit and its terms or target to the loss that a sweep lowers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeexec._errors import InputError
+from safeexec.quimb._circuits.ansatz import Ansatz
+from safeexec.quimb._circuits.arrays import Array, as_complex, is_isometry
+from safeexec.quimb._circuits.evaluation import CircuitLoss
+from safeexec.quimb._circuits.gates import MovableGates
+from safeexec.quimb._circuits.hamiltonian import Hamiltonian, read_hamiltonian
+from safeexec.quimb._circuits.native import NativeCode
+from safeexec.quimb._circuits.networks import movable_gates, sequence_of
+from safeexec.quimb._circuits.routes import choose_route
+from safeexec.quimb._circuits.sequence import GateSequence
+from safeexec.quimb._circuits.states import norm_of
+from safeexec.quimb._sweep.target import on_entangled_pairs, read_target
+
+_NORM_TOLERANCE = 1e-5
+
+
+class Goal(NamedTuple):
+    """`mean` and `scale` are as in `Hamiltonian`."""
+
+    loss: CircuitLoss
+    mean: float
+    scale: float
+
+    def reported(self, objective: float) -> float:
+        """The energy, or a fit's infidelity."""
+        return max(0.0, -math.expm1(-objective)) if self.loss.is_fit else objective
+
+
+def read_goal(
+    ansatz: Ansatz, movable: Sequence[int], terms: Any, target: Any, optimize: Any, code: NativeCode
+) -> Goal:
+    gates = movable_gates([ansatz.tensors[number] for number in movable])
+    _require_unitary(ansatz, movable, gates)
+    if target is None:
+        hamiltonian = read_hamiltonian(terms, ansatz.sites)
+    else:
+        overlap = read_target(target, list(map(ansatz.network.site_ind, ansatz.sites)))
+        hamiltonian = Hamiltonian([overlap], constant=0.0, mean=0.0, scale=1.0)
+        if len(overlap.qubits) > len(ansatz.sites):
+            ansatz = on_entangled_pairs(ansatz)
+    sequence = sequence_of(ansatz.network, [ansatz.tensors[number] for number in movable], gates.families)
+    _require_normalised(sequence, gates)
+    parts = choose_route(sequence, hamiltonian.terms, optimize)
+    loss = CircuitLoss(gates, parts, hamiltonian.constant, is_fit=target is not None, code=code)
+    return Goal(loss, hamiltonian.mean, hamiltonian.scale)
+
+
+def _require_unitary(ansatz: Ansatz, movable: Sequence[int], gates: MovableGates) -> None:
+    family_of, passed = dict(zip(movable, gates.families, strict=True)), set()
+    for number, gate in enumerate(ansatz.gates):
+        if gate.special:
+            continue
+        family = family_of.get(number)
+        arrays = [family.samples[0]] if family else []
+        if not (family and family.is_quimbs):
+            arrays.append(as_complex(ansatz.tensors[number].data if gate.parametrize else gate.array))
+        side = 2 ** len(gate.qubits)
+        for array in arrays:
+            if (key := (side, array.tobytes())) not in passed and not (
+                array.size == side**2 and is_isometry(array.reshape(side, side))
+            ):
+                raise InputError(
+                    f"{ansatz.describe(number)} is not unitary, so light cones do not hold. "
+                    "Replace it, or use safeexec.quimb.TNOptimizer with expectation(terms)."
+                )
+            passed.add(key)
+
+
+def _require_normalised(sequence: GateSequence, gates: MovableGates) -> None:
+    if (norm := sequence.norm) is None:
+        entries: Array = np.concatenate([family.samples[0] for family in gates.families])
+        qubits, operands = sequence.factors[0]
+        norm = norm_of(
+            [one._replace(array=one.values(entries), gate=-1) for one in operands],
+            qubits,
+            "the initial state",
+        )
+    if not abs(norm - 1) <= _NORM_TOLERANCE:
+        raise InputError(
+            f"The circuit's state has the norm {norm:.6g}, not 1. "
+            "Normalise psi0, and do not truncate gates with max_bond or cutoff."
+        )

@@ -1,0 +1,281 @@
+"""Every route gives the dense answer, and the cheap one is chosen."""
+
+import functools
+
+import ising
+import numpy as np
+import pytest
+import quimb
+import quimb.tensor as qtn
+from circuit_samples import add, add_layer, dense, energy, grid, mixed_circuit, random_terms
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from quimb.tensor.array_ops import PArray
+from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
+
+from safeexec.quimb._circuits import routes
+from safeexec.quimb._circuits.ansatz import Ansatz
+from safeexec.quimb._circuits.cones import light_cones
+from safeexec.quimb._circuits.contraction import Contraction, network_of
+from safeexec.quimb._circuits.evaluation import CircuitLoss, Evaluator
+from safeexec.quimb._circuits.gates import family_of
+from safeexec.quimb._circuits.hamiltonian import read_hamiltonian
+from safeexec.quimb._circuits.native import NativeCode
+from safeexec.quimb._circuits.networks import movable_gates, sequence_of
+from safeexec.quimb._circuits.paths import TreeSearch, shape_of
+from safeexec.quimb._circuits.simulation import Simulation
+from safeexec.quimb._circuits.traced import values_of
+from safeexec.quimb._circuits.tree import Tree
+from safeexec.quimb._circuits.variables import Variables
+from safeexec.quimb._sweep.segments import into_rounds, into_segments
+
+ROUTES = ("simulated", "contracted", "sliced", "chosen")
+
+
+class Case:
+    """A circuit whose gates all move, and a Hamiltonian, ready for any route."""
+
+    def __init__(self, circuit, terms):
+        ansatz = Ansatz(circuit)
+        tensors = list(ansatz.tensors.values())
+        self.variables, self.gates = Variables(ansatz, ansatz.tensors), movable_gates(tensors)
+        self.sequence = sequence_of(ansatz.network, tensors, self.gates.families)
+        self.hamiltonian = read_hamiltonian(terms, ansatz.sites)
+        self.cones = light_cones(self.sequence, self.hamiltonian.terms)
+        self.entries, _ = self.gates.linearise(self.variables.start)
+
+    @functools.cached_property
+    def chosen(self):
+        return routes.choose_route(self.sequence, self.hamiltonian.terms)
+
+    def parts(self, route):
+        if route == "chosen":
+            return self.chosen
+        parts = []
+        for cone, term in zip(self.cones, self.hamiltonian.terms, strict=True):
+            if route == "simulated":
+                parts.append(Simulation(self.sequence, cone, [term], 0))
+                continue
+            network = network_of(self.sequence, cone, term)
+            shape, _ = shape_of(network)
+            sliced = tuple({0, len(shape.sizes) // 2}) if route == "sliced" else ()
+            parts += Contraction.slices(
+                "a test", Tree(*shape, TreeSearch().first(shape).path, sliced), network
+            )
+        return parts
+
+    def loss(self, route):
+        code = NativeCode(cache=True)
+        return CircuitLoss(self.gates, self.parts(route), self.hamiltonian.constant, is_fit=False, code=code)
+
+
+def check(circuit, terms, matrix=None):
+    """The value, the slope in a random direction, and the environment of a gate, by every route."""
+    case, matrix = Case(circuit, terms), np.asarray(dense(terms, circuit.N)) if matrix is None else matrix
+    start = case.variables.start
+    direction = np.random.default_rng(0).normal(size=len(start))
+    here, above, below = (
+        energy(case.variables.circuit(start + s * direction), matrix) for s in (0, 1e-5, -1e-5)
+    )
+    gate = len(case.gates.slots) // 2
+    moved = start.copy()
+    moved[case.gates.angles[gate]] += 0.7
+    change = energy(case.variables.circuit(moved), matrix) - here
+    old, new = (case.gates.linearise(point)[0][case.gates.slots[gate]] for point in (start, moved))
+    for route in ROUTES:
+        loss = case.loss(route)
+        value, gradient = Evaluator(loss, None)(start)
+        assert value == pytest.approx(here, abs=1e-11), route
+        assert gradient @ direction == pytest.approx((above - below) / 2e-5, abs=1e-6, rel=1e-6), route
+        assert sum(values_of(loss.parts, case.entries)) + loss.constant == pytest.approx(here, abs=1e-11), (
+            route
+        )
+        holders = (loss.parts[number] for number in loss.holding([gate]))
+        forms = [part.environments(case.entries, case.gates, loss.code).around([gate]) for part in holders]
+        found = sum(new @ form @ new.conj() - old @ form @ old.conj() for form in forms)
+        assert found == pytest.approx(change, abs=1e-11), route
+
+
+@st.composite
+def problems(draw):
+    qubits = draw(st.integers(3, 8))
+    order = st.permutations(range(qubits))
+    circuit = qtn.Circuit(
+        qubits, gate_contract=draw(st.sampled_from([False, "auto-split-gate", "swap-split-gate"]))
+    )
+    add_layer(circuit, draw(st.sampled_from(["U3", "RY"])))
+    constants = ["H", "T", "CX", "CZ", "CY", "SWAP", "ISWAP", "CCX", "CCZ"]
+    for label in draw(
+        st.lists(st.sampled_from([*sorted(PARAM_GATES), *constants * 3]), min_size=4, max_size=20)
+    ):
+        where = draw(order)[: GATE_SIZE[label]]
+        options = {"contract": False} if label in PARAM_GATES or len(where) > 2 else {}
+        add(circuit, label, *where, **options) if label in PARAM_GATES else circuit.apply_gate(
+            label, *where, **options
+        )
+    words = draw(st.lists(st.text("IXYZZ", min_size=1, max_size=qubits), min_size=1, max_size=4))
+    return circuit, [(word, draw(order)[: len(word)], draw(st.floats(0.5, 2))) for word in words]
+
+
+@settings(max_examples=40)
+@given(problems())
+def test_random_circuits_and_strings(problem):
+    check(*problem)
+
+
+@pytest.mark.parametrize("label", sorted(PARAM_GATES))
+def test_a_family_is_quimbs_function(label):
+    circuit = qtn.Circuit(2)
+    add(circuit, label, *range(GATE_SIZE[label]))
+    angles = circuit.gates[0].params
+    points = np.random.default_rng(1).uniform(-20, 20, (5, len(angles)))
+    expected = [np.ravel(PARAM_GATES[label](point)) for point in points]
+    assert family_of(PARAM_GATES[label], angles).entries(points) == pytest.approx(
+        np.array(expected), abs=1e-13
+    )
+
+
+def product_of_mpos():
+    """A bond of 9 in a gauge that hides its strings."""
+    operator = qtn.MPO_rand_herm(5, 3, dtype=complex, seed=1)
+    return operator, operator.to_dense()
+
+
+def sparse_without_structure():
+    matrix = quimb.rand_herm(2**9, sparse=True, density=0.01, seed=1)
+    return matrix, matrix
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"psi0": qtn.MPS_rand_state(5, 3, dtype=complex, seed=2)}], ids=["zeros", "MPS"]
+)
+def test_wide_gates_and_wide_terms(options):
+    circuit = mixed_circuit(**options)
+    generator = quimb.rand_herm(8, seed=1)
+    circuit.apply_gate_raw(
+        PArray(lambda x: quimb.expm(1j * x[0] * generator).reshape((2,) * 6), [0.3]), (3, 0, 1)
+    )
+    for _ in range(2):
+        add_layer(circuit, "RY")
+    check(circuit, random_terms(1, (4, 0), (2, 0, 3), (4, 1, 0, 2, 3)))
+    check(circuit, *product_of_mpos())
+
+
+def test_a_sparse_matrix_without_structure():
+    check(ising.ansatz(9, 1), *sparse_without_structure())
+
+
+def widest(case):
+    return max(len(cone.qubits) for cone in case.cones)
+
+
+@pytest.mark.parametrize(
+    "couple",
+    [
+        lambda circuit, *bond: circuit.cz(*bond),
+        lambda circuit, *bond: circuit.cz(*bond, contract="swap-split-gate"),
+        lambda circuit, *bond: add(circuit, "RZZ", *bond),
+        lambda circuit, *bond: add(circuit, "RXX", *bond),
+        lambda circuit, *bond: circuit.apply_gate("T", bond[0], controls=bond[1:]),
+        lambda circuit, *bond: circuit.apply_gate_raw(np.diag(np.exp([0.1j, 2j, 1j, 0.5j])), bond),
+        lambda circuit, *bond: circuit.apply_gate_raw(
+            PArray(lambda x: np.diag(np.exp(1j * x)).reshape(2, 2, 2, 2), [0.0, 0.1, 0.2, 0.7]), bond
+        ),
+    ],
+    ids=["CZ", "split crosswise", "RZZ", "RXX", "controlled", "raw", "a user's"],
+)
+def test_a_layer_of_commuting_gates_widens_a_cone_by_one_step(couple):
+    assert widest(Case(grid(5, 1, couple), [("Y", [12], 1)])) == 5
+
+
+def test_a_gate_that_is_diagonal_only_at_its_present_angles_does_not_commute():
+    def couple(circuit, *bond):
+        circuit.fsim(0.0, 0.3, *bond, parametrize=True)
+
+    assert widest(Case(grid(5, 1, couple), [("Y", [12], 1)])) > 5
+    assert (
+        widest(Case(grid(5, 1, lambda circuit, *bond: circuit.fsim(1e-9, 0.3, *bond)), [("Y", [12], 1)])) > 5
+    )
+
+
+def test_the_bond_of_a_grid_is_quimbs():
+    circuit, coupling = grid(6, 2), np.asarray(quimb.ham_heis(2))
+    case = Case(circuit, {(20, 21): coupling})
+    assert widest(case) == 18
+    expected = circuit.local_expectation(coupling, (20, 21), optimize="greedy").real
+    assert Evaluator(case.loss("chosen"), None)(case.variables.start)[0] == pytest.approx(expected, abs=1e-10)
+
+
+def kinds(circuit, terms):
+    parts = Case(circuit, terms).chosen
+    return [part.width for part in parts if isinstance(part, Simulation)], sum(
+        isinstance(part, Contraction) for part in parts
+    )
+
+
+def test_a_deep_circuit_gets_one_state_vector():
+    assert kinds(ising.ansatz(12, 6), ising.hamiltonian(12)) == ([12], 0)
+
+
+def test_a_wide_circuit_gets_light_cones_and_a_long_string_a_contraction():
+    widths, contractions = kinds(
+        ising.ansatz(60, 2), [("Z" * 60, range(60), 1), *(("X", [q], 1) for q in range(60))]
+    )
+    assert (max(widths) <= 12, len(widths) > 5, contractions) == (True, True, 1)
+
+
+def test_work_grows_linearly_with_the_qubits():
+    small, large = (Case(ising.ansatz(qubits, 2), ising.hamiltonian(qubits)).chosen for qubits in (32, 128))
+    assert sum(part.multiplications for part in large) < 5 * sum(part.multiplications for part in small)
+
+
+def test_light_cones_of_one_shape_share_a_tree():
+    counts = []
+    for qubits in (40, 80):
+        parts = Case(
+            ising.ansatz(qubits, 2), [("X" * 16, range(q, q + 16), 1) for q in range(qubits - 16)]
+        ).chosen
+        counts.append(len({part.tree for part in parts}))
+    assert counts[0] == counts[1]
+
+
+def test_kept_contractions_save_work_and_are_never_stale():
+    class CountingTree(Tree):
+        products = 0
+
+        def as_factor(self, node, value):
+            CountingTree.products += 1
+            return super().as_factor(node, value)
+
+    def counted(environments, group):
+        before = CountingTree.products
+        return environments.around(group), CountingTree.products - before
+
+    case = Case(ising.ansatz(12, 2), {(5, 6): quimb.ham_heis(2)})
+    (part,) = case.parts("contracted")
+    part.tree.__class__ = CountingTree
+    make = functools.partial(part.environments, case.entries, case.gates, None)
+    kept, random, work = make(), np.random.default_rng(1), np.zeros(2)
+    for _ in range(40):
+        group = list(random.choice(list(part.places), random.integers(1, 3), replace=False))
+        reused, fresh = counted(kept, group), counted(make(), group)
+        assert reused[0].shape == (4,) * 2 * len(group)
+        assert np.array_equal(reused[0], fresh[0])
+        work += reused[1], fresh[1]
+        for gate in group:
+            case.entries[case.gates.slots[gate]] = random.normal(size=4)
+            kept.forget(gate)
+    assert work[0] < work[1] / 2
+
+
+def test_segments_that_move_at_once_share_no_part():
+    circuit = ising.ansatz(64, 2)
+    case = Case(circuit, ising.hamiltonian(64))
+    loss, numbers = case.loss("chosen"), case.variables.movable
+    by_qubit = sorted(range(len(numbers)), key=lambda gate: circuit.gates[numbers[gate]].qubits)
+    rounds = into_rounds(loss, into_segments([(gate,) for gate in by_qubit]))
+    assert max(map(len, rounds)) >= 3
+    assert sorted(gate for own in rounds for segment in own for (gate,) in segment) == sorted(by_qubit)
+    for own in rounds:
+        parts = [part for segment in own for part in loss.holding(gate for (gate,) in segment)]
+        assert len(parts) == len(set(parts))

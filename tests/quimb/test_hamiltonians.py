@@ -1,0 +1,183 @@
+"""Each form of Hamiltonian gives the energy of its dense matrix, and a bad term is named."""
+
+import functools
+
+import ising
+import numpy as np
+import pytest
+import quimb
+import quimb.tensor as qtn
+import scipy.sparse
+from circuit_samples import dense, energy
+from quimb.operator import (
+    HilbertSpace,
+    SparseOperatorBuilder,
+    fermi_hubbard_from_edges,
+    heisenberg_from_edges,
+)
+
+from safeexec import SafeExecError
+from safeexec.quimb import expectation, sweep
+from safeexec.quimb._circuits.hamiltonian import read_hamiltonian
+from safeexec.quimb._circuits.terms import PauliTerm
+
+QUBITS = 6
+RAISING = np.array([[0, 0], [1, 0]])
+HOP = np.kron(RAISING.T, RAISING)
+WIDE = np.asarray(quimb.rand_matrix(16, seed=1))
+
+
+def with_dense(terms):
+    return terms, np.asarray(dense(terms, QUBITS))
+
+
+def built(builder):
+    return builder, builder.build_dense()
+
+
+def mpo(operator):
+    return operator, np.asarray(operator.to_dense())
+
+
+def itself(matrix):
+    return matrix, matrix
+
+
+def equalised(operator):
+    operator.equalize_norms_(1.0)
+    return operator
+
+
+def compressed(operator):
+    operator.compress(cutoff=1e-14)
+    return operator
+
+
+def on_some_sites():
+    matrix = quimb.rand_herm(8, seed=1)
+    operator = qtn.MatrixProductOperator.from_dense(matrix, sites=(1, 2, 4), L=QUBITS)
+    return operator, np.asarray(dense({(1, 2, 4): matrix}, QUBITS))
+
+
+FORMS = {
+    "strings": lambda: with_dense(
+        [("XZZX", (4, 0, 2, 1), 0.5), ("y", [3], -1), ("iZi", range(3), np.float32(2))]
+    ),
+    "constant": lambda: with_dense([("", (), -2.5), ("II", (0, 1), 1)]),
+    "repeated strings": lambda: with_dense([("XY", (0, 1), 1 + 2j), ("YX", (1, 0), 1 - 2j), ("Z", [0], 0)]),
+    "long strings": lambda: with_dense(
+        [("XYZZYX", range(6), 1.5), ("ZZZZZZ", range(6), 1), ("YYYYY", range(5), 1)]
+    ),
+    "one qubit by number": lambda: ([("X", 2, 1.0)], dense([("X", [2], 1.0)], QUBITS)),
+    "hop and conjugate": lambda: with_dense({(0, 3): 1j * HOP, (3, 0): -1j * HOP}),
+    "conjugates on other qubits": lambda: with_dense({2: RAISING, (4, 2): np.kron(np.eye(2), RAISING.T)}),
+    "wide conjugates": lambda: with_dense(
+        {(0, 1, 2, 5): WIDE, (1, 0, 2, 5): quimb.permute(WIDE.conj().T, [2] * 4, (1, 0, 2, 3))}
+    ),
+    "builder": lambda: built(heisenberg_from_edges([(q, q + 1) for q in range(5)], j=(1, 2, 3), b=0.3)),
+    "fermions": lambda: built(fermi_hubbard_from_edges([(0, 1), (1, 2), (0, 2)], mu=0.4)),
+    "builder in its own order": lambda: built(
+        SparseOperatorBuilder(
+            [(0.7, ("x", 0), ("n", 1)), (1j, ("+", 2), ("-", 5)), (-1j, ("-", 2), ("+", 5))],
+            HilbertSpace(range(6), order=[3, 0, 1, 5, 4, 2]),
+        )
+    ),
+    "builder on some sites": lambda: (
+        SparseOperatorBuilder([(2, ("y", 4), ("z", 2))]),
+        dense([("YZ", (4, 2), 2)], 6),
+    ),
+    "MPO": lambda: mpo(qtn.MPO_ham_heis(QUBITS, j=(1, 2, 3), bz=0.4)),
+    "cyclic MPO": lambda: mpo(qtn.MPO_ham_ising(QUBITS, bx=0.3, cyclic=True)),
+    "compressed MPO": lambda: mpo(compressed(qtn.MPO_ham_heis(QUBITS, bz=0.4))),
+    "complex MPO": lambda: mpo(qtn.MPO_rand_herm(QUBITS, 3, dtype=complex, seed=1)),
+    "MPO with an exponent": lambda: (equalised(qtn.MPO_ham_heis(QUBITS)), quimb.ham_heis(QUBITS)),
+    "MPO on some sites": on_some_sites,
+    "sparse": lambda: itself(quimb.ham_heis(QUBITS, b=(0.1, 0.2, 0.3), sparse=True)),
+    "random sparse": lambda: itself(scipy.sparse.coo_array(quimb.rand_herm(64, sparse=True, seed=1))),
+    "dense": lambda: itself(np.asarray(quimb.rand_herm(64, seed=1))),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_both_optimisers_read(form):
+    circuit, (terms, matrix) = ising.ansatz(QUBITS, 1), FORMS[form]()
+    expected = pytest.approx(
+        energy(circuit, matrix if scipy.sparse.issparse(matrix) else np.asarray(matrix)), abs=1e-11
+    )
+    assert expectation(terms)(circuit) == expected
+    assert sweep(circuit, terms, max_sweeps=0).loss == expected
+
+
+def test_a_generator_is_read_once_and_kept():
+    circuit, terms = ising.ansatz(3, 1), [("Z", [q], 1.0) for q in range(3)]
+    loss = expectation(iter(terms))
+    assert loss(circuit) == loss(circuit) == pytest.approx(energy(circuit, terms))
+
+
+@pytest.mark.parametrize(
+    ("make", "qubits"),
+    [(qtn.MPO_ham_heis, 200), (functools.partial(quimb.ham_heis, sparse=True), 12)],
+    ids=["MPO", "sparse"],
+)
+def test_local_terms_are_found_again(make, qubits):
+    terms = read_hamiltonian(make(qubits), range(qubits)).terms
+    assert [(type(term), term.qubits) for term in terms] == [
+        (PauliTerm, (q, q + 1)) for q in range(qubits - 1)
+    ]
+
+
+def flipped_chain(qubits):
+    circuit = qtn.Circuit(qubits)
+    for qubit in range(qubits):
+        circuit.ry(3.0, qubit, parametrize=True)
+    return circuit
+
+
+def test_long_products_are_never_made_dense_and_never_dropped():
+    qubits = 120
+    circuit, chance = flipped_chain(qubits), np.sin(1.5) ** 2
+    projector = qtn.MPO_product_operator([np.diag([0.0, 1.0])] * qubits)
+    hop = [("+", 0), *(("n", q) for q in range(1, qubits))]
+    for terms, expected in [
+        ([("Z" * qubits, range(qubits), 2)], 2 * np.cos(3.0) ** qubits),
+        (projector + qtn.MPO_identity(qubits), chance**qubits + 1),
+        (SparseOperatorBuilder([hop, [("-", 0), *hop[1:]]]), np.sin(3.0) * chance ** (qubits - 1)),
+    ]:
+        assert sweep(circuit, terms, max_sweeps=0).loss == pytest.approx(expected, abs=1e-11)
+
+
+BAD = {
+    "letter": ([("Z", [0], 1), ("XQ", (0, 1), 1)], r"term 1, \('XQ', \(0, 1\), 1\), holds the letter 'Q'"),
+    "length": ([("XX", [0], 1)], r"term 0, \('XX'.*2 letters for 1 qubits"),
+    "twice": ([("XZ", (1, 1), 1)], r"term 0.*each once"),
+    "outside": ([("X", [0], 1), ("X", [6], 1)], r"term 1.*outside.*0 to 5"),
+    "negative": ([("X", [-1], 1)], "term 0.*outside"),
+    "unordered": ([("XZ", {0, 1}, 1)], "term 0.*no order"),
+    "nested": ([("X", [[0]], 1)], "term 0.*by number"),
+    "no number": ([("X", [0], "1")], "term 0.*end with a number"),
+    "NaN": ([("X", [0], float("nan"))], "term 0.*finite"),
+    "pair": ([("X", [0], 1), ("X", 1.0)], r"term 1 is \('X', 1.0\)"),
+    "not in a list": (("X", [0], 1), "list of Pauli strings"),
+    "imaginary": ([("X", [0], 2j), ("X", [0], -2j), ("ZZ", (1, 2), 1j)], r"term 2.*not Hermitian"),
+    "imaginary constant": ([("", (), 1j)], "term 0.*not Hermitian"),
+    "lone hop": ({(0, 1): HOP, (1, 0): HOP, (2, 3): HOP / 9}, r"term at \(2, 3\) is not Hermitian"),
+    "wide": ({(0, 1, 2, 3): WIDE}, r"term at \(0, 1, 2, 3\) is not Hermitian"),
+    "builder": (
+        SparseOperatorBuilder([(1, ("+", 0), ("-", 1))]),
+        r"term \(\('\+', 0\), \('-', 1\)\) is not Herm",
+    ),
+    "MPO": (qtn.MPO_rand(6, 3, dtype=complex, seed=1), "MPO is not Hermitian"),
+    "long MPO": (qtn.MPO_ham_heis(7), "MPO lies outside"),
+    "spin 1": (qtn.MPO_ham_heis(6, S=1), "MPO does not act on qubits"),
+    "small matrix": (quimb.ham_heis(5, sparse=True), r"matrix has the shape \(32, 32\).*\(64, 64\)"),
+    "state": (quimb.rand_ket(64, seed=1), "target="),
+    "empty": ([], "empty"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_a_bad_term_is_named(case):
+    circuit, (terms, message) = ising.ansatz(QUBITS, 1), BAD[case]
+    for run in (lambda: expectation(terms)(circuit), lambda: sweep(circuit, terms)):
+        with pytest.raises(SafeExecError, match=message):
+            run()

@@ -1,0 +1,106 @@
+"""The checkpoint reader, on files that are damaged, hostile or merely saved by another program."""
+
+import codecs
+import hashlib
+import json
+from pathlib import Path
+
+import ising
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from safeexec import SafeExecError
+from safeexec.quimb import sweep
+
+GOLDEN = (Path(__file__).parents[1] / "golden" / "checkpoint_v1.json").read_bytes()
+RUN = json.loads(GOLDEN)["run"]
+CIRCUIT, TERMS = ising.ansatz(4, 1), ising.hamiltonian(4, 1.0)
+
+
+def resume(path, data):
+    path.write_bytes(data)
+    return sweep(CIRCUIT, TERMS, checkpoint=path, max_sweeps=1, callback=lambda run: True)
+
+
+def signed(run):
+    digest = hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()
+    return json.dumps(json.loads(GOLDEN) | {"run": run, "sha256": digest}).encode()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF8 + GOLDEN,
+        b"\n\n" + json.dumps(json.loads(GOLDEN), indent=2).replace("\n", "\r\n").encode() + b"\r\n",
+        GOLDEN.decode().encode("utf-16"),
+    ],
+    ids=["BOM", "indented with CRLF", "UTF-16"],
+)
+def test_a_file_that_an_editor_saved_resumes(data, tmp_path):
+    assert resume(tmp_path / "run", data).losses[:-1] == RUN["losses"]
+
+
+@pytest.mark.parametrize(
+    "data", [b"[" * 10**6, b'{"a":' * 10**5, b"[" * 65 + b"]" * 65, ("[" * 10**5).encode("utf-16")], ids=len
+)
+def test_deep_nesting_is_refused(data, tmp_path):
+    with pytest.raises(SafeExecError, match="more than 64 lists and objects"):
+        resume(tmp_path / "run", data)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "run").open("wb") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(SafeExecError, match="larger than 256 MiB"):
+        sweep(CIRCUIT, TERMS, checkpoint=tmp_path / "run")
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.just(10**400),
+    lambda inner: (
+        st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(sorted(RUN)), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+@st.composite
+def with_other_bytes(draw):
+    data = GOLDEN
+    for _ in range(draw(st.integers(1, 3))):
+        at = draw(st.integers(0, len(data)))
+        data = (
+            data[:at]
+            + draw(st.binary(max_size=4) | JSON.map(json.dumps).map(str.encode))
+            + data[at + draw(st.integers(0, 30)) :]
+        )
+    return data
+
+
+@st.composite
+def with_other_values(draw):
+    """With a checksum that fits."""
+    run, key = dict(RUN), draw(st.sampled_from(sorted(RUN)))
+    if isinstance(run[key], list) and draw(st.booleans()):
+        at = draw(st.integers(0, len(run[key])))
+        run[key] = [*run[key][:at], draw(st.floats() | JSON), *run[key][at + 1 :]]
+    else:
+        run[key] = draw(JSON)
+    return signed(draw(st.just(run) | st.just(run) | JSON))
+
+
+def check_any_file(path, data):
+    try:
+        result = resume(path, data)
+    except SafeExecError:
+        assert path.read_bytes() == data
+    else:
+        assert isinstance(result.loss, float)
+        assert result.circuit.N == 4
+
+
+@settings(max_examples=120)
+@given(with_other_bytes() | with_other_values())
+def test_any_file_resumes_or_is_refused_and_kept(tmp_path_factory, data):
+    check_any_file(tmp_path_factory.getbasetemp() / "fuzzed.json", data)
