@@ -375,7 +375,7 @@ def test_a_term_may_leave_an_array_for_the_next():
 
 
 CHANGES = {
-    "data": lambda state: state["CZ"].modify(apply=lambda x: 2 * x),
+    "data": lambda state: state.select("CZ").tensors[0].modify(apply=lambda x: 2 * x),
     "parameters": lambda state: state["U3"][0].set_params(2 * state["U3"][0].params),
     "gate": lambda state: state["U3"][0].conj_(),
     "tags": lambda state: state.add_tag("CZ", where="U3"),
