@@ -64,24 +64,47 @@ def mps(cls, sites=32, bond_dim=16, **options):
     return cls(state, chain_energy, loss_constants=constants, **DEFAULTS | options)
 
 
+def boundary_energy(state, terms):
+    return state.compute_local_expectation(
+        terms, max_bond=8, cutoff=0.0, normalized=True, contract_optimize="greedy"
+    )
+
+
+def boundary(cls, side=4, **options):
+    """The Heisenberg model by boundary contraction, which truncates by QR and SVD."""
+    state = qtn.PEPS.rand(side, side, 2, seed=1, dtype="float32")
+    terms = dict.fromkeys(state.gen_bond_coos(), np.asarray(quimb.ham_heis(2).real, "float32"))
+    return cls(state, boundary_energy, loss_constants={"terms": terms}, **DEFAULTS | options)
+
+
+def exact_energy(state, terms):
+    return state.compute_local_expectation_exact(terms, normalized=True, optimize="greedy")
+
+
+def fermionic(cls, **options):
+    """The Hubbard model on a 2 by 3 lattice, with block-sparse fermionic tensors."""
+    import symmray
+
+    state = symmray.PEPS_fermionic_rand("Z2", 2, 3, bond_dim=4, phys_dim=4, seed=1, dtype="float32")
+    terms = symmray.ham_fermi_hubbard_from_edges("Z2", edges=list(state.gen_bond_coos()), U=8.0, mu=4.0)
+    for term in terms.values():
+        term.apply_to_arrays(lambda block: block.astype("float32"))
+    return cls(state, exact_energy, loss_constants={"terms": terms}, **DEFAULTS | options)
+
+
 def negative_overlap(state, *, target):
     return -abs((state.H | target).contract(all, optimize="greedy"))
 
 
 def heavy(cls, **options):
-    """One MPS against twenty larger ones: a step long enough to be worth sharing out."""
-    state = qtn.MPS_rand_state(10, 48, seed=0, dtype="complex64")
-    targets = [qtn.MPS_rand_state(10, 256, seed=seed, dtype="complex64") for seed in range(1, 21)]
+    """One MPS against eight larger ones: a step long enough to be worth sharing out."""
+    state, *targets = (
+        qtn.MPS_rand_state(32, 128 if seed else 32, seed=seed, dtype="complex64") for seed in range(9)
+    )
     return cls(state, [functools.partial(negative_overlap, target=t) for t in targets], **DEFAULTS | options)
 
 
 PROBLEMS = {
     f"ising-{qubits}x{depth}": functools.partial(ising.optimizer, qubits=qubits, depth=depth)
-    for qubits in (4, 16, 32)
-    for depth in (2, 3)
-} | {
-    "ising-10x3": functools.partial(ising.optimizer, qubits=10, depth=3),
-    "qaoa": qaoa,
-    "peps": peps,
-    "mps": mps,
-}
+    for qubits, depth in [(16, 2), (64, 2), (256, 2), (10, 3)]
+} | {problem.__name__: problem for problem in (qaoa, peps, mps, boundary, fermionic, heavy)}

@@ -52,7 +52,7 @@ def set_parametrising_function(tensor: Any, function: Callable[[Any], Any], shap
 
 
 class NetworkWatch:
-    """Tells whether a network has been changed in place, a hundred times faster than copying it."""
+    """Undoes or detects changes made to a network in place, far faster than a copy could be made."""
 
     _ATTRIBUTES = tuple(map(operator.attrgetter, ("_data", "_inds", "_left_inds")))
     _GATE_ATTRIBUTES = tuple(map(operator.attrgetter, ("_fn", "_params", "_data")))
@@ -61,18 +61,21 @@ class NetworkWatch:
     def __init__(self, network: Any) -> None:
         self._network, self._tensors = network, list(network)
         self._gates = [tensor._data for tensor in self._tensors if isinstance(tensor, qtn.PTensor)]
+        self._attributes = dict(vars(network))
         self._objects = self._current_objects()
         self._tags = [dict(tags) for tags in map(self._TAGS, self._tensors)]
 
     def _current_objects(self) -> list[Any]:
         network = self._network
-        found = [type(network), *vars(network).values(), *network.tensor_map.values()]
+        found = [type(network), *network.tensor_map.values()]
         for holders, getters in ((self._tensors, self._ATTRIBUTES), (self._gates, self._GATE_ATTRIBUTES)):
             for getter in getters:
                 found += map(getter, holders)
         return found
 
-    def is_unchanged(self) -> bool:
+    def restore(self) -> bool:
+        """Put back the network's own attributes, in which quimb also caches. Is it now as it was?"""
+        self._network.__dict__ = dict(self._attributes)
         now = self._current_objects()
         is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
         return is_same and list(map(self._TAGS, self._tensors)) == self._tags

@@ -177,14 +177,16 @@ OPERATIONS = NATIVE | FOREIGN
 
 
 @st.composite
-def recipes(draw):
+def recipes(draw, longest=6):
     variables = draw(
         st.lists(st.tuples(st.sampled_from(SHAPES), st.sampled_from(DTYPES)), min_size=1, max_size=3)
     )
     names = sorted(draw(st.sampled_from([NATIVE, NATIVE, NATIVE, OPERATIONS])))
     steps = draw(
         st.lists(
-            st.tuples(st.sampled_from(names), st.integers(1, 2), st.integers(1, 5)), min_size=2, max_size=6
+            st.tuples(st.sampled_from(names), st.integers(1, 2), st.integers(1, 5)),
+            min_size=2,
+            max_size=longest,
         )
     )
     return variables, steps

@@ -156,6 +156,33 @@ def _dot_general(equation: Any, x: Node, y: Node) -> Node | None:
     return ops.product(x, y, (*labels, precision), result.shape)
 
 
+_tensordot_p = core.Primitive("safeexec_tensordot")
+_tensordot_p.def_abstract_eval(lambda x, y, *, shape, **_: jax.core.ShapedArray(shape, x.dtype))
+
+
+def plain_tensordot(x: Any, y: Any, axes: Any = None) -> Any:
+    """A cheaper `jnp.tensordot`, for a trace that only a reader will see. None for unusual arguments."""
+    if not (isinstance(x, jax.core.Tracer) and isinstance(axes, tuple | list) and isinstance(y, jax.Array)):
+        return None
+    left, right = jax.typeof(x), jax.typeof(y)
+    if (
+        left.dtype != right.dtype
+        or _KINDS.get(left.dtype) not in ("f", "c")
+        or left.weak_type
+        or right.weak_type
+    ):
+        return None
+    summed = tuple(tuple(side) for side in axes if isinstance(side, tuple | list))
+    if len(summed) != 2 or len(axes) != 2:
+        return None
+    sizes = [dict(enumerate(each.shape)) for each in (left, right)]
+    lengths = [[own.pop(axis, None) for axis in side] for own, side in zip(sizes, summed, strict=True)]
+    if lengths[0] != lengths[1] or None in lengths[0] or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
+        return None
+    shape = (*sizes[0].values(), *sizes[1].values())
+    return _tensordot_p.bind(x, y, shape=shape, dimension_numbers=(summed, ((), ())), precision=None)
+
+
 def _reduce(op: str, equation: Any, x: Node) -> Node:
     return ops.reduce(op, x, equation.params["axes"])
 
@@ -196,6 +223,7 @@ _RULES: dict[str, tuple[str, Rule]] = {
     "reshape": (_ANY, _reshape),
     "rev": (_ANY, lambda equation, x: ops.flip(x, equation.params["dimensions"])),
     "rsqrt": ("fc", lambda equation, x: 1 / ops.elementwise("sqrt", x)),
+    "safeexec_tensordot": ("fc", _dot_general),
     "select_n": ("b", _select),
     "slice": (_ANY, _slice),
     "split": (_ANY, _split),

@@ -14,7 +14,10 @@ from typing import Any
 
 import autoray
 import jax
+import jax.numpy as jnp
 from jax.extend import core
+
+from safeexec.quimb._engine.reader import plain_tensordot
 
 _SHARED_FUNCTIONS = ("conj", "einsum", "reshape", "tensordot", "transpose")
 _STATIC_TYPES = frozenset({int, str, type(None)})
@@ -68,7 +71,8 @@ class SharedWork:
             return function(*arguments)
         if (result := self._results.get(key)) is None:
             with core.set_current_trace(self._trace):
-                result = self._results[key] = function(*arguments)
+                result = plain_tensordot(*arguments) if function is jnp.tensordot else None
+                result = self._results[key] = function(*arguments) if result is None else result
             self._arrays[id(result)] = result
         return result
 

@@ -90,7 +90,7 @@ def _targets(prepare: Callable[[], Any]) -> Iterator[Any]:
         target = copied(original)
         watch = _compat.NetworkWatch(target) if is_watchable else None
         yield target
-        while watch and watch.is_unchanged():
+        while watch and watch.restore():
             yield target
 
 

@@ -25,7 +25,7 @@ def dense(shape: tuple[int, ...], itemsize: int) -> Layout:
 
 
 def size_of(axis: Axis) -> int:
-    return math.prod(size for size, _ in axis)
+    return axis[0][0] if len(axis) == 1 else math.prod([size for size, _ in axis])
 
 
 def merged(axes: Iterable[Axis]) -> Axis:

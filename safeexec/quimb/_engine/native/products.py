@@ -173,9 +173,11 @@ class Products:
         work = layout.size_of(left.batch) * m * n * depth
         if work == depth >= 64 and (form := self._dot(left.summed, right.summed, dtype, len(labels[2]))):
             return form
-        tiling, other = _tiling(left, right, dtype), _tiling(right, left, dtype)
-        if is_swapped := other.cycles < tiling.cycles:
-            left, right, tiling = right, left, other
+        choices = [m > n] if m * n * depth < _TINY else [False, True]
+        tiling, is_swapped = min(
+            (_tiling(right, left, dtype) if swap else _tiling(left, right, dtype), swap) for swap in choices
+        )
+        left, right = (right, left) if is_swapped else (left, right)
         outer, columns = right.free[: tiling.outer], right.free[tiling.outer :]
         repeats = tuple((factor.size, 0) for factor in outer)
         batches = layout.offsets(left.batch + repeats), layout.offsets(right.batch + _axis(outer))
