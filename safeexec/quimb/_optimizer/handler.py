@@ -28,7 +28,7 @@ from safeexec.quimb._optimizer.vectorizer import Vector, computed_dtype, to_arra
 from safeexec.quimb._tasks import run_pure
 
 #: The attributes that the first release stored under other names.
-_RENAMED = {"_store": "_cache", "_problem": "_objective"}
+_RENAMED = {"_store": "cache", "_problem": "_objective"}
 
 
 class Handler:
@@ -53,7 +53,7 @@ class Handler:
         self.device = device
         #: The exception that ended the latest evaluation, if one did.
         self.failure: Exception | None = None
-        self._cache = cache
+        self.cache = cache
         self._shows_progress = shows_progress
         self._overhead = OverheadCheck()
 
@@ -156,8 +156,7 @@ class Handler:
         )
         hands = partition.deal([part.nanoseconds for part in parts], self._workers())
         shares = [
-            Resident(Share({at: parts[at] for at in hand}, self._cache), "TNOptimizer parts")
-            for hand in hands
+            Resident(Share({at: parts[at] for at in hand}, self.cache), "TNOptimizer parts") for hand in hands
         ]
         is_ready = is_planned and self.executor is None
         if is_ready:
@@ -186,7 +185,7 @@ class Handler:
         platforms = sorted(set(run_pure(self.executor, probes))) or [worker_platform()]
         try:
             parts = graph_parts(
-                self._traced, self._objective.infos, quantity, self._cache, native=platforms == ["cpu"]
+                self._traced, self._objective.infos, quantity, self.cache, native=platforms == ["cpu"]
             )
             for part in parts if probes else ():
                 part.export(platforms)

@@ -13,6 +13,7 @@ from quimb.utils import tree_flatten, tree_map
 import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._system.disk_cache import DiskCache
+from safeexec.quimb._circuits.optimizing import CircuitOptimizer
 from safeexec.quimb._compat import OptimizerBase
 from safeexec.quimb._optimizer.handler import Handler
 from safeexec.quimb._optimizer.objective import Objective
@@ -55,7 +56,7 @@ def _take_changes(own: dict[str, Any], given: Any, seen: dict[str, list[Any]]) -
             own[name], seen[name] = tree_map(lambda leaf: leaf, given[name]), leaves
 
 
-class TNOptimizer(OptimizerBase):
+class TNOptimizer(CircuitOptimizer, OptimizerBase):
     """`quimb.tensor.TNOptimizer`, starting and stepping much faster with the JAX back end.
 
     Every argument means what it does in quimb, and other back ends behave just as they do there.
@@ -171,6 +172,7 @@ class TNOptimizer(OptimizerBase):
         self.handler.set_objective(
             Objective(self._tagged_target, layout, self.norm_fn, losses, constants, options)
         )
+        self.handler.shortcut = self._shortcut(self.handler.executor, cache=self.handler.cache is not None)
 
     # quimb's own versions of these three unpack the vector and pack the result, which can take longer than a
     # step.
