@@ -10,7 +10,7 @@ from safeexec._compat import dask
 from safeexec._protocol import inputs, logs, plain, state
 from safeexec._serialize import anatomy, blobs, names, wrappers
 from safeexec._serialize.blobs import Blob
-from safeexec._serialize.initialized import Global, InitializedGlobals
+from safeexec._serialize.initialized import InitializedGlobals, Path
 from safeexec._serialize.pickler import Purpose
 from safeexec._serialize.serializer import Serializer
 from safeexec._system.framing import Chunk
@@ -56,7 +56,7 @@ class Call:
         self.blobs += (*state_blobs, self.log_levels)
 
     def _pickle(
-        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], untouched: list[Global]
+        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], untouched: list[Path]
     ) -> Mapping[Any, Any]:
         serializer = Serializer(Purpose.TASK)
         found: dict[Any, int] = {}

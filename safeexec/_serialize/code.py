@@ -32,6 +32,7 @@ class CodeFacts(NamedTuple):
     tests: frozenset[str]  # those on which it branches, as in `if model is None`
     assigns: frozenset[str]  # those that it binds
     fills: frozenset[str]  # those that it visibly changes in place, as in `table[key] = value`
+    assigned_attributes: frozenset[str]  # of any object
     read_before_assigning: frozenset[str]  # the variables from which what it assigns may be made
     rebinds: bool  # whether it may assign to a global, or to a variable of an enclosing function
 
@@ -86,6 +87,7 @@ def _examine(code: types.CodeType) -> CodeFacts:
         frozenset(step.argval for step in loads if _start(step) in branches),
         frozenset(step.argval for step in stores),
         frozenset(step.argval for step in loads if _start(step) in changed),
+        frozenset(step.argval for step in steps if step.opname == "STORE_ATTR"),
         frozenset(early),
         rebinds or not {"globals", "exec"}.isdisjoint(global_names),
     )

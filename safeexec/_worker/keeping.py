@@ -63,10 +63,10 @@ class LoadedTask:
         function, args, kwargs, *untouched = load.run(stream, buffers)
         self.classes.update(cls for cls, _ in load.class_states)
         self._size = len(stream) + sum(len(entry.data) for entry in entries)
-        if is_initializer or untouched or lasting.LastingGlobals.are_possible(load, self._driver):
+        if is_initializer or untouched or lasting.may_apply(load, self._driver):
             in_jits = [each for entry in entries for each in getattr(entry, "functions", ())]
             self._lasting = lasting.LastingGlobals(
-                load, in_jits, self._driver, untouched, is_initializer=is_initializer
+                load, in_jits, self.classes, self._driver, untouched, is_initializer=is_initializer
             )
         if load.changeable:
             self._watch = lost_updates.ChangeWatch(load.changeable)
