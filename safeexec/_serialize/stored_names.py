@@ -66,12 +66,17 @@ _ROWS = (
     ("quimb._optimizer.overhead", "quimb._optimizer.overhead", "OverheadCheck"),
     ("quimb._optimizer.objective", "quimb._optimizer.objective", "Objective"),
     ("quimb._optimizer.vectorizer", "quimb._optimizer.vectorizer", "Vectorizer"),
-    # Sweeps
-    ("quimb._sweep.ansatz", "quimb._sweep.ansatz", "Ansatz"),
+    # Circuits and sweeps
+    ("quimb._circuits.ansatz", "quimb._circuits.ansatz", "Ansatz"),
+    ("quimb._circuits.expectation", "quimb._circuits.expectation", "Expectation expectation"),
+    ("quimb._circuits.optimizing", "quimb._circuits.optimizing", "CircuitVector NetworkVector"),
+    ("quimb._circuits.shortcut", "quimb._circuits.shortcut", "Shortcut"),
+    ("quimb._circuits.variables", "quimb._circuits.variables", "Variables"),
+    ("quimb._sweep.ansatz", "quimb._circuits.ansatz", "Ansatz"),
     ("quimb._sweep.api", "quimb._sweep.api", "sweep"),
     ("quimb._sweep.result", "quimb._sweep.result", "SweepResult"),
     ("quimb._sweep.state", "quimb._sweep.state", "State"),
-    ("quimb._sweep.variables", "quimb._sweep.variables", "Variables"),
+    ("quimb._sweep.variables", "quimb._circuits.variables", "Variables"),
 )
 
 STORED_NAMES: dict[Name, Name] = {
