@@ -4,7 +4,7 @@ Such an initializer does not pass through safeexec, so its bytecode is all that 
 """
 
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeexec._compat import initializers
@@ -54,16 +54,18 @@ def _is_empty(value: object) -> bool:
     return type(value) in (dict, list, set) and not value
 
 
-def set_by(initializers: Iterable[Any]) -> Iterator[tuple[Path, ScriptVariable]]:
-    """Each variable that these or their helpers assign or fill."""
+def set_by(
+    initializers: Iterable[Any], may_be_filled: Callable[[object], bool] = _is_empty
+) -> Iterator[tuple[Path, ScriptVariable]]:
+    """Each variable that these or their helpers assign or fill, or that they read and `may_be_filled`."""
     for function in substitution.reachable(initializers):
         if type(function) is not types.FunctionType or names.is_importable(module_of(function)):
             continue
         facts, read = code.facts(function.__code__), functions.captures(function).globals
-        for name in facts.assigns | facts.fills | {name for name in read if _is_empty(read[name])}:
+        for name in facts.assigns | facts.fills | {name for name in read if may_be_filled(read[name])}:
             value = read.get(name)
             if isinstance(value, type):
-                empty = {each for each in facts.all_names if _is_empty(vars(value).get(each))}
+                empty = {each for each in facts.all_names if may_be_filled(vars(value).get(each))}
                 for attribute in facts.assigned_attributes | empty:
                     yield attribute_path(value, attribute), ScriptVariable(value, attribute)
             elif name in facts.assigns or not isinstance(value, types.ModuleType | types.FunctionType):

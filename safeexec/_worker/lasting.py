@@ -57,7 +57,8 @@ def _is_data(value: object) -> bool:
 
 @functools.cache
 def _set_by_wrapped_pool() -> dict[Path, ScriptVariable]:
-    return dict(initialized.set_by(initializers.of_this_worker()))
+    # What was empty on the driver is full here.
+    return dict(initialized.set_by(initializers.of_this_worker(), may_be_filled=lambda _: True))
 
 
 class _TaskVariables:

@@ -33,7 +33,7 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
     request = messages.Request._make(header)
     entries = _find(request, blobs)
     if entries is None:
-        return messages.pack((request.number, this_process.name(), None, started, 0, 0, None, []), [])
+        return messages.pack((request.number, this_process.name(), None, started, 0, 0, None, [], []), [])
     job = _Job(request, frames, entries)
     job.run()
     activity, outcomes = job.activity, job.outcomes
@@ -47,6 +47,7 @@ def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
         *times,
         activity.report(),
         notices,
+        job.changes,
     )
     return messages.pack(reply, outcomes.frames)
 

@@ -1,0 +1,152 @@
+"""What only a worker has set stays there. What the driver changed travels."""
+
+import functools
+import os
+
+import jax
+import pytest
+from checks import run_script
+from probes import TraceLog
+
+import safeexec
+
+MODEL = None
+IS_READY = False
+INDEX = {}
+PATH, SCALE, COUNT = "first", 1, 0
+
+
+@pytest.fixture(scope="module")
+def single():
+    with safeexec.pool(1, cache=False) as ex:
+        yield ex
+
+
+def loads(log):
+    return sum(log.counts().values())
+
+
+def test_a_lazily_set_global_lasts_until_what_it_came_from_changes(single, tmp_path, monkeypatch):
+    log = TraceLog(tmp_path)
+
+    def task(x):
+        global MODEL
+        if MODEL is None:
+            log()
+            MODEL = len(PATH)
+            INDEX["size"] = MODEL
+        return SCALE * x * MODEL + INDEX["size"]
+
+    assert [single.submit(task, 1).result() for _ in range(3)] == [10] * 3
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    assert (list(single.map(task, [1, 2])), loads(log)) == ([15, 25], 1)
+    monkeypatch.setitem(globals(), "PATH", "second")
+    assert (list(single.map(task, [1, 2])), loads(log)) == ([18, 30], 2)
+    monkeypatch.setitem(globals(), "MODEL", 100)
+    monkeypatch.setitem(INDEX, "size", 1)
+    assert (single.submit(task, 1).result(), loads(log)) == (201, 2)
+
+
+def test_jits_see_a_lazily_set_global_and_never_an_old_one(single, tmp_path, monkeypatch):
+    log, sent = TraceLog(tmp_path), jax.jit(lambda x: MODEL * x)
+
+    def plain(x):
+        return MODEL * x
+
+    def task():
+        global MODEL
+        if MODEL is None:
+            log()
+            MODEL = 10 * len(PATH)
+        return int(sent(1)), int(jax.jit(plain)(1))
+
+    for path, expected in (("first", 50), ("second", 60)):
+        monkeypatch.setitem(globals(), "PATH", path)
+        assert [single.submit(task).result() for _ in range(4)] == [(expected, expected)] * 4
+    assert loads(log) == 2
+
+
+def test_no_task_skips_work_whose_effects_are_gone(single):
+    class Registry:
+        size = 0
+
+    def with_a_class():
+        global MODEL
+        if MODEL is None:
+            MODEL = Registry.size = 3
+        return Registry.size
+
+    def with_a_flag():
+        global IS_READY
+        was_ready, IS_READY = IS_READY, True
+        return was_ready
+
+    def with_a_counter():
+        global COUNT
+        COUNT += 1
+        return COUNT
+
+    for task, expected in ((with_a_class, 3), (with_a_flag, False), (with_a_counter, 1)):
+        assert [single.submit(task).result() for _ in range(3)] == [expected] * 3
+
+
+@pytest.mark.slow_on("spawn", "loky", "dask")
+@pytest.mark.parametrize("maxsize", [None, 4])
+def test_a_cache_keeps_its_entries_until_it_is_cleared_or_outdated(remote, tmp_path, maxsize):
+    log, offset = TraceLog(tmp_path), 0
+
+    @functools.lru_cache(maxsize)
+    def data(name):
+        log(name)
+        return offset + len(name)
+
+    def run():
+        results = [remote.submit(lambda n=n: (os.getpid(), data("abc"))).result() for n in range(6)]
+        assert loads(log) == len({pid for pid, _ in results})
+        log.path.write_text("")
+        return {value for _, value in results}
+
+    assert run() == {3}
+    data.cache_clear()
+    assert run() == {3}
+    offset = 1
+    assert run() == {4}
+
+
+@pytest.mark.slow_on("forkserver", "fork", "multiprocessing")
+@pytest.mark.parametrize("backend", ["pool", "spawn", "loky", "forkserver", "fork", "multiprocessing"])
+def test_globals_set_by_an_initializer(backend, tmp_path):
+    script = """
+        import sys
+        from engines import opened
+
+        table, scale, state, label = None, 1, {"size": 0}, ["top"]
+
+        class Context:
+            depth, items = 0, []
+
+        def fill(value):
+            Context.depth, Context.added = 4, 5
+            Context.items.append(6)
+            state["size"] = value + len(label)
+
+        def initialise(value):
+            global table, scale, unbound
+            table, scale, unbound = value, 2, 3
+            fill(value)
+
+        def read():
+            return table, scale, unbound, state["size"], *label, Context.depth, Context.added, *Context.items
+
+        if __name__ == "__main__":
+            label[0] = "main"
+            with opened(sys.argv[1], 1, initializer=initialise, initargs=(100,)) as ex:
+                print(*ex.submit(read).result())
+                scale, state["size"], Context.depth = 7, 8, 9
+                print(*ex.submit(read).result())
+                if sys.argv[1] in ("pool", "spawn"):
+                    import jax
+                    print(ex.submit(jax.jit(lambda x: table * x + scale), 2).result())
+    """
+    expected = ["100 2 3 101 main 4 5 6", "100 7 3 8 main 9 5 6"] + ["207"] * (backend in ("pool", "spawn"))
+    assert run_script(script, tmp_path, backend).splitlines() == expected
