@@ -7,9 +7,12 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import os
 import platform
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +23,7 @@ import jax.numpy as jnp
 import joblib
 import loky
 import numpy as np
+import psutil
 from distributed import Client, LocalCluster
 
 import safeexec
@@ -124,7 +128,7 @@ def empty():
             calls = [(n,) for n in range(count)]
             runs = {key: functools.partial(run_all, e, abs, calls) for key, e in (("raw", inner), ("ex", ex))}
             times = medians(runs, rounds=9)
-        report(f"Empty task, {name}", times["ex"] / count, f"raw {name}", times["raw"] / count, 0.5)
+        report(f"Empty task, {name}", times["ex"] / count, f"raw {name}", times["raw"] / count, 0.9)
     with safeexec.pool(WORKERS) as ex, joblib.Parallel(WORKERS) as parallel:
         count = 10_000
         runs = {
@@ -135,37 +139,122 @@ def empty():
     report("Empty call, pool().map", times["ex"] / count, "joblib", times["joblib"] / count, 1)
 
 
+def negate(executor, data):
+    data[0] += 1  # or safeexec would not send it again
+    return executor.submit(np.negative, data).result().sum()
+
+
 def array():
     """200 MB there and back. The task writes a new array, and the driver reads all of it."""
-    calls = [(np.ones(25_000_000),)]
+    data = np.ones(25_000_000)
     with raw("loky") as other, safeexec.pool(WORKERS) as ex:
-        runs = {
-            k: lambda e=e: run_all(e, np.negative, calls)[0].sum() for k, e in (("raw", other), ("ex", ex))
-        }
+        runs = {key: functools.partial(negate, e, data) for key, e in (("raw", other), ("ex", ex))}
         times = medians(runs, rounds=7)
     report("200 MB array, pool()", times["ex"], "raw loky", times["raw"], 1.5)
 
 
+def repeated():
+    """Twenty short tasks on one array of 40 MB, which is new in each round."""
+    data = np.ones(5_000_000)
+
+    def run(executor):
+        data[0] += 1
+        return run_all(executor, np.take, [(data, n) for n in range(20)])
+
+    with (
+        raw("loky") as other,
+        raw("loky") as inner,
+        safeexec.wrap(inner) as ex,
+        safeexec.pool(WORKERS) as own,
+    ):
+        executors = {"raw": other, "loky": ex, "pool()": own}
+        times = medians({name: functools.partial(run, e) for name, e in executors.items()}, 3, warm_up=1)
+    for name in ("pool()", "loky"):
+        report(f"20 tasks on 40 MB, {name}", times[name], "raw loky", times["raw"], 10)
+
+
+def log_probability(x):
+    return -0.5 * np.sum(x**2)
+
+
+def sampler():
+    """Fifty steps of emcee, with 32 walkers in 5 dimensions."""
+    import emcee
+
+    start = np.random.default_rng(0).normal(size=(32, 5))
+
+    def run(pool):
+        emcee.EnsembleSampler(*start.shape, log_probability, pool=pool).run_mcmc(start, 50)
+
+    with multiprocessing.get_context("spawn").Pool(WORKERS) as other, safeexec.pool(WORKERS) as ex:
+        times = medians({"raw": lambda: run(other), "ex": lambda: run(ex)}, rounds=9)
+    report("emcee, pool()", times["ex"], "multiprocessing.Pool", times["raw"], 0.67)
+
+
+COMPILING_SCRIPT = """
+import jax, jax.numpy as jnp, numpy as np, safeexec
+
+def loss(x, width):
+    for _ in range(2):
+        x = jnp.tanh(jax.scipy.linalg.expm(x / width)) @ x
+    return jnp.sum(x)
+
+gradient = jax.jit(jax.grad(loss), static_argnums=1)
+with safeexec.pool(2) as ex:
+    for future in [ex.submit(gradient, np.ones((n, n), "float32"), n) for n in range(2, 10)]:
+        future.result()
+    print(ex.stats().compiles)
+"""
+
+
+def second_run():
+    """A whole script that compiles eight gradients, from the start of Python to its end."""
+    seconds, compiles = [], []
+    with tempfile.TemporaryDirectory() as cache:
+        for _ in range(2):
+            started, variables = time.perf_counter(), os.environ | {"SAFEEXEC_CACHE_DIR": cache}
+            compiles.append(
+                int(subprocess.check_output([sys.executable, "-c", COMPILING_SCRIPT], env=variables))
+            )
+            seconds.append(time.perf_counter() - started)
+    report(f"Second run, {compiles[1]} compiles", seconds[1], f"first, {compiles[0]}", seconds[0], 4)
+
+
+def memory():
+    """One worker's resident size over 5,000 distinct jits."""
+    sizes = []
+    with safeexec.pool(1, cache=False) as ex:
+        worker = psutil.Process(ex.submit(os.getpid).result())
+        for start in range(0, 5000, 500):
+            for future in [ex.submit(jax.jit(lambda x, n=n: x * n), 1.0) for n in range(start, start + 500)]:
+                future.result()
+            sizes.append(f"{worker.memory_info().rss / 1e6:.0f}")
+    print(f"A worker's MB after every 500 jits: {', '.join(sizes)}")
+
+
 def scaling():
     """Linear time shows as the same cost for each task at a tenth of the size."""
-    with safeexec.pool(WORKERS) as ex:
+    with safeexec.pool(WORKERS, cache=False) as ex:
         runs = {n: functools.partial(run_all, ex, abs, [(0,)] * n) for n in (1000, 10_000)}
         times = medians(runs, rounds=5)
         report("Each of 10,000 tasks", times[10_000] / 10_000, "each of 1,000", times[1000] / 1000, "near 1")
         numbers = itertools.count()
 
-        def programs(count):
+        def jits(count):
             futures = [ex.submit(jax.jit(lambda n=n: n)) for n in itertools.islice(numbers, count)]
             return [future.result() for future in futures]
 
-        times = medians({n: functools.partial(programs, n) for n in (100, 1000)}, rounds=1, warm_up=1)
-        report("Each of 1,000 programs", times[1000] / 1000, "each of 100", times[100] / 100, "near 1")
-        runs = {n: functools.partial(run_all, ex, np.negative, [(np.ones(n << 17),)]) for n in (100, 1000)}
+        times = medians({n: functools.partial(jits, n) for n in (100, 1000)}, rounds=1, warm_up=1)
+        report("Each of 1,000 jits", times[1000] / 1000, "each of 100", times[100] / 100, "near 1")
+        runs = {n: functools.partial(negate, ex, np.ones(n << 17)) for n in (100, 1000)}
         times = medians(runs, rounds=3, warm_up=1)
         report("Each MB of a 1 GB array", times[1000] / 1000, "each of 100 MB", times[100] / 100, "near 1")
 
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (vqe, network, empty, array, scaling)}
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (vqe, network, empty, array, repeated, sampler, second_run, memory, scaling)
+}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
