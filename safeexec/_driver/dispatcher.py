@@ -18,7 +18,7 @@ from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
 from safeexec._driver.spool import Spool
 from safeexec._driver.task import Task
-from safeexec._errors import SendError, explained
+from safeexec._errors import SendError, ShutdownError, explained
 from safeexec._protocol import messages
 from safeexec._serialize.initialized import InitializedGlobals
 from safeexec._system import this_process
@@ -31,6 +31,9 @@ Function = Callable[..., Any]
 
 class Dispatcher(abc.ABC):
     """The defaults are those of an engine that offers no control over its workers."""
+
+    #: Whether it has started nothing that it would share with a fork of this process.
+    is_fit_to_fork = False
 
     def __init__(self, engine: object) -> None:
         self.engine = engine
@@ -89,6 +92,7 @@ class RemoteDispatcher(Dispatcher):
         self._spool: Spool | None = None  # once it has started
         self._numbers = itertools.count(1)
         self._starting = threading.Lock()
+        self._is_closed = False
         disk = DiskCache.from_environment()
         self._disk_cache = str(disk.directory), disk.limit
 
@@ -164,6 +168,8 @@ class RemoteDispatcher(Dispatcher):
         def start() -> None:
             try:
                 with self._starting:
+                    if self._is_closed:
+                        raise ShutdownError("cannot schedule new futures after shutdown")
                     if self._spool is None:
                         spool = self._open_spool()
                         self.start(spool)
@@ -188,9 +194,10 @@ class RemoteDispatcher(Dispatcher):
     def start(self, spool: Spool) -> None:
         pass
 
-    @property
-    def has_started(self) -> bool:
+    def bar_start(self) -> bool:
+        """Rule out a start from now on. True if there has been one."""
         with self._starting:
+            self._is_closed = True
             return self._spool is not None
 
     def forget(self, keys: list[bytes]) -> None:
@@ -198,8 +205,8 @@ class RemoteDispatcher(Dispatcher):
             self._spool.forget(keys)
 
     def remove_folder(self) -> None:
-        with self._starting:
-            folder, self.folder = self.folder, ""
+        self.bar_start()
+        folder, self.folder = self.folder, ""
         if self._spool is not None:
             self._spool.clear()
         if folder:

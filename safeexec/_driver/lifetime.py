@@ -39,7 +39,7 @@ class Lifetime(PerProcess):
 
     def renew(self) -> None:
         """In a fork, the workers and threads are the parent's."""
-        if self._is_set_up:
+        if self._is_set_up and (self._unfinished or not self._dispatcher.is_fit_to_fork):
             self._refusal = _IN_A_FORK
             for future in self._unfinished:
                 stdlib.initialise_future(future)  # without the parent's callbacks

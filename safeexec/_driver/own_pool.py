@@ -25,12 +25,18 @@ class PoolDispatcher(RoutedDispatcher):
         super().__init__(backend)
         self._pool, self._options = backend, Options(cache=cache)
         self._initializer = None if initializer is None else Call(initializer, tuple(args), {}, None)
+        self.is_fit_to_fork = type(backend) is PoolBackend and self.engine is backend
 
     def start(self, spool: Spool) -> None:
-        if self._initializer is not None:
-            future: TaskFuture[Any] = TaskFuture(self.engine)
-            task = self._make_task(
-                spool, future, self._initializer, self._options, False, None, initializer=True
+        self.is_fit_to_fork = False
+        if (call := self._initializer) is not None:
+            # Kept, since it holds the files that every later worker needs too.
+            task = self._first_task = self._make_task(
+                spool, TaskFuture(self.engine), call, self._options, False, None, initializer=True
             )
-            self._pool.initializer = task.request, b"".join(blobs.pack(task.all_blobs()))
+            is_spooled = all(file.is_written for file in (*task.files, *task.buffers))
+            self._pool.initializer = (
+                task.request,
+                b"" if is_spooled else b"".join(blobs.pack(task.all_blobs())),
+            )
         super().start(spool)

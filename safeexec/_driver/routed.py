@@ -109,13 +109,13 @@ class RoutedDispatcher(RemoteDispatcher):
 
     def abort(self) -> None:
         self._aborted = ShutdownError("The executor was stopped by Ctrl-C while this task ran.")
-        if self.has_started:
+        if self.bar_start():
             self.abandon(self._aborted)
             self._backend.disconnect(kill=True)
 
     def close(self, *, stop_inner: bool) -> None:
         try:
-            if self.has_started:
+            if self.bar_start():
                 self._events.put(None)
                 self._thread.join()
                 if stop_inner:

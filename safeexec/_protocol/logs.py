@@ -12,8 +12,8 @@ from safeexec._serialize import blobs
 from safeexec._serialize.blobs import Blob
 from safeexec._system.tables import LRU
 
-#: The level of each logger that has one, the argument of `logging.disable`, and the loggers that keep
-#: their records to themselves.
+#: The level of each logger that has one, the argument of `logging.disable`, and the loggers that have
+#: handlers.
 LogLevels = tuple[dict[str, int], int, list[str]]
 
 # A cluster's own logs stay with its workers, at their levels.
@@ -25,28 +25,31 @@ class _Levels:
 
     def __init__(self) -> None:
         self._blob: Blob | None = None
-        self._loggers = 0
+        self._outline = 0, False
 
     def blob(self) -> Blob:
         loggers = logging.root.manager.loggerDict
-        if stdlib.log_levels_changed() or self._blob is None or len(loggers) != self._loggers:
-            self._loggers = len(loggers)
-            found = {
+        outline = len(loggers), bool(logging.root.handlers)
+        if stdlib.log_levels_changed() or self._blob is None or outline != self._outline:
+            self._outline = outline
+            found = {"": logging.root} | {
                 name: logger
                 for name, logger in sorted(loggers.copy().items())
                 if isinstance(logger, logging.Logger) and name.partition(".")[0] not in _OF_THE_ENGINE
             }
-            by_logger = {"": logging.root.level} | {
-                name: each.level for name, each in found.items() if each.level
-            }
-            not_propagating = [name for name, each in found.items() if not each.propagate]
-            data = pickle.dumps((by_logger, logging.root.manager.disable, not_propagating))
+            by_logger = {name: each.level for name, each in found.items() if each.level or not name}
+            handled = [name for name, each in found.items() if has_own_handler(each)]
+            data = pickle.dumps((by_logger, logging.root.manager.disable, handled))
             self._blob = Blob(blobs.digest(data), data)
         return self._blob
 
 
 levels = _Levels()
 _registries: LRU[str, dict[Any, Any]] = LRU(1024)
+
+
+def has_own_handler(logger: logging.Logger) -> bool:
+    return any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers)
 
 
 def destination(handler: logging.Handler) -> tuple[int, int] | None:

@@ -57,6 +57,18 @@ def test_a_fork_of_the_driver_is_told_so_and_harms_nothing(backend, tmp_path):
     assert run_script(script, tmp_path, backend).split() == ["True"] * 3 + ["1", "a", "100000.0"]
 
 
+def test_a_pool_that_has_not_started_serves_a_fork_too(tmp_path):
+    script = """
+        import os, safeexec
+
+        with safeexec.pool(1) as ex:
+            if os.fork():
+                os.wait()
+            print(ex.submit(os.getppid).result() == os.getpid())
+    """
+    assert run_script(script, tmp_path).split() == ["True", "True"]
+
+
 def test_a_callback_may_shut_the_executor_down(ex, tmp_path):
     view, returned = safeexec.wrap(ex, owns=False), threading.Event()
     futures = occupy(view, tmp_path) + [view.submit(abs, n) for n in range(5)]

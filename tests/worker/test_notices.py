@@ -68,3 +68,21 @@ def test_a_worker_with_the_scripts_own_handlers_writes_each_record_once(tmp_path
     """
     run_script(script, tmp_path)
     assert (tmp_path / "log").read_text().split() == ["spawn", "fork", "pool"]
+
+
+def test_logging_that_only_the_worker_has_set_up_goes_on(tmp_path):
+    script = """
+        import logging, sys, engines
+
+        def task():
+            logging.basicConfig(filename="own", level=logging.DEBUG, format="%(message)s")
+            logging.debug("detail")
+            logging.warning("trouble")
+
+        with engines.opened("pool", 1) as ex:
+            ex.submit(task).result()
+            logging.basicConfig(stream=sys.stdout, format="%(message)s")
+            ex.submit(task).result()
+    """
+    assert run_script(script, tmp_path).split() == ["trouble"]
+    assert (tmp_path / "own").read_text().split() == ["detail", "trouble"] * 2

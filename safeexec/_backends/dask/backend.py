@@ -73,9 +73,11 @@ class DaskBackend(Backend):
         return max(1, sum(worker["nthreads"] for worker in self._known_workers().values()))
 
     def _known_workers(self) -> dict[str, dict[str, Any]]:
-        if self._members or self.executor.asynchronous:
-            return self._members
-        return self._on_loop(describe_workers(self.executor)).result(_SECONDS_TO_RETURN)  # type: ignore[no-any-return]
+        members = self._members
+        if not members and not self.executor.asynchronous:  # which is so on the event loop's own thread
+            with contextlib.suppress(Exception):
+                members = self._on_loop(describe_workers(self.executor)).result(_SECONDS_TO_RETURN)
+        return members
 
     def check_open(self) -> None:
         if self.executor.status in ("closing", "closed"):
@@ -128,6 +130,10 @@ class DaskBackend(Backend):
                 worker["slots"] = worker["nthreads"] if is_running else 0
                 if worker["slots"] != before.get(address, {}).get("slots"):
                     self._roster.joined(address, worker["slots"])
+            for task in [
+                task for task in self._tasks.copy() if task.worker in before.keys() - members.keys()
+            ]:
+                self._drop(task, None)  # It was sent while its worker was being seen off.
             self._demand.show(self._roster.waiting())
             idle = [address for address, worker in members.items() if not worker["slots"]]
             await asyncio.gather(*map(self._withdraw_from, idle), return_exceptions=True)
