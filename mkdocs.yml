@@ -5,15 +5,20 @@ theme:
   highlightjs: false
 nav:
   - Quick start: index.md
-  - How it works: how-it-works.md
+  - Data and control: control.md
+  - Seeing what happens: monitoring.md
   - Back ends: backends.md
   - Integrations: integrations.md
+  - What a task sees: state.md
+  - How it works: how-it-works.md
+  - Circuits: circuits.md
   - quimb's TNOptimizer: tnoptimizer.md
   - Sweeping circuits: sweep.md
   - Storing functions: storing.md
   - Troubleshooting: troubleshooting.md
   - Limits: limits.md
   - Benchmarks: benchmarks.md
+  - Glossary: glossary.md
   - API reference: api.md
   - Development: development.md
 plugins:
