@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from safeexec._compat import jax_presence
 from safeexec._jax import compat
 from safeexec._telemetry.recording import Snapshot
 
@@ -30,7 +29,7 @@ _PROCESS_OPTIONS = (
     "jax_platforms",
     "jax_share_binary_",
 )
-_DEVICE_COUNT = "jax_num_cpu_devices"
+_DEVICE_COUNT, _PLATFORMS, _PLATFORM = "jax_num_cpu_devices", "jax_platforms", "jax_platform_name"
 _MESH, _ENTERED_MESH = "mesh", "entered mesh"
 _UMBRELLA = "jax_transfer_guard"  # It only sets the three options that follow from it.
 
@@ -61,12 +60,12 @@ def _meshes() -> tuple[Any, Any]:
 
 def raw_values() -> list[Any]:
     """A quick reading, equal to an earlier one exactly when `snapshot()` would be."""
-    return [*map(_value_of, _options().values()), getattr(jax.config, _DEVICE_COUNT), *_meshes()]
+    return [*map(_value_of, _options().values()), *_meshes()]
 
 
 def snapshot() -> Snapshot:
     """The settings in force on this thread. Plain data, apart from a device or a mesh."""
-    names = (*_options(), _DEVICE_COUNT, _MESH, _ENTERED_MESH)
+    names = (*_options(), _MESH, _ENTERED_MESH)
     return tuple(zip(names, map(_plain, raw_values()), strict=True))
 
 
@@ -113,11 +112,20 @@ def adopt(settings: Snapshot) -> None:
             jax.config.update(name, value)
 
 
-def adopt_device_count(count: int) -> None:
-    """Give this process as many CPU devices as the driver has, if it is not too late."""
-    if count > 0 and not jax_presence.started():
-        jax.config.update(_DEVICE_COUNT, count)
+def chosen_devices() -> tuple[str | None, int | None]:
+    """The platforms and the number of CPU devices that JAX's options ask for."""
+    count = getattr(jax.config, _DEVICE_COUNT)
+    preferred = jax.config.read(_PLATFORM) if _has_platform_flag() else None
+    return preferred or getattr(jax.config, _PLATFORMS) or None, count if count > 0 else None
 
 
-def device_count(settings: Snapshot) -> int:
-    return int(dict(settings)[_DEVICE_COUNT])
+@functools.cache
+def _has_platform_flag() -> bool:
+    return _PLATFORM in jax.config.values and not hasattr(jax.config, _PLATFORM)
+
+
+def choose_devices(platforms: str | None, cpu_count: int | None) -> None:
+    """Only before JAX has started."""
+    for name, value in ((_PLATFORMS, platforms), (_DEVICE_COUNT, cpu_count)):
+        if value is not None:
+            jax.config.update(name, value)

@@ -9,6 +9,7 @@ import probes
 import pytest
 from checks import assert_same, run_script, until
 from engines import opened
+from own_modules import advice
 
 pytestmark = pytest.mark.slow_on("spawn")
 
@@ -143,3 +144,64 @@ def test_a_setting_that_a_module_makes_lasts_if_the_driver_has_no_jax(tmp_path):
         tmp_path,
     )
     assert output.split() == ["float64", "float64"]
+
+
+def double_precision():
+    jax.config.update("jax_enable_x64", True)
+
+
+class Setup:
+    def run(self):
+        double_precision()
+
+
+@pytest.mark.parametrize("way", ["function", "method", "alias"])
+def test_a_thread_task_may_turn_on_x64_through_another_function(way):
+    update = jax.config.update
+    helper = {
+        "function": lambda: double_precision(),
+        "method": lambda: Setup().run(),
+        "alias": lambda: update("JAX_ENABLE_X64".lower(), True),
+    }[way]
+    try:
+        with opened("thread") as ex:
+            assert ex.submit(lambda: (helper(), jnp.ones(1).dtype)[1]).result() == np.float64
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
+def test_a_thread_task_whose_update_cannot_be_foreseen_is_told():
+    hidden = {"set": double_precision}
+    try:
+        with opened("thread") as ex, advice() as texts:
+            assert ex.submit(lambda: (hidden["set"](), jnp.ones(1).dtype)[1]).result() == np.float32
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert len(texts) == 1
+    assert "jax.enable_x64" in texts[0]
+
+
+def test_the_choice_of_devices_is_followed_or_reported(tmp_path):
+    output = run_script(
+        """
+        import os, warnings, safeexec
+
+        def devices():
+            import jax
+            return jax.config.jax_platforms, jax.device_count()
+
+        with safeexec.pool(1) as late, safeexec.pool(1) as early, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            late.submit(devices).result(), early.submit(int).result()
+            os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=3"
+            import jax
+            jax.config.update("jax_platforms", "cpu")
+            print(early.submit(devices).result(), [late.submit(devices).result()[1] for _ in range(2)])
+        print(*(each.message for each in caught), sep="\\n")
+        """,
+        tmp_path,
+        env={"JAX_PLATFORMS": "", "XLA_FLAGS": ""},
+    )
+    followed, reported = output.splitlines()
+    assert followed == "('cpu', 3) [1, 1]"
+    assert reported.startswith("The driver chose 3 CPU devices for JAX, but a worker has 1")

@@ -1,44 +1,85 @@
-"""The driver's state that goes with a task."""
+"""The driver's state that goes with a task. `_worker/host.py` puts it in force.
+
+The rule: what the driver changed travels, what only the worker set stays, and where neither can be done a
+warning says so.
+"""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from safeexec._protocol import jax_settings
+from safeexec._compat import registries
+from safeexec._errors import SendError
+from safeexec._protocol.state import jax_settings, modules, registrations, surroundings, threads
+from safeexec._serialize import blobs, reducers, stored
 from safeexec._serialize.blobs import Blob
+from safeexec._serialize.contents import Mention
 from safeexec._telemetry.recording import Snapshot
+
+
+class Header(NamedTuple):
+    """The keys of the blobs that hold the state. It travels as a plain tuple."""
+
+    jax: bytes | None
+    surroundings: bytes
+    registrations: bytes | None
+    modules: bytes | None
+    reducers: bytes | None
 
 
 class DriverState:
     """What was in force on the submitting thread at one moment."""
 
     def __init__(self) -> None:
-        self._settings = jax_settings.current()
+        self._settings = jax_settings.recorder.current()
+        self._numpy_errors = surroundings.numpy_errors()
+        self._surroundings = surroundings.recorder.blob(self._numpy_errors)
+        self._defaults = registries.defaults()
 
     @property
     def jax_snapshot(self) -> Snapshot | None:
         return self._settings.snapshot if self._settings else None
 
-    def for_call(self, mentions: Mapping[Any, Any]) -> tuple[Any, tuple[Blob, ...]]:
-        """The header and the blobs that put this state in force on a worker."""
-        settings, reducers = self._settings, jax_settings.shipped_reducers()
-        header = settings.header if settings else None, reducers.key if reducers else None
-        return header, (settings.blobs if settings else ()) + ((reducers,) if reducers else ())
+    def for_call(self, mentions: Mapping[Mention, bool]) -> tuple[Any, tuple[Blob, ...]]:
+        """The header and the blobs that put this state in force on a worker, for one call."""
+        registered = registrations.recorder.current(self._defaults)
+        parts = (
+            self._settings.blob if self._settings else None,
+            self._surroundings,
+            registered.blob,
+            modules.planner.manifest(mentions, registered.with_code),
+            _pack_reducers(tuple(reducers.registered.items())) if reducers.registered else None,
+        )
+        return tuple([part and part.key for part in parts]), tuple(filter(None, parts))
 
     def for_result(self) -> contextlib.AbstractContextManager[None]:
         """In force while the driver loads a task's result."""
         return self._settings.applied() if self._settings else contextlib.nullcontext()
 
-    def for_thread(self, fn: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        """In force while `fn` runs on a thread of the driver's process."""
-        settings = self._settings
-        return settings.applied(pinned=not _configures_jax(fn)) if settings else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def for_thread(self, fn: Callable[..., Any], *arguments: Any) -> Iterator[None]:
+        """In force while `fn` runs on a thread of the driver's process, which shares the rest."""
+        with contextlib.ExitStack() as stack:
+            if self._settings:
+                stack.enter_context(threads.jax_settings(self._settings, [fn, *arguments]))
+            if self._numpy_errors:
+                stack.enter_context(surroundings.errstate(self._numpy_errors))
+            if self._defaults:
+                stack.enter_context(registries.on_this_thread(self._defaults))
+            yield
 
 
-def _configures_jax(fn: Callable[..., Any]) -> bool:
-    """Pinned settings would silently override a `jax.config.update` that the task makes itself."""
-    code = getattr(getattr(fn, "func", fn), "__code__", None)
-    return code is not None and "update" in code.co_names and "config" in code.co_names
+@functools.lru_cache(1)
+def _pack_reducers(registered: tuple[tuple[type, Any], ...]) -> Blob:
+    """The registered reducers, for workers to use on results."""
+    packed = {}
+    for cls, reducer in registered:
+        with contextlib.suppress(SendError):  # It still serves on the way out.
+            packed[cls.__module__, cls.__qualname__] = stored.dumps(reducer)
+    data = pickle.dumps(packed)
+    return Blob(blobs.digest(data), data)
 
 
 def current() -> DriverState:
