@@ -103,7 +103,8 @@ def is_users(
     if not callable(value) or _holds_users_code(value, is_library):
         return True
     # Beside what was registered, this table holds what autoray has looked up.
-    package = str(getattr(value, "__module__", "")).partition(".")[0]
+    unnamed = "scipy" if type(value).__name__ == "ufunc" else ""  # NumPy's own name their module.
+    package = str(getattr(value, "__module__", unnamed)).partition(".")[0]
     if registry != "_FUNCS" or package not in _NUMERICAL:
         return False
     return (package, getattr(value, "__name__", None)) != (key[0], key[1].rpartition(".")[2])

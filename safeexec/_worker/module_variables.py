@@ -143,7 +143,7 @@ class OwnModules:
 
     def _set_all(self, variables: Iterable[Variable], *, final: bool = True) -> None:
         """A value may name a definition that is set after it, and is then looked at again."""
-        ordered = sorted(variables, key=lambda each: (len(each.place), not each.defines))
+        ordered = sorted(variables, key=lambda each: (len(each.place), not each.defines, each.shape))
         for attempts_left in reversed(range(_MAX_PASSES)):
             epoch, failed = self._epoch, False
             for variable in ordered:
@@ -186,7 +186,7 @@ class OwnModules:
                 if variable.defines and own is not ABSENT:
                     self._epoch += 1
                 fresh.epoch = self._epoch
-            elif manifest.shape_of(own) != variable.shape:
+            elif manifest.shape_of(own) != variable.shape and not variable.defines:
                 self._problems[place] = "the class has other bases, fields or members"
         self._records[place] = fresh
 

@@ -92,10 +92,9 @@ class Environment:
                     )
 
     def _adopt_path(self, before: list[str], after: list[str]) -> None:
-        own = [entry for entry in sys.path if entry not in self._added_path]
-        self._added_path = [entry for entry in (*before, *after) if entry not in own]
-        rest = [entry for entry in own if entry not in before]
-        sys.path[:] = [*before, *rest, *(entry for entry in after if entry not in own)]
+        own = [entry for entry in sys.path if entry not in (*self._added_path, *before, *after)]
+        self._added_path = [*before, *after]
+        sys.path[:] = [*before, *own, *after]
         importlib.invalidate_caches()
 
     def _adopt_filters(self, wanted: Surroundings) -> None:

@@ -190,7 +190,8 @@ def test_the_choice_of_devices_is_followed_or_reported(tmp_path):
             import jax
             return jax.config.jax_platforms, jax.device_count()
 
-        with safeexec.pool(1) as late, safeexec.pool(1) as early, warnings.catch_warnings(record=True) as caught:
+        late, early = safeexec.pool(1), safeexec.pool(1)
+        with late, early, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             late.submit(devices).result(), early.submit(int).result()
             os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=3"

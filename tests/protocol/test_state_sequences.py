@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from engines import opened
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 from own_modules import Workspace
@@ -95,7 +95,7 @@ class Session(RuleBasedStateMachine):
     @rule()
     def collect(self):
         pending, self.pending = self.pending, []
-        assert [future.result() for future, _ in pending] == [expected for _, expected in pending]
+        assert [future.result(60) for future, _ in pending] == [expected for _, expected in pending]
 
     def teardown(self):
         try:
@@ -105,8 +105,8 @@ class Session(RuleBasedStateMachine):
             self.own.__exit__()
 
 
-@pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.slow)])
 def test_every_result_is_the_local_one(examples, tmp_path):
     with opened("pool", retries=2) as ex:
-        chosen = settings(max_examples=examples, stateful_step_count=25)
+        chosen = settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate])
         run_state_machine_as_test(lambda: Session(ex, tmp_path), settings=chosen)

@@ -118,10 +118,10 @@ def test_quimbs_contraction_defaults(ex):
         return qtn.get_contract_strategy(), qtn.get_contract_backend(), backend
 
     with qtn.contract_strategy("auto-hq"), qtn.contract_backend("jax"):
-        inside = ex.submit(defaults)
+        inside = ex.submit(defaults).result()
     with sys.modules["autoray"].backend_like("numpy", set_globally=True):
         with_backend = ex.submit(defaults).result()
-    assert inside.result() == ("auto-hq", "jax", None)
+    assert inside == ("auto-hq", "jax", None)
     assert with_backend == ("greedy", None, "numpy")
     assert ex.submit(defaults).result() == ("greedy", None, None)
 
@@ -156,7 +156,7 @@ def test_registrations_in_autoray_and_flax(tmp_path):
             autoray.register_function("numpy", "exp", lambda old: lambda x: -old(x), wrap=True)
             autoray.register_backend(Dual, "dual")
             autoray.register_function("dual", "sin", lambda d: d.x)
-            flax.serialization.register_serialization_state(Dual, lambda d: {"x": d.x}, lambda d, s: Dual(**s))
+            flax.serialization.register_serialization_state(Dual, vars, lambda d, s: Dual(**s))
             for FACTOR in (2, 3):
                 assert ex.submit(use).result() == use(), (ex.submit(use).result(), use())
             assert ex.submit(save).result() == save()

@@ -4,6 +4,7 @@ A capability is checked by its behaviour when it is first used. Each function he
 capability is lost, so that a change inside JAX costs one feature.
 """
 
+from safeexec._jax.compat import cache_clears
 from safeexec._jax.compat.arrays import ARRAY_TYPE, TRACEBACK_TYPE, TYPED_ARRAY_TYPE, typed_array
 from safeexec._jax.compat.capability import CAPABILITIES
 from safeexec._jax.compat.compiling import (
@@ -33,6 +34,7 @@ __all__ = [
     "TRACEBACK_TYPE",
     "TYPED_ARRAY_TYPE",
     "Primitive",
+    "cache_clears",
     "cache_key_in_progress",
     "compiling_ahead_of_time",
     "entered_mesh",

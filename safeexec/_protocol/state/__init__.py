@@ -5,15 +5,12 @@ warning says so.
 """
 
 import contextlib
-import functools
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._compat import registries
-from safeexec._errors import SendError
 from safeexec._protocol.state import jax_settings, modules, registrations, surroundings, threads
-from safeexec._serialize import blobs, reducers, stored
+from safeexec._serialize import shipped_reducers
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.contents import Mention
 from safeexec._telemetry.recording import Snapshot
@@ -50,7 +47,7 @@ class DriverState:
             self._surroundings,
             registered.blob,
             modules.planner.manifest(mentions, registered.with_code),
-            _pack_reducers(tuple(reducers.registered.items())) if reducers.registered else None,
+            shipped_reducers.blob(),
         )
         return tuple([part and part.key for part in parts]), tuple(filter(None, parts))
 
@@ -69,17 +66,6 @@ class DriverState:
             if self._defaults:
                 stack.enter_context(registries.on_this_thread(self._defaults))
             yield
-
-
-@functools.lru_cache(1)
-def _pack_reducers(registered: tuple[tuple[type, Any], ...]) -> Blob:
-    """The registered reducers, for workers to use on results."""
-    packed = {}
-    for cls, reducer in registered:
-        with contextlib.suppress(SendError):  # It still serves on the way out.
-            packed[cls.__module__, cls.__qualname__] = stored.dumps(reducer)
-    data = pickle.dumps(packed)
-    return Blob(blobs.digest(data), data)
 
 
 def current() -> DriverState:

@@ -33,7 +33,11 @@ class Observation:
         self.changed = self.reported = False
         is_definition = callable(obj) and names.name_of(obj) == (place[0], ".".join(map(str, place[1:])))
         self.is_own_class = is_definition and isinstance(obj, type)
-        self.defines = is_definition and (define_class or not self.is_own_class)
+        # No text gives such a class, so it never has the shape of a worker's, and travels whole.
+        self._is_outdated = self.is_own_class and _has_outdated_base(obj)
+        if self._is_outdated:
+            self.shape = f"outdated class at depth {len(obj.__mro__):04}"
+        self.defines = is_definition and (define_class or self._is_outdated or not self.is_own_class)
         by_parts = in_place and type(obj) is types.FunctionType and names.name_of(obj) is None
         self.value = None if obj is ABSENT or by_parts else Value(obj, define=self.defines)
         self.key = manifest.ABSENT_KEY if obj is ABSENT else self.value.key if self.value else None
@@ -42,6 +46,8 @@ class Observation:
     def holds(self, obj: object) -> bool:
         is_whole = self.key is not None and not self.is_own_class  # Otherwise it may have new parts.
         if obj is not self.obj or not (self.value is None or self.value.watch.holds()):
+            return False
+        if self.is_own_class and self._is_outdated != _has_outdated_base(self.obj):
             return False
         return is_whole or self.steps.keys() >= set(self._steps())
 
@@ -76,6 +82,13 @@ class Observation:
                 yield from (name for name in vars(obj) if not name.startswith("__"))
             elif "__wrapped__" in vars(obj):
                 yield "__wrapped__"
+
+
+def _has_outdated_base(cls: type) -> bool:
+    """Whether a module was reloaded after `cls` had been derived from one of its classes."""
+    bases = (base for base in cls.__mro__[1:] if names.is_users(base.__module__))
+    now = ((base, names.look_up(base.__module__, base.__qualname__)) for base in bases)
+    return any(isinstance(successor, type) and base not in successor.__mro__ for base, successor in now)
 
 
 def _is_class_variable(cls: type, name: str, value: object) -> bool:
