@@ -1,6 +1,8 @@
 """`nox` runs lint, types and tests. With `--no-venv` they use the current environment as it is."""
 
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import nox
@@ -10,6 +12,27 @@ nox.options.sessions = ["lint", "types", "tests"]
 ROOT = Path(__file__).parent
 PYTEST = ("python", "-m", "pytest", "--numprocesses=2", "--dist=worksteal")
 WITH_SLOW = ("-m", "not cluster")
+NEWEST_PYTHON = "3.14"
+# Every pair that JAX has releases for: from 0.11 on, it needs Python 3.12.
+PAIRS = [
+    nox.param(python, jax, id=f"{python}-{name}")
+    for python in ("3.11", "3.12", "3.13", NEWEST_PYTHON)
+    for name, jax in (("0.10", "jax==0.10.2"), ("0.11", "jax==0.11.*"), ("newest", "jax"))
+    if python != "3.11" or name == "0.10"
+]
+# What rests on the internals of JAX, of Python's bytecode, or of other libraries.
+INTERNALS = (
+    "tests/jax",
+    "tests/program/test_program.py",
+    "tests/protocol/test_own_modules.py",
+    "tests/protocol/test_settings.py",
+    "tests/serialize/test_annotations.py",
+    "tests/serialize/test_stored.py",
+    "tests/serialize/test_transfer.py",
+    "tests/worker/test_compiled_once.py",
+    "tests/quimb/test_main_job.py",
+)
+OTHER_ENGINES = "dask or loky or spawn or multiprocessing"
 
 
 def install(session, *requirements):
@@ -37,18 +60,45 @@ def tests(session):
     session.run(*PYTEST, *session.posargs)
 
 
-@nox.session(python="3.11")
-def oldest(session):
-    """All the tests on the oldest supported Python and JAX."""
-    session.install("--editable", ".[test]", "jax==0.10.2")
+@nox.session
+@nox.parametrize("python,jax", PAIRS)
+def pairs(session, jax):
+    """All the tests, slow ones included, on one supported pair of Python and JAX."""
+    session.install("--upgrade", "--editable", ".[test]", jax)
     session.run(*PYTEST, *WITH_SLOW, *session.posargs)
 
 
-@nox.session(python="3.13")
-def newest(session):
-    """All the tests on the newest supported Python and JAX."""
-    session.install("--upgrade", "--editable", ".[test]", "jax")
-    session.run(*PYTEST, *WITH_SLOW, *session.posargs)
+@nox.session(python=NEWEST_PYTHON)
+def internals(session):
+    """The tests that a new release is likely to break, on the newest Python and JAX."""
+    install(session, "--upgrade", "--editable", ".[test]", "jax")
+    session.run("python", "-m", "safeexec")
+    session.run(*PYTEST, *INTERNALS, "-k", f"not ({OTHER_ENGINES})", *session.posargs)
+
+
+def python_with_its_tests():
+    """Most builds of Python leave out its test suite. Those of pyenv and python.org have it."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    folders = [*map(Path, os.get_exec_path()), *pyenv.glob("versions/*/bin")]
+    for python in (found for folder in folders for found in sorted(folder.glob("python3.1[1-9]"))):
+        probe = subprocess.run([python, "-c", "import test.test_concurrent_futures"], capture_output=True)
+        if probe.returncode == 0:
+            return python
+    return None
+
+
+@nox.session(venv_backend="none")
+def cpython(session):
+    """CPython's own tests of executors, against `pool()`. An interpreter may be named after `--`."""
+    python = session.posargs[0] if session.posargs else python_with_its_tests()
+    if python is None:
+        session.error("No Python here ships its tests. Install one with pyenv, or name one after `--`.")
+    folder = Path(session.create_tmp()) / "venv"
+    session.run(python, "-m", "venv", "--clear", folder)
+    python = folder / "bin" / "python"
+    session.run(python, "-m", "pip", "install", "--quiet", "--editable", ".", "hypothesis", "pytest-timeout")
+    session.run(python, "-c", "import test.test_concurrent_futures")  # Otherwise they would only skip.
+    session.run(python, "-m", "pytest", *WITH_SLOW, "tests/driver/test_cpython_suite.py")
 
 
 @nox.session
@@ -77,4 +127,5 @@ def package(session, source):
         session.install(f"safeexec[quimb] @ git+{ROOT.resolve().as_uri()}")
     shutil.copy(ROOT / "examples" / "vqe.py", folder)
     session.chdir(folder)
+    session.run("python", "-m", "safeexec")
     session.run("python", "vqe.py")

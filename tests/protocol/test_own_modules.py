@@ -354,6 +354,37 @@ def test_a_random_generator_draws_a_warning_and_without_a_seed_stays_independent
     assert pool.submit(model.f).result() == model.f()
 
 
+def test_proxies_files_and_mapped_arrays_are_left_to_the_worker(one, own, tmp_path):
+    np.save(tmp_path / "data.npy", np.arange(3))
+    model = own.load(
+        "model",
+        f"""
+        import numpy as np
+        from os import environ
+        class Proxy:
+            def __getattribute__(self, name): raise RuntimeError("outside a request")
+            def __call__(self): return 1
+        PROXY, FILE, DATA = Proxy(), open(__file__), np.load({str(tmp_path / "data.npy")!r}, mmap_mode="r")
+        def read():
+            import os
+            return PROXY(), type(FILE).__name__, DATA.filename is not None, environ is os.environ
+        """,
+    )
+    with model.FILE:
+        assert agree(one, model.read) == (1, "TextIOWrapper", True, True)
+
+
+def test_a_class_keeps_the_base_that_it_had_before_a_reload(one, own):
+    own.load("base", "class A:\n    n = 1")
+    user = own.load("user", "from $base import A\nclass B(A): pass\nclass C(B): pass\ndef f(): return C.n")
+    own.reload("base", "class A:\n    n = 2")
+    assert agree(one, user.f) == 1
+    user.A.n = 5
+    assert agree(one, user.f) == 5
+    importlib.reload(user)
+    assert agree(one, user.f) == 2
+
+
 def test_switching_it_off(one, own):
     text = "A = B = 1\ndef read(): return A, B"
     some, none = own.load("some", text), own.load("none", text)

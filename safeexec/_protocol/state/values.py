@@ -264,7 +264,7 @@ class Value:
 def _is_constant(obj: object) -> bool:
     """Whether `obj` has no state besides its attributes, going by the conventions of its kind."""
     cls = type(obj)
-    hashes_by_value = cls.__hash__ is not None and cls.__hash__ is not object.__hash__
+    hashes_by_value = cls.__hash__ not in (None, object.__hash__) and not hasattr(cls, "__setitem__")
     is_descriptor = hasattr(cls, "__get__") or cls.__module__.startswith(
         ("typing", "safeexec", "numpy.random")
     )

@@ -5,6 +5,7 @@ the object that they are read from, so this errs towards too much.
 """
 
 import collections
+import contextlib
 import functools
 import sys
 import types
@@ -101,6 +102,8 @@ class Reach:
                 self.watch.probe(functools.partial(sources.file_stamp, reading.source.path))
                 package = name if reading.source.search_path else name.rpartition(".")[0]
                 self._pending.append(functools.partial(self._add_code, reading.code, None, package))
+            elif name not in sys.modules:
+                self.watch.entry(sys.modules.get, name)
             for each in sources.lineage(name) if names.is_users(name) else ():
                 self.watch.entry(getattr(sys.modules.get(each), "__dict__", {}).get, sources.SWITCH)
         return self.modules[name]
@@ -151,8 +154,12 @@ class Reach:
             self._visit((module, name), reading.module, reading, in_place=False)
 
     def _visit(self, place: Place, holder: Any, reading: Reading, *, in_place: bool) -> None:
-        if place in self.variables:
-            return
+        if place not in self.variables:
+            # A proxy may raise whatever it is asked. Like a lock, it is left to the worker.
+            with contextlib.suppress(Exception):
+                self._observe(place, holder, reading, in_place=in_place)
+
+    def _observe(self, place: Place, holder: Any, reading: Reading, *, in_place: bool) -> None:
         step, seen = place[-1], self._observations.of(place[0], reading.source.edition)
         obj, earlier = manifest.read(holder, step), seen.get(place)
         if earlier is None or not earlier.holds(obj):

@@ -92,9 +92,9 @@ def _functions(module: types.ModuleType) -> Iterator[types.FunctionType]:
             seen.add(id(obj))
             if type(obj) is types.FunctionType and obj.__globals__ is vars(module):
                 yield obj
-            if isinstance(obj, type) and obj.__module__ == module.__name__:
+            if issubclass(type(obj), type) and obj.__module__ == module.__name__:
                 pending += vars(obj).values()
-            elif isinstance(obj, staticmethod | classmethod | property):
+            elif type(obj) in (staticmethod, classmethod, property):
                 pending.append(obj.fget if isinstance(obj, property) else obj.__func__)
             elif callable(obj):
                 pending.append(inspect.getattr_static(obj, "__wrapped__", None))
