@@ -52,7 +52,7 @@ def lineage(name: str) -> list[str]:
 
 def _has_text(attributes: dict[str, Any]) -> bool:
     if file := attributes.get("__file__"):
-        return str(file).endswith(".py")
+        return str(file).endswith(".py") and not _is_installed(str(file))
     if "__path__" in attributes:
         return not all(map(_is_installed, attributes["__path__"]))
     return getattr(attributes.get("__spec__"), "origin", None) is None
