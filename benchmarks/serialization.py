@@ -149,7 +149,7 @@ def shared_array_under_jits(n):
 
 @shape(100)
 def shared_list_under_jits(n):
-    table = [float(i + fresh()) for i in range(20 * n)]
+    table = [float(i + fresh()) for i in range(50 * n)]
     return [jax.jit(lambda x, i=i: x + table[i]) for i in range(n)]
 
 

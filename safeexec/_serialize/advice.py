@@ -13,7 +13,7 @@ from safeexec._system.tables import LRU
 ROOTS = b"roots"
 
 
-class _History:
+class _WarningHistory:
     """Each entry holds its generator, so that no other can get the same address and key."""
 
     def __init__(self) -> None:
@@ -21,14 +21,14 @@ class _History:
         self.warned: LRU[object, object] = LRU(4096)
 
 
-_histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[object, _WarningHistory] = weakref.WeakKeyDictionary()
 
 
 def review(
     changes: Iterable[lost_updates.Change], originals: Mapping[bytes, Any], name: str, audience: object
 ) -> None:
     """Warn each `audience` once about a generator, and once about a function that loses an update."""
-    history = _histories.setdefault(audience, _History())
+    history = _histories.setdefault(audience, _WarningHistory())
     for key, state in changes:
         obj, subject = originals[key], name if state is None else key
         if state is not None and history.draws.get((key, state)) is None:

@@ -23,40 +23,44 @@ from safeexec._serialize import (
 from safeexec._serialize.kinds import ATOMS, Kind
 
 
-class Parts(NamedTuple):
+class ObjectParts(NamedTuple):
     kind: str
     children: list[tuple[str, Any]]
     name: names.Name | None = None  # set if the object travels by reference
     attributes: frozenset[str] = frozenset()  # the labels that are the names in an object's state
 
 
-def take_apart(obj: Any) -> Parts:
+def take_apart(obj: Any) -> ObjectParts:
     """Raises what pickling `obj` itself would, without looking into its parts."""
     cls = type(obj)
     kind, name = kinds.classify(obj)
     if name:
-        return Parts(wrappers.kind_of(obj) or ("module" if kind is Kind.MODULE else "reference"), [], name)
+        return ObjectParts(
+            wrappers.kind_of(obj) or ("module" if kind is Kind.MODULE else "reference"), [], name
+        )
     if kind in (Kind.ATOM, Kind.HANDLE):
-        return Parts(kind.name.lower(), [])
+        return ObjectParts(kind.name.lower(), [])
     if kind in (Kind.WRAPPER, Kind.CLASS, Kind.FUNCTION):
         return by_value(obj, wrappers.kind_of(obj))
     if cls is dict:
-        return Parts("dict", list(_items(obj.items())))
+        return ObjectParts("dict", list(_items(obj.items())))
     if kind is Kind.CONTAINER:
         label = "[{}]" if cls in (list, tuple) else "{{...}}"
-        return Parts(cls.__name__, [(label.format(index), item) for index, item in enumerate(obj)])
+        return ObjectParts(cls.__name__, [(label.format(index), item) for index, item in enumerate(obj)])
     if cls in reducers.registered:
         return from_reduction(obj, reducers.reduce(obj))
     if cls is types.MethodType:
-        return Parts("method", [(".__func__", obj.__func__), (".__self__", obj.__self__)])
+        return ObjectParts("method", [(".__func__", obj.__func__), (".__self__", obj.__self__)])
     if cls is types.BuiltinMethodType and not isinstance(obj.__self__, types.ModuleType | None):
-        return Parts("method", [(".__name__", obj.__name__), (".__self__", obj.__self__)])
+        return ObjectParts("method", [(".__name__", obj.__name__), (".__self__", obj.__self__)])
     if cls is types.CodeType:
-        return Parts("code", [])
+        return ObjectParts("code", [])
     if cls is pickle.PickleBuffer:
-        return Parts("buffer", [])
+        return ObjectParts("buffer", [])
     if cls is functools.partial:
-        return Parts("partial", [(f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords")])
+        return ObjectParts(
+            "partial", [(f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords")]
+        )
     reducer = pickler.Pickler.dispatch_table.get(cls)
     reduction = reducers.reduce(obj) or (reducer(obj) if reducer else obj.__reduce_ex__(pickler.PROTOCOL))
     return from_reduction(obj, reduction)
@@ -76,18 +80,18 @@ def referents(obj: Any) -> list[Any]:
     return [part for part in parts if type(part) not in ATOMS]
 
 
-def by_value(obj: Any, kind: str | None) -> Parts:
+def by_value(obj: Any, kind: str | None) -> ObjectParts:
     """The parts of a wrapper, class or function, whether or not it could be imported."""
     if kind:
         wrapper = wrappers.take_apart(obj, kind)
         options = [(f".{name}", value) for name, value in (wrapper.options | wrapper.attributes).items()]
-        return Parts(kind, [("", wrapper.inner), *options])
+        return ObjectParts(kind, [("", wrapper.inner), *options])
     if isinstance(obj, type):
         children = [(f".{name}", value) for name, value in classes.attributes(obj).items()]
         children += [(f".{name}.value", value) for name, value in enums.members(obj).items()]
         children += [(f".__bases__[{index}]", base) for index, base in enumerate(obj.__bases__)]
-        return Parts("class", [*children, (".__class__", type(obj))])
-    return Parts("function", list(functions.captures(obj).labelled()))
+        return ObjectParts("class", [*children, (".__class__", type(obj))])
+    return ObjectParts("function", list(functions.captures(obj).labelled()))
 
 
 def _items(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
@@ -96,12 +100,14 @@ def _items(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
         yield f"[{key!r}]" if type(key) in ATOMS or type(key) is tuple else f".values()[{index}]", value
 
 
-def from_reduction(obj: Any, reduction: Any) -> Parts:
+def from_reduction(obj: Any, reduction: Any) -> ObjectParts:
     if isinstance(reduction, str):
-        return Parts("reference", [], (getattr(obj, "__module__", None) or type(obj).__module__, reduction))
+        return ObjectParts(
+            "reference", [], (getattr(obj, "__module__", None) or type(obj).__module__, reduction)
+        )
     build, args, state, items, pairs, _ = (*reduction, None, None, None, None)[:6]
     if build is names.resolve:
-        return Parts("reference", [], args)
+        return ObjectParts("reference", [], args)
     held = getattr(obj, "__dict__", {}).items()
     attributes = {id(value): f".{name}" for name, value in held if type(value) not in ATOMS}
     if isinstance(obj, tuple):
@@ -118,7 +124,7 @@ def from_reduction(obj: Any, reduction: Any) -> Parts:
     else:
         named = {".__getstate__()": state}
     children += [*named.items(), *((f"[{index}]", item) for index, item in enumerate(items or ()))]
-    return Parts("object", children + list(_items(pairs or ())), None, frozenset(named))
+    return ObjectParts("object", children + list(_items(pairs or ())), None, frozenset(named))
 
 
 class Culprit(NamedTuple):

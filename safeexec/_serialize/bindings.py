@@ -7,7 +7,7 @@ from typing import Any
 
 from safeexec._compat import jax_presence
 from safeexec._serialize import code, functions, names
-from safeexec._serialize.contents import Contents
+from safeexec._serialize.contents import StreamContents
 
 _UNBOUND = object()
 
@@ -32,7 +32,8 @@ def _read(function: types.FunctionType, global_names: tuple[str, ...]) -> list[o
     return values
 
 
-def _cache_clears() -> int | None:
+def clears_so_far() -> int | None:
+    """How often JAX's caches have been cleared, after which it reads a jit's captures again."""
     if not jax_presence.imported():
         return None
     from safeexec._serialize import cache_clears
@@ -43,8 +44,8 @@ def _cache_clears() -> int | None:
 class Bindings:
     """What the variables of a stream's functions, and the names that it imports, were bound to."""
 
-    def __init__(self, contents: Contents) -> None:
-        self._cache_clears = _cache_clears()
+    def __init__(self, contents: StreamContents) -> None:
+        self._cache_clears = clears_so_far()
         self._named = [(name, _hold(obj)) for name, obj in contents.named]
         self._functions: list[tuple[weakref.ref[types.FunctionType], tuple[str, ...], list[Any]]] = []
         for function in contents.functions:
@@ -53,8 +54,8 @@ class Bindings:
                 read = () if library else code.facts(function.__code__).global_names
                 self._functions.append((weakref.ref(function), read, list(map(_hold, _read(function, read)))))
 
-    def still_hold(self) -> bool:
-        if self._cache_clears not in (None, _cache_clears()):
+    def still_hold(self, clears: int | None) -> bool:
+        if self._cache_clears not in (None, clears):
             return False
         for reference, global_names, before in self._functions:
             function = reference()

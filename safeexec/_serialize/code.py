@@ -62,9 +62,9 @@ def _examine(code: types.CodeType) -> CodeFacts:
     on_globals = [step for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME", "_OR_GLOBALS"))]
     global_names = tuple(dict.fromkeys(step.argval for step in on_globals))
     loads = [step for step in on_globals if step.opname.startswith("LOAD_")]
-    stores = [step for step in on_globals if not step.opname.startswith("LOAD_")]
+    writes = [step for step in on_globals if not step.opname.startswith("LOAD_")]
     cells = [step for step in steps if step.opname.endswith("_DEREF") and step.argval in code.co_freevars]
-    rebinds = any(step.opname.startswith(("STORE_", "DELETE_")) for step in (*stores, *cells))
+    rebinds = any(step.opname.startswith(("STORE_", "DELETE_")) for step in (*writes, *cells))
     # An expression starts where the variable at its root does.
     changed = {_start(step) for step in steps if _changes_in_place(step)}
     branches = {
@@ -73,10 +73,10 @@ def _examine(code: types.CodeType) -> CodeFacts:
         if step.opname.startswith("POP_JUMP")
         for earlier in steps[max(0, index - 3) : index]
     }
-    last_store = max((_start(step)[0] for step in stores), default=-1)
+    last_line = max((_start(step)[0] for step in writes), default=-1)
     last_index = max((index for index, step in enumerate(steps) if step.opname == "STORE_GLOBAL"), default=0)
     early = {step.argval for step in steps[:last_index] if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")}
-    early.update(step.argval for step in loads if _start(step)[0] <= last_store)
+    early.update(step.argval for step in loads if _start(step)[0] <= last_line)
     data = marshal_code(code)
     return CodeFacts(
         data,
@@ -85,7 +85,7 @@ def _examine(code: types.CodeType) -> CodeFacts:
         frozenset(name for part in nested(code) for name in part.co_names),
         frozenset(step.argval for step in loads),
         frozenset(step.argval for step in loads if _start(step) in branches),
-        frozenset(step.argval for step in stores),
+        frozenset(step.argval for step in writes),
         frozenset(step.argval for step in loads if _start(step) in changed),
         frozenset(step.argval for step in steps if step.opname == "STORE_ATTR"),
         frozenset(early),

@@ -25,7 +25,7 @@ Mention = tuple[str | None, str | types.CodeType]
 
 
 @dataclasses.dataclass(slots=True)
-class Contents:
+class StreamContents:
     """The user's definitions in one stream, not counting those inside its wrappers."""
 
     functions: list[types.FunctionType] = dataclasses.field(default_factory=list)

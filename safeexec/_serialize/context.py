@@ -11,15 +11,15 @@ from safeexec._system.framing import Chunk
 from safeexec._system.tables import LRU
 
 
-class Arena:
-    """The objects that keep their identity from task to task. Only one task uses an arena at a time."""
+class KeptObjects:
+    """The objects that keep their identity from task to task. Only one task uses them at a time."""
 
     def __init__(self) -> None:
-        self.kept: LRU[bytes, Any] = LRU(256, 2**29)
+        self.objects: LRU[bytes, Any] = LRU(256, 2**29)
         self.namespaces: LRU[bytes, dict[str, Any]] = LRU(256)
 
 
-class Source(Protocol):
+class ReceivedBlob(Protocol):
     """A blob that has arrived."""
 
     data: Chunk
@@ -33,8 +33,8 @@ class Source(Protocol):
 
 @dataclasses.dataclass(slots=True)
 class Load:
-    sources: Mapping[bytes, Source]
-    arena: Arena | None = None
+    sources: Mapping[bytes, ReceivedBlob]
+    kept: KeptObjects | None = None
     originals: Mapping[bytes, Any] = dataclasses.field(default_factory=dict)
     shared: Mapping[bytes, Any] = dataclasses.field(
         default_factory=dict
@@ -100,10 +100,10 @@ def original(key: bytes) -> Any:
 def earlier(key: bytes | None) -> Any:
     """The object that an earlier task knew under `key`, or this load has already made, or None."""
     load = current()
-    if key is None or load.arena is None:
+    if key is None or load.kept is None:
         return load.shared.get(key) if key else None
     found = load.keyed.get(key)
-    return load.arena.kept.get(key) if found is None else found
+    return load.kept.objects.get(key) if found is None else found
 
 
 def keep(key: bytes | None, obj: Any) -> Any:

@@ -24,7 +24,7 @@ def internals(cls: type) -> set[str]:
 
 
 def member_attributes(cls: Any) -> dict[str, dict[str, Any]]:
-    """What an enum's constructor stored on each member."""
+    """What an enum's constructor set on each member."""
     return {
         name: {key: value for key, value in vars(cls[name]).items() if key not in _SET_BY_ENUM}
         for name in members(cls)

@@ -51,7 +51,7 @@ def fingerprint(obj: object) -> str:
         SafeExecError: Some part cannot be serialised. The message gives the path to it.
     """
     try:
-        return nesting.with_room(lambda: _Graph().digest(obj)).hex()
+        return nesting.with_room(lambda: _Definitions().digest(obj)).hex()
     except Exception as error:
         raise anatomy.send_error([("obj", obj)], error) from error
 
@@ -64,7 +64,7 @@ def _hash(tag: str, parts: Iterable[bytes]) -> bytes:
     return hasher.digest()
 
 
-class _Graph:
+class _Definitions:
     """Wrappers and classes are hashed one by one, each seeing the others as of the round before.
 
     A round trip may unroll a cycle among them, or join a copy to an original, and this is blind to both.
@@ -81,21 +81,21 @@ class _Graph:
 
     def digest(self, root: object) -> bytes:
         while True:
-            top, current = _Walk(self, imported=False).digest(root), {}
+            top, current = _Fingerprinter(self, imported=False).digest(root), {}
             while pending := [address for address in self._nodes if address not in current]:
                 for address in pending:
                     node, imported = self._nodes[address]
-                    current[address] = _Walk(self, imported=imported).node(node)
+                    current[address] = _Fingerprinter(self, imported=imported).node(node)
             distinct = set(current.values())
             if len(distinct) == len(set(self._previous.values())):
                 return _hash("graph", [top, *sorted(distinct)])
             self._previous = current
 
 
-class _Walk:
+class _Fingerprinter:
     """`imported` says that what is being read is not sent, so need not be picklable."""
 
-    def __init__(self, graph: _Graph, *, imported: bool) -> None:
+    def __init__(self, graph: _Definitions, *, imported: bool) -> None:
         self._graph, self._imported = graph, imported
         self._depths: dict[int, int] = {}
         self._finished: dict[int, tuple[object, bytes]] = {}
@@ -176,7 +176,7 @@ class _Walk:
         finally:
             self._imported = imported
 
-    def _parts(self, parts: anatomy.Parts, obj: Any = None) -> bytes:
+    def _parts(self, parts: anatomy.ObjectParts, obj: Any = None) -> bytes:
         if parts.kind in ("set", "frozenset"):
             return _hash(parts.kind, sorted(self.digest(item) for _, item in parts.children))
         digests = []
@@ -192,7 +192,7 @@ class _Walk:
                 digests += (label.encode() if named else b"", self.digest(child))
         return _hash(parts.kind, digests)
 
-    def _function(self, function: types.FunctionType, parts: anatomy.Parts) -> list[bytes]:
+    def _function(self, function: types.FunctionType, parts: anatomy.ObjectParts) -> list[bytes]:
         home = function.__globals__.get("__name__")
         digests = [self._code(function.__code__), self.digest(home if names.is_library(home) else None)]
         if names.is_jax(home):

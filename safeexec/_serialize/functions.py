@@ -131,14 +131,14 @@ def _submodules(function: types.FunctionType, held: Captures) -> Iterator[str]:
 
 
 def namespace(module: str | None, package: str | None = None, key: bytes | None = None) -> dict[str, Any]:
-    """The globals for functions of one script or module. In an arena, the same dict serves each task."""
+    """The globals for functions of one script or module. On a worker, the same dict serves each task."""
     load = context.current()
-    arena, key = load.arena, key and key + load.salt
-    scope = arena.namespaces.get(key) if arena and key else None
+    kept, key = load.kept, key and key + load.salt
+    scope = kept.namespaces.get(key) if kept and key else None
     if scope is None:
         scope = {"__builtins__": vars(builtins)}
-        if arena and key:
-            arena.namespaces.put(key, scope)
+        if kept and key:
+            kept.namespaces.put(key, scope)
     scope.update(__name__=module, __package__=package)
     return scope
 

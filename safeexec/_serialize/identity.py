@@ -11,10 +11,11 @@ import types
 from typing import Any, Protocol, Self
 
 from safeexec._compat import jax_presence, lru_caches
-from safeexec._serialize import blobs, code, functions, names, pickler, reducers, serials, wrappers
+from safeexec._serialize import blobs, code, functions, names, pickler, reducers, wrappers
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.contents import Address
 from safeexec._serialize.digests import Digests, OverBudgetError
+from safeexec._serialize.serials import serials
 from safeexec._system import this_process
 
 _MAX_OBJECTS = 128

@@ -58,7 +58,7 @@ def _content(leaf: Any) -> object:
     return id(leaf) if array.dtype.hasobject else blobs.data_key(array.tobytes())
 
 
-class _Variable:
+class _VariableSnapshot:
     """What a variable held. A JAX array cannot change, so it is read only if it has been replaced."""
 
     def __init__(self, variable: Any) -> None:
@@ -82,7 +82,9 @@ class ChangeWatch:
         self._generators = {
             k: (obj, _generator_state(obj)) for k, obj in changeable.items() if is_generator(obj)
         }
-        self._variables = {k: _Variable(obj) for k, obj in changeable.items() if not is_generator(obj)}
+        self._variables = {
+            k: _VariableSnapshot(obj) for k, obj in changeable.items() if not is_generator(obj)
+        }
         self._returned: dict[int, object] = {}
 
     def note_returned(self, obj: object) -> None:

@@ -21,14 +21,14 @@ from safeexec._serialize import (
     lost_updates,
     names,
     reducers,
-    serials,
     wrappers,
 )
 from safeexec._serialize.blobs import Blob
-from safeexec._serialize.contents import Address, Contents
+from safeexec._serialize.contents import Address, StreamContents
 from safeexec._serialize.kinds import Kind
 from safeexec._serialize.prepickled import Prepickled
-from safeexec._serialize.returning import Received, Returning
+from safeexec._serialize.returning import ResultIdentities, TaskObjects
+from safeexec._serialize.serials import serials
 from safeexec._system import this_process
 
 PROTOCOL = 5
@@ -82,7 +82,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         out_of_band: bool = False,
         known_classes: Collection[type] = (),
         extra_reducers: Mapping[tuple[str, str], Callable[[], reducers.Reducer]] | None = None,
-        received: Received | None = None,
+        received: TaskObjects | None = None,
         write: Callable[[Any], object] | None = None,
         annotated: bool = True,
         in_wrapper: bool = False,
@@ -94,7 +94,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(_Sink(write or self._chunks.append), PROTOCOL, collect)
         self.blobs: dict[bytes, Blob] = {}
         self.arrays: dict[bytes, Blob] = {}  # those of the blobs that are large arrays
-        self.contents = Contents()
+        self.contents = StreamContents()
         self.wrappers: dict[bytes, str] = {}  # the label of each, by key
         self.has_code = False
         self.mutable = False
@@ -105,7 +105,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._live_types: tuple[type, ...] | None = None
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
-        self._returning = received and Returning(received)
+        self._returning = received and ResultIdentities(received)
         self._namespaces: dict[int, _Namespace] = {}
         self._cells: dict[int, tuple[types.FunctionType, int]] = {}
 
@@ -234,9 +234,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return functions.make_constant, (body, held.library or place, key), *tail
         if not held.library and id(scope) not in self._namespaces:
             # A function that came back from a worker has new globals each time.
-            name = b"%x" % id(scope) if key is None or serials.inherited(function) is None else key
-            in_arena = (this_process.token() + name,) if key else ()
-            self._namespaces[id(scope)] = _Namespace(*place, *in_arena)
+            name = key if key and serials.is_inherited(function) else b"%x" % id(scope)
+            kept_as = (this_process.token() + name,) if key else ()
+            self._namespaces[id(scope)] = _Namespace(*place, *kept_as)
         shared = []
         for index, cell in enumerate(function.__closure__ or ()):
             owner, position = self._cells.setdefault(id(cell), (function, index))

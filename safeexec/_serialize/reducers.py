@@ -26,8 +26,6 @@ class _Registered(dict[type, Reducer]):
 
 
 registered = _Registered()
-_sentinel_tokens: LRU[int, tuple[object, bytes]] = LRU(4096)
-_sentinels: LRU[bytes, object] = LRU(4096)
 
 
 def register_reducer(cls: type[T], reducer: Callable[[T], Any]) -> None:
@@ -53,7 +51,7 @@ def reduce(obj: Any) -> Any:
     if cls is types.FunctionType:  # Only these count as objects.
         return annotations.reduce_annotate(obj)
     if cls is object:
-        return _by_name(names.search(obj)) or (sentinel, (_sentinel_token(obj),))
+        return _by_name(names.search(obj)) or (sentinel, (_sentinels.token(obj),))
     if cls is MEMOISED_TYPE:
         return _by_name(names.library_name_of(obj)) or reduce_memoised(obj)
     if cls is typing.ForwardRef and annotations.ARE_DEFERRED:
@@ -198,23 +196,32 @@ def kept_memoised(key: bytes, function: Callable[..., Any], maxsize: int | None,
     return context.keep(key, functools.update_wrapper(cached, function, updated=()))
 
 
-def _sentinel_token(obj: object) -> bytes:
-    entry = _sentinel_tokens.get(id(obj))
-    token = os.urandom(8) if entry is None else entry[1]
-    _remember(token, obj)
-    return token
+class _Sentinels:
+    """The plain `object()`s that this process has sent or received, and the tokens that they are known by."""
+
+    def __init__(self) -> None:
+        self._tokens: LRU[int, tuple[object, bytes]] = LRU(4096)
+        self._objects: LRU[bytes, object] = LRU(4096)
+
+    def token(self, obj: object) -> bytes:
+        entry = self._tokens.get(id(obj))
+        return self._remember(obj, os.urandom(8) if entry is None else entry[1])[1]
+
+    def counterpart(self, token: bytes) -> object:
+        return self._remember(self._objects.get(token) or object(), token)[0]
+
+    def _remember(self, obj: object, token: bytes) -> tuple[object, bytes]:
+        self._tokens.put(id(obj), (obj, token))
+        self._objects.put(token, obj)
+        return obj, token
 
 
-def _remember(token: bytes, obj: object) -> None:
-    _sentinel_tokens.put(id(obj), (obj, token))
-    _sentinels.put(token, obj)
+_sentinels = _Sentinels()
 
 
 def sentinel(token: bytes) -> object:
     """The one counterpart of a plain `object()`, so that `is` holds between a task, a jit and a result."""
-    obj = _sentinels.get(token) or object()
-    _remember(token, obj)
-    return obj
+    return _sentinels.counterpart(token)
 
 
 def keeps_attributes(obj: object) -> bool:

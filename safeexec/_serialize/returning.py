@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from safeexec._compat import jax_presence
-from safeexec._serialize import context, serials, wrappers
+from safeexec._serialize import context, wrappers
+from safeexec._serialize.serials import serials
 
 
-class Received(Protocol):
+class TaskObjects(Protocol):
     """The objects that a task was given."""
 
     def key_of(self, obj: object) -> bytes | None: ...
@@ -27,12 +28,12 @@ class Received(Protocol):
         """Hears that a call has ended, so that what it may have changed is looked at again."""
 
 
-class Returning:
+class ResultIdentities:
     """Serves one stream. Jits and the static parts of pytrees go back by key, since they are not meant to
     change. The rest go back as copies, which the driver then sends under the serials of their originals.
     """
 
-    def __init__(self, received: Received) -> None:
+    def __init__(self, received: TaskObjects) -> None:
         received.begin_result()
         self._received = received
         self._static: dict[int, tuple[object, bytes | None]] = {}
@@ -40,10 +41,10 @@ class Returning:
 
     def enclose(self, result: object) -> object:
         """Pickles as `result`. Its copies are listed after it, when all are known."""
-        return _Call(_first, result, _Call(_inherit, self._copies))
+        return _CallOnLoad(_first, result, _CallOnLoad(_inherit, self._copies))
 
     def reduce(self, obj: Any) -> Any:
-        if type(obj) is _Call:
+        if type(obj) is _CallOnLoad:
             return obj.reduction
         key = self._received.note_returned(obj)
         if key is not None:
@@ -67,7 +68,7 @@ class Returning:
                     pending += gc.get_referents(part)
 
 
-class _Call:
+class _CallOnLoad:
     def __init__(self, function: Callable[..., object], *args: object) -> None:
         self.reduction = function, args
 

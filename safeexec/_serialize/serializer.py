@@ -1,12 +1,13 @@
 """Turning each wrapper into a blob, once, and again only after something that it reads is rebound."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from safeexec._serialize import advice, anatomy, blobs, graphs, kinds, nesting, wrappers
-from safeexec._serialize.bindings import Bindings
+from safeexec._serialize.bindings import Bindings, clears_so_far
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.contents import Address, Mention
 from safeexec._serialize.digests import NestedWrapperError
@@ -14,6 +15,10 @@ from safeexec._serialize.identity import IdentityKeys
 from safeexec._serialize.kinds import Kind
 from safeexec._serialize.pickler import Pickler, Purpose
 from safeexec._system.tables import IdentityTable
+
+# Each blob has its own copy of what its wrapper captures. Once sizeable blobs have repeated this much of each
+# other, the remaining wrappers of the stream share one.
+_SIZEABLE, _MOST_REPEATED_BYTES = 1 << 12, 1 << 19
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -33,7 +38,7 @@ class _PickledWrappers:
 _Record = tuple[Address, _PickledWrappers]
 
 
-class _Sent:
+class _PickledEarlier:
     """What this process has pickled for earlier tasks."""
 
     def __init__(self) -> None:
@@ -41,7 +46,7 @@ class _Sent:
         self.arrays: weakref.WeakValueDictionary[bytes, Blob] = weakref.WeakValueDictionary()
 
 
-_sent = _Sent()
+_earlier = _PickledEarlier()
 
 
 class Serializer:
@@ -59,12 +64,15 @@ class Serializer:
         self._arrays: dict[tuple[Any, ...], tuple[Any, Blob]] = {}
         self._records: dict[int, tuple[object, _Record]] = {}
         self._is_current: dict[_PickledWrappers, bool] = {}
+        self._root: object = None
+        self._last_data, self._repeated_bytes = b"", 0.0
         self._included: set[_PickledWrappers] = set()
         # While wrappers are pickled: their ids, the blobs that they name, and whether those were sought.
         self._open: tuple[set[int], dict[_PickledWrappers, None], bool] | None = None
 
     def pickle(self, obj: Any, **options: Any) -> tuple[Pickler, bytes]:
         """Pickle the top-level stream. Returns the pickler too, for what it collected."""
+        self._root = obj
         pickler, data, self.keyed = nesting.with_room(lambda: self._stream(obj, options))
         self.classes += pickler.contents.classes
         self.handles += pickler.contents.handles
@@ -127,7 +135,7 @@ class Serializer:
     def _find(self, wrapper: object) -> _Record | None:
         if id(wrapper) in self._records:
             return self._records[id(wrapper)][1]
-        record = _sent.wrappers.get(wrapper) if self._for_workers else None
+        record = _earlier.wrappers.get(wrapper) if self._for_workers else None
         if record is None or not self._check(record[1]):
             return None
         self._records[id(wrapper)] = wrapper, record
@@ -136,12 +144,13 @@ class Serializer:
     def _check(self, outermost: _PickledWrappers) -> bool:
         """Whether nothing that these wrappers read has been rebound, nor have JAX's caches been cleared."""
         known, pending = self._is_current, [outermost]
+        clears = clears_so_far()
         while pending:
             pickled = pending[-1]
             if unknown := [inner for inner in pickled.inner if inner not in known]:
                 pending += unknown
             elif pending.pop() not in known:
-                known[pickled] = all(map(known.get, pickled.inner)) and pickled.bindings.still_hold()
+                known[pickled] = all(map(known.get, pickled.inner)) and pickled.bindings.still_hold(clears)
         return known[outermost]
 
     def _include(self, outermost: _PickledWrappers) -> None:
@@ -160,11 +169,19 @@ class Serializer:
     def _pickle_outermost(self, wrapper: object) -> _Record:
         """A blob names those inside it by their content, so the innermost are pickled first."""
         try:
-            self._pickle_together([wrapper], searched=False)
+            self._pickle_unless_done([wrapper], searched=False)
         except NestedWrapperError:
             for group in self._groups(wrapper):
-                self._pickle_together(group, searched=True)
+                self._pickle_unless_done(group, searched=True)
         return self._records[id(wrapper)][1]
+
+    def _pickle_unless_done(self, group: list[Any], *, searched: bool) -> None:
+        if self._repeated_bytes > _MOST_REPEATED_BYTES:
+            self._repeated_bytes = -math.inf
+            if rest := [wrapper for each in self._groups(self._root) for wrapper in each]:
+                self._pickle_together(rest, searched=True)
+        if id(group[0]) not in self._records:
+            self._pickle_together(group, searched=searched)
 
     def _groups(self, outermost: object) -> list[list[Any]]:
         """The wrappers in reach that have no blob yet, innermost first. A cycle makes one group."""
@@ -194,6 +211,10 @@ class Serializer:
         depth = 1 + max((each.depth for each in inner), default=0)
         if depth > nesting.MAX_DEPTH:
             raise nesting.too_deep()
+        if len(data) > _SIZEABLE:
+            middle = len(data) // 2
+            self._repeated_bytes += len(data) * (data[middle : middle + 64] in self._last_data)
+            self._last_data = data
         contents = pickler.contents
         blob = Blob(blobs.digest(data), data, tuple(pickler.blobs.values()), wrappers.label(group[0]))
         mentions = [*contents.mentions(), *(each for handle in contents.handles for each in handle.mentions)]
@@ -213,7 +234,7 @@ class Serializer:
             record = Address(blob, position if group[1:] else None, wrappers.label(wrapper)), pickled
             self._records[id(wrapper)] = wrapper, record
             if self._for_workers:
-                _sent.wrappers.put(wrapper, record, len(data) // len(group))
+                _earlier.wrappers.put(wrapper, record, len(data) // len(group))
 
     def constant(self, array: Any) -> Blob:
         """One blob for a large captured array, however many wrappers and submits share it."""
@@ -221,6 +242,6 @@ class Serializer:
         if address not in self._arrays:
             data = blobs.array_bytes(array)
             key = blobs.data_key(data)
-            blob = _sent.arrays[key] = _sent.arrays.get(key) or Blob(key, bytes(data))
+            blob = _earlier.arrays[key] = _earlier.arrays.get(key) or Blob(key, bytes(data))
             self._arrays[address] = array, blob
         return self._arrays[address][1]

@@ -4,22 +4,25 @@ import itertools
 
 from safeexec._system.tables import IdentityTable
 
-_own: IdentityTable[bytes] = IdentityTable(1 << 16)
-_inherited: IdentityTable[bytes] = IdentityTable(1 << 16)
-_counter = itertools.count()
+
+class _Serials:
+    def __init__(self) -> None:
+        self._table: IdentityTable[tuple[bytes, bool]] = IdentityTable(1 << 17)
+        self._counter = itertools.count()
+
+    def of(self, obj: object) -> bytes:
+        entry = self._table.get(obj)
+        if entry is None:
+            entry = b"%d" % next(self._counter), False
+            self._table.put(obj, entry)
+        return entry[0]
+
+    def inherit(self, copy: object, original: object) -> None:
+        self._table.put(copy, (self.of(original), True))
+
+    def is_inherited(self, obj: object) -> bool:
+        entry = self._table.get(obj)
+        return entry is not None and entry[1]
 
 
-def of(obj: object) -> bytes:
-    serial = _inherited.get(obj) or _own.get(obj)
-    if serial is None:
-        serial = b"%d" % next(_counter)
-        _own.put(obj, serial)
-    return serial
-
-
-def inherit(copy: object, original: object) -> None:
-    _inherited.put(copy, of(original))
-
-
-def inherited(obj: object) -> bytes | None:
-    return _inherited.get(obj)
+serials = _Serials()

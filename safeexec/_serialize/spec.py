@@ -1,4 +1,4 @@
-"""A jit as a value: frozen, comparable and hashable."""
+"""A jit as a value: immutable, comparable and hashable."""
 
 import types
 from collections.abc import Callable, Mapping
@@ -41,7 +41,7 @@ def describe_options(options: Mapping[str, Any]) -> str:
 
 
 def spec(jitted: Callable[..., Any]) -> Spec:
-    """Freeze a function made by `jax.jit` or `jax.pmap`, with what it captures now."""
+    """A snapshot of a function made by `jax.jit` or `jax.pmap`, with what it captures now."""
     kind = wrappers.kind_of(jitted)
     if kind not in ("jit", "pmap", "numba"):
         given = "a plain function" if isinstance(jitted, types.FunctionType) else f"a {type(jitted).__name__}"

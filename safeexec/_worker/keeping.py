@@ -14,26 +14,26 @@ from safeexec._worker import lasting
 from safeexec._worker.script import script
 
 
-class _Kept(PerProcess):
+class _BetweenTasks(PerProcess):
     """What this worker keeps from one task for the next."""
 
     def renew(self) -> None:
-        self.free_arenas: list[context.Arena] = []
+        self.idle: list[context.KeptObjects] = []
         self.constant_functions: LRU[bytes, Any] = LRU(512, 2**29)
 
-    def lease(self) -> context.Arena:
+    def lease(self) -> context.KeptObjects:
         try:
-            return self.free_arenas.pop()
+            return self.idle.pop()
         except IndexError:
-            return context.Arena()
+            return context.KeptObjects()
 
 
-_kept = _Kept()
+_worker = _BetweenTasks()
 
 
 def forget() -> None:
     """Drop what was kept for its traces or its cached results, since the code behind it may have changed."""
-    _kept.renew()
+    _worker.renew()
     lasting.forget_lazily_set()
 
 
@@ -45,8 +45,8 @@ class LoadedTask:
 
     def __init__(self, entries: Mapping[bytes, blob_cache.Entry], driver: bytes) -> None:
         self._entries, self._driver = entries, driver
-        self._arenas, self._arena = _kept.free_arenas, _kept.lease()
-        self._load = context.Load(entries, self._arena)
+        self._idle, self._kept = _worker.idle, _worker.lease()
+        self._load = context.Load(entries, self._kept)
         self.classes: set[type] = set()  # those that the driver has too
         self._size = 0
         self._pristine: dict[bytes, bytes] = {}
@@ -135,7 +135,7 @@ class LoadedTask:
 
     def finish(self) -> Iterable[lost_updates.Change]:
         """Keep what is worth keeping, and say which of its copies the task has changed."""
-        load, kept = self._load, self._arena.kept
+        load, kept = self._load, self._kept.objects
         if self._lasting:
             self._lasting.finish()
         share = self._size // max(1, len(load.keyed) + len(load.constants))
@@ -146,14 +146,14 @@ class LoadedTask:
                 kept.discard(key)
         for key, function in load.constants.items():
             if self._traced:
-                _kept.constant_functions.put(key, function, share)
+                _worker.constant_functions.put(key, function, share)
             else:
-                _kept.constant_functions.get(key)
+                _worker.constant_functions.get(key)
         return self._watch.changes() if self._watch else ()
 
     def close(self) -> None:
         if self._is_in_script:
             script.leave()
-        if not len(self._arena.kept):
-            self._arena.namespaces.clear()  # They would only pin the globals of its last task.
-        self._arenas.append(self._arena)
+        if not len(self._kept.objects):
+            self._kept.namespaces.clear()  # They would only pin the globals of its last task.
+        self._idle.append(self._kept)

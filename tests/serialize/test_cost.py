@@ -88,3 +88,12 @@ def test_a_change_is_seen_among_many_values_that_overlap(pool):
     readers = [lambda x, own=[nodes, i]: x + own[0][own[1]].value for i in range(10)]
     for nodes[9].value in (0, 5):
         assert pool.submit(lambda fs: jax.jit(fs[9])(1), readers).result() == 1 + nodes[9].value
+
+
+def test_data_that_many_jits_capture_is_not_sent_for_each(pool):
+    table = [float(i) for i in range(20_000)]
+    jits = [jax.jit(lambda x, i=i: x + table[i]) for i in range(100)]
+    outer = jax.jit(lambda x: jits[1](x) + jits[99](x))
+    for many in (jits, outer):
+        assert len(safeexec.dumps(many)) < 10 * len(safeexec.dumps(table))
+    assert pool.submit(lambda: (int(jits[50](1)), int(outer(0)))).result() == (51, 100)
