@@ -37,6 +37,15 @@ def start_future(future: Any) -> bool:
         return bool(future._state == "RUNNING")
 
 
+def lock_of(future: Any) -> Any:
+    """While this is held, `future` keeps its state. It is the plain lock, which Ctrl-C cannot leave held."""
+    return future._condition._lock
+
+
+def is_pending(future: Any) -> bool:
+    return bool(future._state == "PENDING")
+
+
 def max_workers(executor: object) -> int | None:
     count = getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None)  # mpi4py's
     return count if isinstance(count, int) else None
@@ -46,6 +55,11 @@ def process_context(executor: object) -> Any:
     """The `multiprocessing` context of a process pool, else None."""
     context = getattr(executor, "_mp_context", None) or getattr(executor, "_context", None)
     return context if hasattr(executor, "_processes") else None
+
+
+def counts_tasks(executor: object) -> bool:
+    """Whether it replaces a worker after so many tasks."""
+    return getattr(executor, "_max_tasks_per_child", None) is not None
 
 
 def has_processes(executor: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from safeexec._backends import base
 from safeexec._compat import dask, stdlib
 from safeexec._driver import fork_guard
-from safeexec._driver.direct import DirectDispatcher
+from safeexec._driver.direct import DirectDispatcher, plain_backend
 from safeexec._driver.dispatcher import Dispatcher
 from safeexec._driver.routed import RoutedDispatcher
 from safeexec._driver.threads import ThreadDispatcher
@@ -50,7 +50,7 @@ def dispatcher_for(executor: Any, *, cache: bool) -> Dispatcher:
             return ThreadDispatcher(executor)
     elif (context := stdlib.process_context(executor)) and context.get_start_method().startswith("fork"):
         return fork_guard.ForkGuard(executor)
-    return DirectDispatcher(base.Backend(executor))
+    return DirectDispatcher(plain_backend(executor))
 
 
 def _for_dask(client: Any, options: dict[str, Any]) -> Dispatcher:

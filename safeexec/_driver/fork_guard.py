@@ -4,9 +4,8 @@ import os
 import threading
 from typing import Any
 
-from safeexec._backends.base import Backend
 from safeexec._compat import jax_presence, stdlib
-from safeexec._driver.direct import DirectDispatcher
+from safeexec._driver.direct import DirectDispatcher, plain_backend
 from safeexec._driver.dispatcher import Dispatcher, Function
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
@@ -76,7 +75,7 @@ class ForkGuard(Dispatcher):
                     chosen = replacement(executor, self.workers or 1, options.cache)
                 else:
                     executor.submit(int)  # It forks now, before anything can start JAX.
-                    chosen = DirectDispatcher(Backend(executor))
+                    chosen = DirectDispatcher(plain_backend(executor))
                 chosen.ledger = self.ledger
                 self._chosen = chosen
             return self._chosen

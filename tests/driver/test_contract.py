@@ -62,6 +62,31 @@ def test_work_submitted_before_shutdown_is_all_done(backend):
     assert list(mapped) == list(range(500))
 
 
+@pytest.mark.parametrize("backend", ["loky", "spawn"])
+@pytest.mark.parametrize("cancel_futures", [False, True])
+@pytest.mark.slow_on("spawn")
+def test_quick_tasks_that_share_a_round_trip_are_cancelled_and_finished_one_by_one(
+    backend, cancel_futures, tmp_path
+):
+    with raw(backend, 1) as inner:
+        ex = safeexec.wrap(inner, owns=False)
+        until(
+            lambda: ex.submit(probes.count_runs, tmp_path).result() and ex._dispatcher._is_quick["count_runs"]
+        )
+        occupy(ex, tmp_path, 1)
+        futures = [ex.submit(probes.count_runs, tmp_path, f"ran-{number}") for number in range(200)]
+        assert len(inner._pending_work_items) < 100
+        assert all(future.cancel() for future in futures[100::3])
+        if cancel_futures:
+            ex.shutdown(wait=False, cancel_futures=True)
+            assert all(future.cancelled() for future in futures[20:])
+        probes.release(tmp_path)
+    assert not cf.wait(futures, timeout=60).not_done
+    ran = {f"ran-{n}" for n, future in enumerate(futures) if not future.cancelled() and future.result() == 1}
+    assert {path.name for path in tmp_path.glob("ran-*")} == ran
+    assert cancel_futures or len(ran) == 166
+
+
 def test_keywords_reach_the_function(ex):
     names = dict.fromkeys(["fn", "self", "key", "workers", "retries", "pure", "priority", "resources"], 1)
     assert ex.submit(lambda **given: given, **names).result() == names

@@ -38,5 +38,5 @@ def main(connection: int, progress_file: int) -> None:
 
 
 def _failure_in(reply: list[Chunk]) -> str:
-    kind, content = (messages.Reply._make(messages.unpack(b"".join(reply))[0]).outcomes or [])[0]
+    kind, content = (messages.Reply(*messages.unpack(b"".join(reply))[0]).outcomes or [])[0]
     return messages.Failure(*content).traceback if kind == messages.FAILURE else ""
