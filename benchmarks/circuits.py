@@ -5,8 +5,8 @@
 
 PennyLane and quimb need different versions of autoray, so the peers have their own environment. Each job
 runs in a fresh process and is timed from after its imports. A peer is tried in each way that can help it, and
-on one thread and on all. It is stopped once it has taken twice as long as the fastest peer, or 10 s if that
-is more. Name problems to run only those; with --results, the others are kept from the earlier run.
+on one thread and on all. It is stopped once it has taken 1.5 times as long as the fastest peer, or 5 s if
+that is more. Name problems to run only those; with --results, the others are kept from before.
 """
 
 import argparse
@@ -58,9 +58,10 @@ def run_cold(python, name, simulator, cap, threads=None):
 def ways(problem):
     """The ways that can win, with their numbers of threads. Below 13 qubits, neither library uses more."""
     width = problem["qubits"]
-    if sum(2 ** min(cone["qubits"], 60) for cone in light_cones(problem)) < 4 * 2 ** min(width, 60):
+    amplitudes = sum(2 ** cone["qubits"] for cone in light_cones(problem))
+    if amplitudes < 2 * 2**width:
         yield from ((f"{peer}/cones", 1) for peer in PEERS)
-    if width <= 20:
+    if 2**width < 2 * amplitudes:
         yield from (("qulacs", 1), ("lightning", 1), ("lightning/sparse", 1), ("tensorcircuit", None))
         yield from (("qulacs", None), ("lightning", None)) if width >= 13 else ()
 
@@ -76,7 +77,7 @@ def compare(name, peers, cap):
             np.testing.assert_allclose(
                 run.pop("gradient"), runs["safeexec"]["gradient"], atol=1e-8, err_msg=way
             )
-            cap = min(cap, max(2 * run["total"], 10))
+            cap = min(cap, max(1.5 * run["total"], 5))
         runs[peer] = min(runs.get(peer, run), run, key=lambda run: ("stopped" in run, run["total"]))
     runs["safeexec"].pop("gradient", None)
     return runs

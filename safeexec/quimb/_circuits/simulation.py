@@ -76,7 +76,6 @@ class Simulation:
         )
 
     @cached_property
-    @one_blas_thread()
     def initial(self) -> Array | None:
         """The amplitudes that the gates start from, or None for the first basis state."""
         vectors = [
@@ -91,7 +90,6 @@ class Simulation:
         return amplitudes.reshape((2,) * self.width).transpose(order).ravel()
 
     @cached_property
-    @one_blas_thread()
     def _target(self) -> Array:
         assert self._overlap is not None
         return dense_state(self._overlap.state, self._overlap.qubits, "target")

@@ -6,6 +6,7 @@ from typing import Any
 import cotengra
 import numpy as np
 
+from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuits.arrays import Array, Operand, as_complex
 from safeexec.quimb._circuits.memory import BYTES_PER_ENTRY, needing
 from safeexec.quimb._circuits.paths import TreeSearch, shape_of
@@ -36,7 +37,7 @@ def dense_state(operands: Sequence[Operand], qubits: Sequence[int], name: str) -
         trees.append(cotengra.array_contract_tree(*network, optimize="greedy"))
     tree = min(trees, key=lambda tree: tree.total_flops())
     size = BYTES_PER_ENTRY * tree.peak_size()
-    with needing(size, f"Contracting {name}"):
+    with needing(size, f"Contracting {name}"), one_blas_thread():
         arrays = [operand.array for operand in operands]
         return np.ravel(
             cotengra.array_contract(arrays, *network[:2], optimize=tree.get_path(), cache_expression=False)
