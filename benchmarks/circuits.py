@@ -4,8 +4,9 @@
     python benchmarks/circuits.py --peers peers/bin/python --results results.json
 
 PennyLane and quimb need different versions of autoray, so the peers have their own environment. Each job
-runs in a fresh process and is timed from after its imports. A peer is tried in each way that can help it, and
-on one thread and on all. It is stopped once it has taken 1.5 times as long as the fastest peer, or 5 s if
+runs in a fresh process and is timed from after its imports; one under 10 s counts with the better of two
+runs. A peer is tried in each way that can help it, and on one thread and on all.
+It is stopped once it has taken 1.5 times as long as the fastest peer, or 5 s if
 that is more. Name problems to run only those; with --results, the others are kept from before.
 """
 
@@ -55,6 +56,13 @@ def run_cold(python, name, simulator, cap, threads=None):
     return run | {"way": simulator, "threads": threads}
 
 
+def best_run(*arguments):
+    """A short job is run twice, since other work on the machine can only slow it."""
+    first = run_cold(*arguments)
+    is_short = "energy" in first and first["total"] < 10
+    return min(first, run_cold(*arguments), key=lambda run: run["total"]) if is_short else first
+
+
 def ways(problem):
     """The ways that can win, with their numbers of threads. Below 13 qubits, neither library uses more."""
     width = problem["qubits"]
@@ -67,11 +75,11 @@ def ways(problem):
 
 
 def compare(name, peers, cap):
-    runs = {"safeexec": run_cold(sys.executable, name, "safeexec", cap)}
+    runs = {"safeexec": best_run(sys.executable, name, "safeexec", cap)}
     for way, threads in (
         sorted(ways(PROBLEMS[name]()), key=lambda way: PEERS.index(way[0].split("/")[0])) if peers else ()
     ):
-        run, peer = run_cold(peers, name, way, cap, threads), way.split("/")[0]
+        run, peer = best_run(peers, name, way, cap, threads), way.split("/")[0]
         if "energy" in run:
             np.testing.assert_allclose(run["energy"], runs["safeexec"]["energy"], atol=1e-8, err_msg=way)
             np.testing.assert_allclose(

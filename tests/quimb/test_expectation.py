@@ -235,9 +235,15 @@ QASM = 'OPENQASM 2.0;\ninclude "qelib1.inc";\nqreg q[2];\nh q[0];\nrx(0.3) q[1];
 )
 def test_the_advice_for_a_circuit_without_free_parameters_works(circuit):
     terms = [("ZZ", (0, 1), 1)]
-    for run in (quiet, sweep):
+    for run in (
+        lambda: quiet(circuit, terms),
+        lambda: quiet(circuit.psi, terms, tags="RX"),
+        lambda: quiet(circuit.copy(), terms, qtn.TNOptimizer).optimize(1),
+        lambda: sweep(circuit, terms),
+    ):
         with pytest.raises(SafeExecError, match="no free parameter") as caught:
-            run(circuit, terms)
+            run()
+    assert expectation(terms)(circuit) == pytest.approx(energy(circuit, terms))
     freed = eval(str(caught.value).partition("with: ")[2], {"qtn": qtn, "circuit": circuit})
     assert energy(freed, terms) == pytest.approx(energy(circuit, terms))
     assert sweep(freed, terms).loss == pytest.approx(-1)
@@ -248,6 +254,7 @@ def wide():
     return ising.ansatz(40, 2), ising.hamiltonian(40)
 
 
+@pytest.mark.slow_on("spawn", "loky", "multiprocessing", "fork")
 def test_an_executor_changes_no_digit(ex):
     before = ex.stats().tasks
     assert_same_step(quiet(*wide(), executor=ex), quiet(*wide()), 0)

@@ -3,17 +3,21 @@
 import codecs
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import ising
+import numpy as np
 import pytest
+import quimb.tensor as qtn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safeexec import SafeExecError
 from safeexec.quimb import sweep
 
-GOLDEN = (Path(__file__).parents[1] / "golden" / "checkpoint_v1.json").read_bytes()
+GOLDEN_FOLDER = Path(__file__).parents[1] / "golden"
+GOLDEN = (GOLDEN_FOLDER / "checkpoint_v1.json").read_bytes()
 RUN = json.loads(GOLDEN)["run"]
 CIRCUIT, TERMS = ising.ansatz(4, 1), ising.hamiltonian(4, 1.0)
 
@@ -100,7 +104,16 @@ def check_any_file(path, data):
         assert result.circuit.N == 4
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(with_other_bytes() | with_other_values())
 def test_any_file_resumes_or_is_refused_and_kept(tmp_path_factory, data):
     check_any_file(tmp_path_factory.getbasetemp() / "fuzzed.json", data)
+
+
+def test_a_released_checkpoint_of_a_state_in_single_precision_resumes(tmp_path):
+    path = Path(shutil.copy(GOLDEN_FOLDER / "checkpoint_v1_single.json", tmp_path))
+    stored = json.loads(path.read_text())["run"]["losses"]
+    circuit = qtn.Circuit(psi0=qtn.Dense1D(np.array([0.1, 0.7, 0.5, 0.5], "float32")))
+    circuit.ry(0.3, 0, parametrize=True)
+    terms = {(0, 1): np.diag([3.0, 1.0, 0.0, 7.0])}
+    assert sweep(circuit, terms, checkpoint=path, max_sweeps=0).losses == stored

@@ -131,8 +131,8 @@ def test_the_golden_checkpoint_resumes_from_any_starting_angles(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-40], "corrupt"),
-        (lambda data: data.replace(b'"sweeps": 0', b'"sweeps": 1'), "corrupt"),
+        (lambda data: data[:-40], "corrupt.*not JSON.*line 1"),
+        (lambda data: data.replace(b'"sweeps": 0', b'"sweeps": 1'), "corrupt.*values have changed"),
         (lambda data: b"\x80\x04\x95\xff", "not a sweep checkpoint"),
         (lambda data: b"[1, 2]", "not a sweep checkpoint"),
         (lambda data: data.replace(b'"version": 1', b'"version": 2'), "version 2.*Upgrade"),

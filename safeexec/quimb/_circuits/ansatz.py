@@ -16,6 +16,14 @@ from safeexec.quimb._circuits.networks import sites_of
 Tags = str | int | Iterable[str | int]
 
 
+def no_free_parameter() -> InputError:
+    return InputError(
+        "The circuit has no free parameter to optimise. Apply some gates with parametrize=True, or "
+        "free all that have angles with: qtn.Circuit.from_gates([gate.copy_with(parametrize="
+        "len(gate.params) > 0 and not gate.controls) for gate in circuit.gates], circuit.N)"
+    )
+
+
 class Ansatz:
     """A checked, private copy of the circuit. `tensors` maps gate numbers to parametrised tensors."""
 
@@ -40,11 +48,7 @@ class Ansatz:
             reversed([(number, self._claim(number, parametrised)) for number in reversed(free)])
         )
         if not free:
-            raise InputError(
-                "The circuit has no free parameter to optimise. Apply some gates with parametrize=True, or "
-                "free all that have angles with: qtn.Circuit.from_gates([gate.copy_with(parametrize="
-                "len(gate.params) > 0 and not gate.controls) for gate in circuit.gates], circuit.N)"
-            )
+            raise no_free_parameter()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """quimb pickles a network with copies of its tensors."""

@@ -50,6 +50,10 @@ def as_complex(value: Any) -> Array:
     return np.array(value.toarray() if hasattr(value, "toarray") else value, dtype=complex)
 
 
+def isometry_defect(matrix: Array) -> float:
+    """How far a matrix, or the worst in a stack of them, is from an isometry."""
+    return float(np.abs(matrix.conj().mT @ matrix - np.eye(matrix.shape[-1])).max())
+
+
 def is_isometry(matrix: Array) -> bool:
-    """Whether a matrix, or each in a stack of them, is one."""
-    return bool(np.abs(matrix.conj().mT @ matrix - np.eye(matrix.shape[-1])).max() <= TOLERANCE)
+    return isometry_defect(matrix) <= TOLERANCE

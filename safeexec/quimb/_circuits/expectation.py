@@ -3,6 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import quimb.tensor as qtn
+
+from safeexec.quimb._circuits.ansatz import no_free_parameter
 from safeexec.quimb._circuits.compat import network_in
 from safeexec.quimb._circuits.forms import read_summands
 from safeexec.quimb._circuits.hamiltonian import read_hamiltonian
@@ -21,7 +25,16 @@ class Expectation:
 
     def __call__(self, state: Any) -> Any:
         network = network_in(state)
+        if isinstance(state, qtn.Circuit) and _is_optimised_in_vain(network):
+            raise no_free_parameter()
         return traced_energy(network, read_hamiltonian(self.terms, sites_of(network)), self.optimize)
+
+
+def _is_optimised_in_vain(network: Any) -> bool:
+    """Whether this is a circuit without parameters inside quimb's optimiser, which would not say so."""
+    arrays = (None if isinstance(tensor, qtn.PTensor) else tensor.data for tensor in network)
+    is_constant = all(isinstance(one, jax.Array) and not isinstance(one, jax.core.Tracer) for one in arrays)
+    return is_constant and isinstance(jax.numpy.add(0, 0), jax.core.Tracer)
 
 
 def expectation(terms: Any, optimize: Any = None) -> Expectation:

@@ -8,7 +8,7 @@ import numpy as np
 import quimb.tensor as qtn
 from quimb.tensor.optimize import identity_fn, variable_finder
 
-from safeexec.quimb._circuits.ansatz import Ansatz
+from safeexec.quimb._circuits.ansatz import Ansatz, no_free_parameter
 from safeexec.quimb._circuits.arrays import Array
 from safeexec.quimb._circuits.compat import TargetHook
 from safeexec.quimb._circuits.expectation import Expectation
@@ -111,6 +111,11 @@ class CircuitOptimizer(TargetHook):
             network, movable = self._variables.tensors()
             shortcut = Shortcut(loss, network, movable, CircuitVector(self._variables), executor, cache)
         elif self._network is not None:
+            # Its gates would move as plain tensors, and stop being gates.
+            if "GATE_0" in self._network.tag_map and not any(
+                isinstance(t, qtn.PTensor) for t in self._network
+            ):
+                raise no_free_parameter()
             windows = consecutive([info.real_size for info in self.vectorizer.infos])
             movable, sources = [], list[int]()
             for tensor, tagged in zip(self._network, self._parsed_target, strict=True):

@@ -109,7 +109,7 @@ def sweep(
                 *variables.shared,
             ]
             probe, _ = search.objective(0.5 + 0.4 * np.sin(np.arange(len(variables.start)) ** 2.0))
-            saved = Checkpoint(path, layout, probe, goal.scale)
+            saved = Checkpoint(path, layout, probe, goal.precision * max(goal.scale, abs(probe)))
         return follow(
             search,
             goal,

@@ -39,8 +39,8 @@ class Checkpoint:
     Unlike a hash of the tensors, the probe does not depend on index names, gauge or rounding.
     """
 
-    def __init__(self, path: Path, layout: object, probe: float, scale: float) -> None:
-        self._path, self._layout, self._probe, self._scale = path, _digest(layout), probe, scale
+    def __init__(self, path: Path, layout: object, probe: float, tolerance: float) -> None:
+        self._path, self._layout, self._probe, self._tolerance = path, _digest(layout), probe, tolerance
 
     def save(self, state: State, losses: list[float]) -> None:
         run = {
@@ -64,7 +64,7 @@ class Checkpoint:
         if size > _MOST_BYTES:
             raise self._beyond(f"is larger than {_MOST_BYTES >> 20} MiB")
         run = self._parse(self._path.read_bytes())
-        same_probe = math.isclose(run["probe"], self._probe, rel_tol=1e-10, abs_tol=1e-10 * self._scale)
+        same_probe = abs(run["probe"] - self._probe) <= self._tolerance
         if run["layout"] != self._layout or not same_probe or len(run["point"]) != variables:
             raise InputError(
                 f"The checkpoint {self._path} belongs to another problem: its circuit, free gates, terms "
@@ -80,23 +80,24 @@ class Checkpoint:
     def _parse(self, data: bytes) -> Any:
         if data.count(b"[") + data.count(b"{") > _MOST_CONTAINERS:
             raise self._beyond(f"holds or nests more than {_MOST_CONTAINERS} lists and objects")
+        version, cause = None, "its fields are not a checkpoint's"
         try:
             document = json.loads(data)
             version = document["version"] if document["format"] == _FORMAT else None
-            if (
-                version == _VERSION
-                and document["sha256"] == _digest(run := document["run"])
-                and _is_sound(run)
-            ):
-                return run
-        except (ValueError, KeyError, TypeError):
-            version = None
+            if version == _VERSION and document["sha256"] != _digest(document["run"]):
+                cause = "its values have changed since it was written"
+            elif version == _VERSION and _is_sound(document["run"]):
+                return document["run"]
+        except ValueError as error:
+            cause = f"it is not JSON ({error})"
+        except (KeyError, TypeError):
+            pass
         if type(version) is int and version > _VERSION:
             raise FormatError(
                 f"The checkpoint {self._path} has format version {version}, newer than the "
                 f"version {_VERSION} that this release reads. Upgrade safeexec."
             )
-        raise FormatError(f"{self._path} is corrupt, or is not a sweep checkpoint. {_START_AFRESH}")
+        raise FormatError(f"{self._path} is corrupt, or is not a sweep checkpoint: {cause}. {_START_AFRESH}")
 
 
 def _is_count(value: Any) -> bool:

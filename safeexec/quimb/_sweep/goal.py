@@ -8,7 +8,7 @@ import numpy as np
 
 from safeexec._errors import InputError
 from safeexec.quimb._circuits.ansatz import Ansatz
-from safeexec.quimb._circuits.arrays import Array, as_complex, is_isometry
+from safeexec.quimb._circuits.arrays import TOLERANCE, Array, as_complex, isometry_defect
 from safeexec.quimb._circuits.evaluation import CircuitLoss
 from safeexec.quimb._circuits.gates import MovableGates
 from safeexec.quimb._circuits.hamiltonian import Hamiltonian, read_hamiltonian
@@ -23,11 +23,16 @@ _NORM_TOLERANCE = 1e-5
 
 
 class Goal(NamedTuple):
-    """`mean` and `scale` are as in `Hamiltonian`."""
+    """`mean` and `scale` are as in `Hamiltonian`.
+
+    `precision` is how well two routes agree, as a fraction of `scale`. They cancel different gates, so it is
+    poor if the gates or the initial state were given in single precision.
+    """
 
     loss: CircuitLoss
     mean: float
     scale: float
+    precision: float
 
     def reported(self, objective: float) -> float:
         """The energy, or a fit's infidelity."""
@@ -38,7 +43,7 @@ def read_goal(
     ansatz: Ansatz, movable: Sequence[int], terms: Any, target: Any, optimize: Any, code: NativeCode
 ) -> Goal:
     gates = movable_gates([ansatz.tensors[number] for number in movable])
-    _require_unitary(ansatz, movable, gates)
+    defect = _require_unitary(ansatz, movable, gates)
     if target is None:
         hamiltonian = read_hamiltonian(terms, ansatz.sites)
     else:
@@ -47,14 +52,15 @@ def read_goal(
         if len(overlap.qubits) > len(ansatz.sites):
             ansatz = on_entangled_pairs(ansatz)
     sequence = sequence_of(ansatz.network, [ansatz.tensors[number] for number in movable], gates.families)
-    _require_normalised(sequence, gates)
+    defect = max(defect, _require_normalised(sequence, gates))
     parts = choose_route(sequence, hamiltonian.terms, optimize)
     loss = CircuitLoss(gates, parts, hamiltonian.constant, is_fit=target is not None, code=code)
-    return Goal(loss, hamiltonian.mean, hamiltonian.scale)
+    return Goal(loss, hamiltonian.mean, hamiltonian.scale, 1e-10 if defect < 1e-12 else 1e-4)
 
 
-def _require_unitary(ansatz: Ansatz, movable: Sequence[int], gates: MovableGates) -> None:
-    family_of, passed = dict(zip(movable, gates.families, strict=True)), set()
+def _require_unitary(ansatz: Ansatz, movable: Sequence[int], gates: MovableGates) -> float:
+    """Returns by how much the worst gate misses."""
+    family_of, defects = dict(zip(movable, gates.families, strict=True)), {}
     for number, gate in enumerate(ansatz.gates):
         if gate.special:
             continue
@@ -64,17 +70,20 @@ def _require_unitary(ansatz: Ansatz, movable: Sequence[int], gates: MovableGates
             arrays.append(as_complex(ansatz.tensors[number].data if gate.parametrize else gate.array))
         side = 2 ** len(gate.qubits)
         for array in arrays:
-            if (key := (side, array.tobytes())) not in passed and not (
-                array.size == side**2 and is_isometry(array.reshape(side, side))
-            ):
+            if (key := (side, array.tobytes())) not in defects:
+                defects[key] = (
+                    isometry_defect(array.reshape(side, side)) if array.size == side**2 else math.inf
+                )
+            if not defects[key] <= TOLERANCE:
                 raise InputError(
                     f"{ansatz.describe(number)} is not unitary, so light cones do not hold. "
                     "Replace it, or use safeexec.quimb.TNOptimizer with expectation(terms)."
                 )
-            passed.add(key)
+    return max(defects.values())
 
 
-def _require_normalised(sequence: GateSequence, gates: MovableGates) -> None:
+def _require_normalised(sequence: GateSequence, gates: MovableGates) -> float:
+    """Returns by how much the norm misses."""
     if (norm := sequence.norm) is None:
         entries: Array = np.concatenate([family.samples[0] for family in gates.families])
         qubits, operands = sequence.factors[0]
@@ -88,3 +97,4 @@ def _require_normalised(sequence: GateSequence, gates: MovableGates) -> None:
             f"The circuit's state has the norm {norm:.6g}, not 1. "
             "Normalise psi0, and do not truncate gates with max_bond or cutoff."
         )
+    return abs(norm - 1)
