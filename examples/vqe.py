@@ -1,41 +1,40 @@
-"""Minimise the energy of an Ising ring with quimb's own TNOptimizer, one loss term per task."""
+"""Find the ground state of an Ising ring with a variational circuit, on a pool of worker processes.
 
-from functools import partial
+    pip install "safeexec[quimb]"
+    python examples/vqe.py
+"""
 
-import quimb
+import time
+
+import numpy as np
 import quimb.tensor as qtn
-from autoray import do
 
 import safeexec
+from safeexec.quimb import TNOptimizer, expectation
 
-QUBITS = 4
-circuit = qtn.circ_ansatz_1D_brickwork(QUBITS, 2, seed=1)
-x, z = quimb.pauli("X"), quimb.pauli("Z")
-operators = {(q, (q + 1) % QUBITS): z & z for q in range(QUBITS)} | dict.fromkeys(range(QUBITS), -0.5 * x)
-light_cones = {where: circuit.get_reverse_lightcone_tags(where) for where in operators}
+QUBITS, DEPTH, FIELD = 40, 3, 0.5
 
 
-def energy(state, where, operators):
-    inside = state.select(light_cones[where], "any")
-    return do("real", (inside.gate(operators[where], where) | inside.H).contract(all, optimize="auto-hq"))
+def main():
+    circuit = qtn.circ_ansatz_1D_brickwork(QUBITS, DEPTH, cyclic=True, seed=1)
+    terms = [("ZZ", (qubit, (qubit + 1) % QUBITS), 1.0) for qubit in range(QUBITS)]
+    terms += [("X", (qubit,), -FIELD) for qubit in range(QUBITS)]
 
+    started = time.perf_counter()
+    with safeexec.pool() as ex:
+        optimizer = TNOptimizer(circuit, expectation(terms), executor=ex)
+        optimizer.optimize(100)
+        workers = len(ex.stats().workers)
 
-def minimise(executor):
-    optimizer = qtn.TNOptimizer(
-        circuit.psi,
-        [partial(energy, where=where) for where in operators],
-        tags=["U3"],
-        loss_constants={"operators": operators},
-        autodiff_backend="jax",
-        executor=executor,
-        progbar=False,
-    )
-    optimizer.optimize(100)
-    return optimizer.losses
+    # The ring maps to free fermions, which gives its ground energy exactly.
+    momenta = np.pi * np.arange(1, 2 * QUBITS, 2) / QUBITS
+    exact = -np.sqrt(1 + FIELD**2 - 2 * FIELD * np.cos(momenta)).sum()
+    print(f"Ising ring of {QUBITS} qubits, circuit of depth {DEPTH} with {optimizer.d} angles")
+    print(f"  first energy  {optimizer.losses[0]:10.5f}")
+    print(f"  final energy  {optimizer.loss_best:10.5f}")
+    print(f"  exact energy  {exact:10.5f}  (the circuit is {1 - optimizer.loss_best / exact:.2%} above it)")
+    print(f"{optimizer.nevals} gradients on {workers} workers in {time.perf_counter() - started:.1f} s")
 
 
 if __name__ == "__main__":
-    with safeexec.pool() as ex:
-        losses = minimise(ex)
-        print(f"energy: {losses[0]:.5f} at first, {min(losses):.5f} after {len(losses)} steps")
-        print(ex.stats())
+    main()
