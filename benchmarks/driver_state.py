@@ -26,7 +26,7 @@ class Part:
 def empty(): pass
 def uses_settings(): return TABLE["a"] * Part().area()
 def loss(psi, terms):
-    return config.COUPLING * psi.compute_local_expectation(terms, normalized=True).real
+    return config.COUPLING * psi.compute_local_expectation_exact(terms, optimize="greedy")
 """
 
 
@@ -51,7 +51,8 @@ def contestant(switched_off):
     package = importlib.import_module("laboratory")
     package.__safeexec_local__ = switched_off
     with safeexec.pool(1) as ex:
-        psi, terms = qtn.MPS_rand_state(6, 4, seed=0), qtn.ham_1d_heis(6).terms
+        psi = qtn.MPS_rand_state(6, 4, seed=0, dtype="float32")
+        terms = {where: term.real.astype("float32") for where, term in qtn.ham_1d_heis(6).terms.items()}
         options = {"loss_constants": {"terms": terms}, "autodiff_backend": "jax", "progbar": False}
         losses = [package.part7.loss] * 2
         optimizer = TNOptimizer(psi, losses, executor=ex, **options)

@@ -36,7 +36,7 @@ def clears_so_far() -> int | None:
     """How often JAX's caches have been cleared, after which it reads a jit's captures again."""
     if not jax_presence.imported():
         return None
-    from safeexec._serialize import cache_clears
+    from safeexec._jax.compat import cache_clears
 
     return cache_clears.count()
 

@@ -10,12 +10,36 @@ from safeexec._serialize import nesting, stored_names
 from safeexec._system.framing import Chunk
 from safeexec._system.tables import LRU
 
+# So many objects stay whatever their size, or those of one large task would evict each other.
+_ALWAYS_KEPT = 8
+
+
+class TracedObjects:
+    """Objects by key, bounded by their pickled size and by what their traces and executables hold."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._entries: LRU[bytes, tuple[Any, int]] = LRU(512, most_bytes)
+        self._largest = most_bytes // _ALWAYS_KEPT
+        self.discard = self._entries.discard
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: bytes) -> Any:
+        entry = self._entries.get(key)
+        return entry and entry[0]
+
+    def keep(self, key: bytes, obj: object, pickled_bytes: int, newly_retained_bytes: int) -> None:
+        earlier = self._entries.get(key)
+        retained = newly_retained_bytes + (earlier[1] if earlier and earlier[0] is obj else 0)
+        self._entries.put(key, (obj, retained), min(pickled_bytes + retained, self._largest))
+
 
 class KeptObjects:
     """The objects that keep their identity from task to task. Only one task uses them at a time."""
 
-    def __init__(self) -> None:
-        self.objects: LRU[bytes, Any] = LRU(256, 2**29)
+    def __init__(self, most_bytes: int) -> None:
+        self.objects = TracedObjects(most_bytes)
         self.namespaces: LRU[bytes, dict[str, Any]] = LRU(256)
 
 

@@ -93,7 +93,7 @@ _NONE = _Vertex(None, [], False)
 _hash = xxhash.xxh3_128_digest
 
 
-def _is_immutable(value: object) -> bool:
+def is_immutable(value: object) -> bool:
     module = type(value).__module__ or ""
     if module.startswith("numpy"):
         numpy = sys.modules["numpy"]
@@ -178,7 +178,7 @@ class Digests:
             return _Vertex(_hash(code.marshal_value(obj)), [], True)
         if type(obj) is tuple and len(obj) <= _SHORT_TUPLE:
             return _vertex("tuple", obj, constant=True)
-        constant = kind is Kind.OBJECT and (type(obj) is types.FunctionType or _is_immutable(obj))
+        constant = kind is Kind.OBJECT and (type(obj) is types.FunctionType or is_immutable(obj))
         if self._only_constants and not constant:
             return _NONE
         if kind is Kind.CLASS:

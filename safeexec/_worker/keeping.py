@@ -9,7 +9,6 @@ from safeexec._serialize.digests import Digests, InThisProcess
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
-from safeexec._system.tables import LRU
 from safeexec._worker import lasting
 from safeexec._worker.script import script
 
@@ -18,14 +17,16 @@ class _BetweenTasks(PerProcess):
     """What this worker keeps from one task for the next."""
 
     def renew(self) -> None:
+        # For each table, so that the two together stay within a quarter of the cache.
+        self._most_bytes = blob_cache._limit("SAFEEXEC_CACHE_BYTES", 2**30) // 8
         self.idle: list[context.KeptObjects] = []
-        self.constant_functions: LRU[bytes, Any] = LRU(512, 2**29)
+        self.constant_functions = context.TracedObjects(self._most_bytes)
 
     def lease(self) -> context.KeptObjects:
         try:
             return self.idle.pop()
         except IndexError:
-            return context.KeptObjects()
+            return context.KeptObjects(self._most_bytes)
 
 
 _worker = _BetweenTasks()
@@ -133,20 +134,25 @@ class LoadedTask:
         )
         return {id(obj): key for table in tables for key, obj in table.items()}
 
-    def finish(self) -> Iterable[lost_updates.Change]:
-        """Keep what is worth keeping, and say which of its copies the task has changed."""
+    def finish(self, retained_bytes: int = 0) -> Iterable[lost_updates.Change]:
+        """Keep what is worth keeping, and say which of its copies the task has changed.
+
+        Args:
+            retained_bytes: What the task's new traces and executables hold.
+        """
         load, kept = self._load, self._kept.objects
         if self._lasting:
             self._lasting.finish()
-        share = self._size // max(1, len(load.keyed) + len(load.constants))
+        count = max(1, len(load.keyed) + len(load.constants))
+        sizes = self._size // count, retained_bytes // (count + len(load.wrappers))
         for key, obj in load.keyed.items():
             if type(obj) is reducers.MEMOISED_TYPE or (self._traced and key in self._pristine):
-                kept.put(key, obj, share)
+                kept.keep(key, obj, *sizes)
             elif self._traced:
                 kept.discard(key)
         for key, function in load.constants.items():
             if self._traced:
-                _worker.constant_functions.put(key, function, share)
+                _worker.constant_functions.keep(key, function, *sizes)
             else:
                 _worker.constant_functions.get(key)
         return self._watch.changes() if self._watch else ()

@@ -1,5 +1,6 @@
 """Serving one request: find its blobs, load it, call it, and report."""
 
+import collections
 import contextlib
 import math
 import os
@@ -19,10 +20,13 @@ from safeexec._telemetry.recording import Activity, activities
 from safeexec._worker import host, keeping
 from safeexec._worker.notices import collector
 from safeexec._worker.replies import Outcomes
+from safeexec._worker.unchanged import ReferenceSnapshot
 from safeexec._worker.watchdog import Watchdog
 
 #: A batch that runs longer than this hands the rest back, since its calls are slower than was thought.
 BATCH_SECONDS = 0.1
+
+Calls = collections.deque[Sequence[Any]]  # the arguments of each
 
 
 def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
@@ -76,6 +80,7 @@ class _Job:
         self._stream = b"".join((head, entries[request.bulk].data, tail)) if request.bulk else head
         self._process = this_process.token()
         self._deadline = math.inf
+        self._may_reuse = True  # until a load has turned out not to serve several calls
         self._watchdog: Watchdog | None = None
 
     def run(self) -> None:
@@ -107,18 +112,18 @@ class _Job:
         if not len(self._calls):
             self._load_and_call(None)
             return
-        calls, self._deadline = pickle.loads(self._calls), time.perf_counter() + BATCH_SECONDS
-        # Each call gets a fresh copy of whatever an earlier one could have changed.
-        for group in ([call] for call in calls) if self._request.mutable else [calls]:
-            self._load_and_call(group)
-            if time.perf_counter() > self._deadline:
-                break
+        calls = collections.deque(pickle.loads(self._calls))
+        self._deadline = time.perf_counter() + BATCH_SECONDS
+        self._load_and_call(calls)
+        while calls and time.perf_counter() <= self._deadline:
+            self._load_and_call(calls)
 
-    def _load_and_call(self, calls: Sequence[Any] | None) -> None:
+    def _load_and_call(self, calls: Calls | None) -> None:
         if self._request.plain:  # It has no state to restore or keep.
             self._call(lambda: pickle.loads(self._stream), calls)
             return
         entries, request, outcomes = self._entries, self._request, self.outcomes
+        retained_before = self.activity.retained_bytes
         task = outcomes.task = keeping.LoadedTask(entries, request.driver)
 
         def load() -> Any:
@@ -132,34 +137,41 @@ class _Job:
 
         try:
             self._call(load, calls)
-            self.changes += task.finish()
+            self.changes += task.finish(self.activity.retained_bytes - retained_before)
         finally:
             self.activity.before_trace = None
             task.close()
 
-    def _call(self, load: Callable[[], Any], calls: Sequence[Any] | None) -> None:
+    def _call(self, load: Callable[[], Any], calls: Calls | None) -> None:
+        """Make `calls`, leaving those that would see what an earlier one has changed."""
         clock, modules = time.perf_counter(), len(sys.modules)
         with self._scope.settings():
             function, args, kwargs = self._guard(load)
             self.load_seconds += time.perf_counter() - clock
+            is_fresh = _always
             if calls is None:
-                calls = args if self._request.several else [args]
+                calls = collections.deque(args if self._request.several else [args])
+            elif self._request.mutable:
+                snapshot = ReferenceSnapshot.of(function) if self._may_reuse and len(calls) > 2 else None
+                is_fresh, self._may_reuse = snapshot.still_holds if snapshot else _never, False
             if len(sys.modules) == modules:
-                self._call_each(function, calls, kwargs)
+                self._call_each(function, calls, kwargs, is_fresh)
                 return
         # A module imported by the load may be JAX, or may have changed its settings.
         self._scope.check()
         with self._scope.settings():
-            self._call_each(function, calls, kwargs)
+            self._call_each(function, calls, kwargs, is_fresh)
 
-    def _call_each(self, function: Any, calls: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        for args in calls:
+    def _call_each(
+        self, function: Any, calls: Calls, kwargs: dict[str, Any], is_fresh: Callable[[], bool]
+    ) -> None:
+        while calls:
             if self._watchdog is None:
-                self._call_one(function, args, kwargs)
+                self._call_one(function, calls.popleft(), kwargs)
             else:
                 with self._watchdog.armed():
-                    self._call_one(function, args, kwargs)
-            if time.perf_counter() > self._deadline:
+                    self._call_one(function, calls.popleft(), kwargs)
+            if time.perf_counter() > self._deadline or not is_fresh():
                 break
 
     def _call_one(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -184,6 +196,14 @@ class _Job:
             if isinstance(error, SafeExecError | KeyboardInterrupt):
                 raise
             raise _load_error(error) from error
+
+
+def _always() -> bool:
+    return True
+
+
+def _never() -> bool:
+    return False
 
 
 def _end_fork(error: BaseException | None) -> NoReturn:

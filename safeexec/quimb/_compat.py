@@ -6,6 +6,18 @@ from typing import Any
 
 import quimb.tensor as qtn
 
+from safeexec._telemetry.progress import Progress
+
+
+class _StepProgress(Progress):
+    """In place of quimb's bar, which fills a log file with carriage returns."""
+
+    def update(self) -> None:
+        """quimb always sets the description next, which counts the step."""
+
+    def set_description(self, description: str) -> None:
+        self.advance(note=description.strip())
+
 
 class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
     """quimb's optimiser, with its private state under public names."""
@@ -21,6 +33,12 @@ class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
     def _tagged_target(self) -> Any:
         """The target as quimb prepared it, ready for `inject_variables`."""
         return self._tn_opt
+
+    def _maybe_init_pbar(self, n: int) -> None:
+        if self.progbar and self._uses_jax:
+            self._pbar = _StepProgress("Optimising", n)
+        else:
+            super()._maybe_init_pbar(n)
 
     def _maybe_update_pbar(self) -> None:
         # quimb only tracks the best loss while it shows a bar.

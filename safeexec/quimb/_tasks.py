@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from safeexec._errors import WorkerDiedError
 
@@ -12,14 +12,21 @@ T = TypeVar("T")
 _RERUNS = 3
 
 
-def run_pure(
-    executor: Executor, tasks: Sequence[partial[T]], on_done: Callable[[], object] = lambda: None
-) -> list[T]:
-    """Return each task's result, in order. `on_done` is called, on this thread, as each one ends."""
+def run_pure(executor: Executor, tasks: Sequence[partial[T]]) -> list[T]:
+    """`map_pure` for partials of one function."""
+    return map_pure(executor, tasks[0].func, [task.args for task in tasks]) if tasks else []
 
-    def submit(task: partial[T]) -> Future[T]:
-        # Inside the partial, a step's arrays would be taken for constants: hashed, and kept by the worker.
-        return executor.submit(task.func, *task.args, **task.keywords)
+
+def map_pure(
+    executor: Executor,
+    function: Callable[..., T],
+    tasks: Sequence[tuple[Any, ...]],
+    on_done: Callable[[], object] = lambda: None,
+) -> list[T]:
+    """Call `function` with each tuple of arguments. `on_done` is called, on this thread, as each ends."""
+
+    def submit(arguments: tuple[Any, ...]) -> Future[T]:
+        return executor.submit(function, *arguments)
 
     running = {submit(task): index for index, task in enumerate(tasks)}
     deaths = [0] * len(tasks)

@@ -60,8 +60,9 @@ def check_contraction(equation, sizes, dtype):
         ("ikj,ljk->il", (100, 10, 11, 520)),
         ("lik,lkj->lij", (100, 97, 98, 2)),
         ("i,j->ji", (9, 70)),
+        ("ji,ik->kij", (40, 7, 3)),
     ],
-    ids=["tiles", "packed", "dot", "long", "gate", "threads", "blas", "batched blas", "outer"],
+    ids=["tiles", "packed", "dot", "long", "gate", "threads", "blas", "batched blas", "outer", "no sum"],
 )
 def test_routes_of_a_contraction(equation, sizes, dtype):
     plan, results, arrays = check_contraction(equation, dict(zip("ijkl", sizes, strict=False)), dtype)

@@ -319,10 +319,10 @@ def test_bad_input(options, message):
 
 @pytest.mark.parametrize("progbar", [True, False])
 def test_progress_in_a_log_file(progbar, executor, capfd):
-    ising.step(fit(Ours, progbar=progbar, executor=executor))
+    fit(Ours, progbar=progbar, executor=executor).optimize(2)
     log = capfd.readouterr().err
     assert "\r" not in log
-    assert ("Tracing the losses: 2/2" in log) if progbar else not log
+    assert ("Tracing the losses: 2/2" in log and "[best: " in log) if progbar else not log
     assert ("Loading the gradient: 1/1" in log) == bool(progbar and executor)
 
 
@@ -366,6 +366,25 @@ def test_terms_see_a_buffer_as_it_is_at_their_turn():
 
     optimizer = Ours([np.ones((2, 2), "float32")], [partial(term, index=index) for index in range(3)])
     assert ising.step(optimizer)[1].tolist() == [2, 4, 6, 0]
+
+
+def test_a_jit_that_a_loss_calls_is_still_usable_afterwards():
+    weights = jnp.array([1j, 2])
+    helper = jax.jit(lambda x: (do("conj", weights) * x).real.sum())
+    with jax.checking_leaks(), jax.numpy_rank_promotion("raise"):
+        assert (
+            ising.step(Ours([np.ones(2, "float32")], lambda arrays: jnp.tan(helper(arrays[0]) - 2)))[0] == 0
+        )
+        assert helper(jnp.ones(2)) == 2
+
+
+def test_a_nan_that_the_loss_masks_is_no_error():
+    def loss(arrays):
+        angles = jnp.arcsin(jax.lax.stop_gradient(arrays[0]))
+        return jnp.where((angles @ angles) > 0, 0, arrays[0].sum())
+
+    with jax.debug_nans(True):
+        assert ising.step(Ours([np.full(2, 3, "float32")], loss))[0] == 6
 
 
 def test_a_term_may_leave_an_array_for_the_next():

@@ -45,9 +45,9 @@ class _Counter:
         self._marker: weakref.ref[_Marker] | None = None
 
     def __call__(self) -> int:
-        """Grows after each clearing. It also does when JAX, after thousands of traces, evicts the marker."""
-        if (self._marker is None or self._marker() is None) and notices_clears.works():
-            self._count += 1
+        """Grows after each clearing, and if thousands of traces between two calls evict the marker."""
+        if notices_clears.works():
+            self._count += self._marker is None or self._marker() is None
             self._marker = _plant()
         return self._count
 

@@ -9,7 +9,7 @@ import hashlib
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -153,8 +153,12 @@ class XlaFunction:
         self._exported: bytes | None = None
         self._jitted, self._lowered = self._lower(emitter.emit)
 
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        """The user's checks have been applied to their own code, and a NaN here may yet be masked."""
+        precision = jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
+        with precision, jax.debug_nans(False), jax.debug_infs(False), jax.numpy_rank_promotion("allow"):
+            yield
 
     def _arguments(self) -> list[list[Any]]:
         return [[jax.ShapeDtypeStruct(*each) for each in types] for types in self._types]
@@ -162,13 +166,13 @@ class XlaFunction:
     def _lower(self, function: Callable[..., Any]) -> tuple[Any, Any]:
         # Unused arguments are kept, so that the text alone says how the executable is called.
         jitted = jax.jit(function, keep_unused=True)
-        with self._precision():
+        with self._settings():
             return jitted, jitted.lower(*self._arguments())
 
     def export(self, platforms: Sequence[str] = ("cpu",)) -> None:
         """Get ready to be pickled. A worker then needs none of the functions that the graph was made from."""
         if self._exported is None:
-            with self._precision():
+            with self._settings():
                 exported = jax.export.export(self._jitted, platforms=platforms)(*self._arguments())
             self._exported = bytes(exported.serialize())
 
@@ -181,11 +185,11 @@ class XlaFunction:
         if self._exported is not None and lowered is None:
             _, lowered = self._lower(jax.export.deserialize(bytearray(self._exported)).call)
         compiled = _executable(lowered, cache)
-        with self._precision():
+        with self._settings():
             constants = jax.device_put(self._constants)
 
         def run(*inputs: Any) -> list[Any]:
-            with self._precision():
+            with self._settings():
                 arrays = [np.asarray(x, dtype) for x, (_, dtype) in zip(inputs, self._types[0], strict=True)]
                 return [np.asarray(output) for output in compiled(arrays, constants)]
 

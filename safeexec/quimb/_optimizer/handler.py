@@ -4,7 +4,6 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -25,7 +24,7 @@ from safeexec.quimb._optimizer.parts import Part, Quantity, graph_parts, plain_p
 from safeexec.quimb._optimizer.share import Evaluation, Share, evaluate_resident, worker_platform
 from safeexec.quimb._optimizer.tracing import TracedLosses, without_garbage_collection
 from safeexec.quimb._optimizer.vectorizer import Vector, computed_dtype, to_arrays, to_vector
-from safeexec.quimb._tasks import run_pure
+from safeexec.quimb._tasks import map_pure
 
 #: The attributes that the first release stored under other names.
 _RENAMED = {"_store": "cache", "_problem": "_objective"}
@@ -135,8 +134,9 @@ class Handler:
         on_done: Callable[[], object] = lambda: None,
     ) -> list[Evaluation]:
         if self.executor is not None:
-            tasks = [partial(evaluate_resident, share, vector, tangent) for share in shares]
-            return run_pure(self.executor, tasks, on_done)
+            return map_pure(
+                self.executor, evaluate_resident, [(share, vector, tangent) for share in shares], on_done
+            )
         evaluation = shares[0].value.evaluate(vector, tangent)
         on_done()
         return [evaluation]
@@ -176,13 +176,13 @@ class Handler:
 
     def _planned(self, quantity: Quantity) -> list[Part] | str:
         """The parts, or why the losses must run as they were written."""
-        probes = [] if self.executor is None else [partial(worker_platform)] * self._workers()
-        for probe in probes:
-            self.executor.submit(probe.func)  # not awaited: the workers start while this process traces
+        probes = [] if self.executor is None else [()] * self._workers()
+        for _ in probes:
+            self.executor.submit(worker_platform)  # not awaited: the workers start while this process traces
         if self._traced is None:
             with self._progress("Tracing the losses", len(self._objective.losses)) as progress:
                 self._traced = TracedLosses(self._objective, progress.advance)
-        platforms = sorted(set(run_pure(self.executor, probes))) or [worker_platform()]
+        platforms = sorted(set(map_pure(self.executor, worker_platform, probes))) or [worker_platform()]
         try:
             parts = graph_parts(
                 self._traced, self._objective.infos, quantity, self.cache, native=platforms == ["cpu"]

@@ -11,7 +11,7 @@ from safeexec._serialize.resident import Resident
 from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb._engine import Plan, partition, threads
 from safeexec.quimb._engine.native import linker
-from safeexec.quimb._engine.native.plan import new_workspace
+from safeexec.quimb._engine.native.plan import Arena
 from safeexec.quimb._optimizer.parts import Contribution, Evaluator, GraphPart, Part
 from safeexec.quimb._optimizer.vectorizer import Vector
 
@@ -46,10 +46,8 @@ class Share:
         hands = partition.deal([part.nanoseconds for part in parts], available)
         loaded: list[list[tuple[int, Evaluator]]] = []
         for hand in hands:
-            workspace = new_workspace(
-                max((p.workspace_bytes for p in _plans([parts[at] for at in hand])), default=0)
-            )
-            options = {"workspace": workspace, "thread_count": available // len(hands)}
+            arena = Arena(max((p.arena_bytes for p in _plans([parts[at] for at in hand])), default=0))
+            options = {"arena": arena, "thread_count": available // len(hands)}
             loaded.append([])
             for at in hand:
                 loaded[-1].append((numbers[at], parts[at].load(self._cache, **options)))

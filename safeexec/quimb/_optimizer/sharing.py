@@ -29,12 +29,17 @@ class _NotSharedError(Exception):
     """An argument belongs to one term, or could change."""
 
 
+def _current_trace() -> Any:
+    with core.take_current_trace() as trace:
+        return trace
+
+
 class SharedWork:
     """Make it within the trace that surrounds the terms."""
 
     def __init__(self) -> None:
-        with core.take_current_trace() as trace:
-            self._trace = trace
+        self._outer = _current_trace()
+        self._term: Any = None
         #: Arrays that every term may use, by their ids, which holding them keeps unique.
         self._arrays: dict[int, Any] = {}
         self._results: dict[Hashable, Any] = {}
@@ -44,6 +49,8 @@ class SharedWork:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
+        """Enter it within a term's trace."""
+        self._term = _current_trace()
         before, _thread.work = getattr(_thread, "work", None), self
         try:
             yield
@@ -63,6 +70,8 @@ class SharedWork:
         return jax.Array, id(argument)
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if _current_trace() is not self._term:  # JAX may keep that trace, as of a jit, for longer than ours
+            return function(*arguments)
         config: Any = jax.config
         settings = config.jax_enable_x64, config.jax_default_matmul_precision, config.eager_constant_folding
         try:
@@ -70,7 +79,7 @@ class SharedWork:
         except _NotSharedError:
             return function(*arguments)
         if (result := self._results.get(key)) is None:
-            with core.set_current_trace(self._trace):
+            with core.set_current_trace(self._outer):
                 result = plain_tensordot(*arguments) if function is jnp.tensordot else None
                 result = self._results[key] = function(*arguments) if result is None else result
             self._arrays[id(result)] = result

@@ -140,18 +140,18 @@ class TracedLosses:
             return target
 
         def value(loss: Callable[..., Any], target: Any) -> Any:
-            return jnp.asarray(loss(target, **keywords))
+            with work.in_use():
+                return jnp.asarray(loss(target, **keywords))
 
         keywords = objective.keywords()
         outputs: list[Any] = []
         _evaluate_gates([keywords[name] for name in objective.constants.keys() - objective.options.keys()])
         for loss, target in zip(objective.losses, _targets(prepare), strict=False):
-            with work.in_use():
-                if is_nested:
-                    closed = jax.make_jaxpr(partial(value, loss, target))()
-                    self._inner.append((closed.jaxpr, [_kept(each, outputs) for each in closed.consts]))
-                else:
-                    outputs.append(value(loss, target))
+            if is_nested:
+                closed = jax.make_jaxpr(partial(value, loss, target))()
+                self._inner.append((closed.jaxpr, [_kept(each, outputs) for each in closed.consts]))
+            else:
+                outputs.append(value(loss, target))
             on_loss()
         return outputs
 

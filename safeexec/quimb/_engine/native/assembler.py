@@ -107,7 +107,7 @@ class Assembler:
             self._add_stage(KernelStage([(word, len(self._lengths) - instruction)]))
 
     def _places(self, buffers: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
-        """The offset of each buffer in the workspace, and the size of that."""
+        """The offset of each buffer in the arena, and the size of that."""
         times = np.repeat(np.arange(len(self._lengths)), self._lengths)
         births, deaths = np.full(self._buffers, len(times)), np.full(self._buffers, -1)
         np.minimum.at(births, buffers, times)
@@ -128,14 +128,14 @@ class Assembler:
 
     def finish(self, outputs: list[Exposed]) -> Plan:
         buffers, offsets = (np.array(column, np.int64) for column in zip(*self._words, strict=True))
-        places, workspace_bytes = self._places(buffers)
+        places, arena_bytes = self._places(buffers)
         bases = np.ones(self._buffers, np.int32)
         named = [_POOL, *self._constants, *self._inputs, *self._kernels.values()]
         bases[NUMBER], bases[named] = 0, np.arange(2, 2 + len(named))
         return Plan(
             words=offsets + places[buffers],
             bases=bases[buffers],
-            workspace_bytes=workspace_bytes,
+            arena_bytes=arena_bytes,
             constants=[np.frombuffer(self._pool, np.uint8), *self._constants.values()],
             inputs=list(self._inputs.values()),
             kernels=list(self._kernels),

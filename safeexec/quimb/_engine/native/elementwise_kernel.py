@@ -12,66 +12,68 @@ from numpy.typing import NDArray
 from safeexec.quimb._engine.native.language import BYTE, Kernel, Pointer, Value, scalar_type
 
 
-class Complex(NamedTuple):
+class ComplexValue(NamedTuple):
     real: Value
     imag: Value
 
 
-def _is_zero(z: Complex) -> Value:
+def _is_zero(z: ComplexValue) -> Value:
     return z.real.compare("==", 0) & z.imag.compare("==", 0)
 
 
-def _choose(condition: Value, z: Complex, w: Complex) -> Complex:
-    return Complex(condition.choose(z.real, w.real), condition.choose(z.imag, w.imag))
+def _choose(condition: Value, z: ComplexValue, w: ComplexValue) -> ComplexValue:
+    return ComplexValue(condition.choose(z.real, w.real), condition.choose(z.imag, w.imag))
 
 
-def _multiply(z: Complex, w: Complex) -> Complex:
-    return Complex(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
+def _multiply(z: ComplexValue, w: ComplexValue) -> ComplexValue:
+    return ComplexValue(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
 
 
-def _divide(z: Complex, w: Complex) -> Complex:
+def _divide(z: ComplexValue, w: ComplexValue) -> ComplexValue:
     """Smith's method, which never squares the divisor."""
     is_wide = w.real.intrinsic("fabs").compare(">=", w.imag.intrinsic("fabs"))
-    z, w = (_choose(is_wide, v, Complex(v.imag, -v.real)) for v in (z, w))
+    z, w = (_choose(is_wide, v, ComplexValue(v.imag, -v.real)) for v in (z, w))
     ratio = w.imag / w.real
     scale = w.real + w.imag * ratio
-    return Complex((z.real + z.imag * ratio) / scale, (z.imag - z.real * ratio) / scale)
+    return ComplexValue((z.real + z.imag * ratio) / scale, (z.imag - z.real * ratio) / scale)
 
 
-def _modulus(z: Complex) -> Value:
+def _modulus(z: ComplexValue) -> Value:
     return z.real.libm("hypot", z.imag)
 
 
-def _exp(z: Complex) -> Complex:
+def _exp(z: ComplexValue) -> ComplexValue:
     scale = z.real.libm("exp")
     imag = z.imag.compare("==", 0).choose(z.imag, scale * z.imag.libm("sin"))
-    return Complex(scale * z.imag.libm("cos"), imag)
+    return ComplexValue(scale * z.imag.libm("cos"), imag)
 
 
-def _log(z: Complex) -> Complex:
-    return Complex(_modulus(z).libm("log"), z.imag.libm("atan2", z.real))
+def _log(z: ComplexValue) -> ComplexValue:
+    return ComplexValue(_modulus(z).libm("log"), z.imag.libm("atan2", z.real))
 
 
-def _power(z: Complex, w: Complex) -> Complex:
+def _power(z: ComplexValue, w: ComplexValue) -> ComplexValue:
     zero = z.real.like(0)
     vanishes = _is_zero(z) & w.real.compare(">", 0) & w.imag.compare("==", 0)
-    result = _choose(vanishes, Complex(zero, zero), _exp(_multiply(w, _log(z))))
-    return _choose(_is_zero(w), Complex(zero.like(1), zero), result)
+    result = _choose(vanishes, ComplexValue(zero, zero), _exp(_multiply(w, _log(z))))
+    return _choose(_is_zero(w), ComplexValue(zero.like(1), zero), result)
 
 
-def _sqrt(z: Complex) -> Complex:
+def _sqrt(z: ComplexValue) -> ComplexValue:
     larger = (z.real.intrinsic("fabs") * 0.5 + _modulus(z) * 0.5).intrinsic("sqrt")
     smaller = _is_zero(z).choose(larger, z.imag.intrinsic("fabs") / (larger * 2))
-    real, imag = _choose(z.real.compare(">=", 0), Complex(larger, smaller), Complex(smaller, larger))
-    return Complex(real, z.imag.compare("<", 0).choose(-imag, imag))
+    real, imag = _choose(
+        z.real.compare(">=", 0), ComplexValue(larger, smaller), ComplexValue(smaller, larger)
+    )
+    return ComplexValue(real, z.imag.compare("<", 0).choose(-imag, imag))
 
 
-def _sin(z: Complex) -> Complex:
-    return Complex(z.real.libm("sin") * z.imag.libm("cosh"), z.real.libm("cos") * z.imag.libm("sinh"))
+def _sin(z: ComplexValue) -> ComplexValue:
+    return ComplexValue(z.real.libm("sin") * z.imag.libm("cosh"), z.real.libm("cos") * z.imag.libm("sinh"))
 
 
-def _cos(z: Complex) -> Complex:
-    return Complex(z.real.libm("cos") * z.imag.libm("cosh"), -z.real.libm("sin") * z.imag.libm("sinh"))
+def _cos(z: ComplexValue) -> ComplexValue:
+    return ComplexValue(z.real.libm("cos") * z.imag.libm("cosh"), -z.real.libm("sin") * z.imag.libm("sinh"))
 
 
 def _extreme(relation: str, x: Value, y: Value) -> Value:
@@ -90,15 +92,15 @@ def _libm(name: str, x: Value, *others: Value) -> Value:
     return x.libm(name, *others)
 
 
-def _convert(target: np.dtype[Any], x: Value | Complex) -> Value | Complex:
+def _convert(target: np.dtype[Any], x: Value | ComplexValue) -> Value | ComplexValue:
     def to_float(part: Value) -> Value:
         widening = "fpext" if target.char in "dD" else "fptrunc"
         return part.cast(widening if part.is_float else "sitofp", scalar_type(target))
 
-    real = to_float(x.real if isinstance(x, Complex) else x)
+    real = to_float(x.real if isinstance(x, ComplexValue) else x)
     if target.kind != "c":
         return real
-    return Complex(real, to_float(x.imag) if isinstance(x, Complex) else real.like(0))
+    return ComplexValue(real, to_float(x.imag) if isinstance(x, ComplexValue) else real.like(0))
 
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -126,7 +128,7 @@ _FORMULAS: dict[str, _Formulas] = {
         **_ORDERED,
         **{name: partial(_libm, name) for name in _LIBM},
         "abs": lambda x: x.intrinsic("fabs"),
-        "complex": Complex,
+        "complex": ComplexValue,
         "div": operator.truediv,
         "is_finite": lambda x: _compare("<", x.intrinsic("fabs"), math.inf),
         "neg": operator.neg,
@@ -135,8 +137,8 @@ _FORMULAS: dict[str, _Formulas] = {
     },
     "c": {
         "abs": _modulus,
-        "add": lambda z, w: Complex(z.real + w.real, z.imag + w.imag),
-        "conj": lambda z: Complex(z.real, -z.imag),
+        "add": lambda z, w: ComplexValue(z.real + w.real, z.imag + w.imag),
+        "conj": lambda z: ComplexValue(z.real, -z.imag),
         "copy": lambda z: z,
         "cos": _cos,
         "div": _divide,
@@ -145,12 +147,12 @@ _FORMULAS: dict[str, _Formulas] = {
         "log": _log,
         "mul": _multiply,
         "ne": lambda z, w: _compare("!=", z.real, w.real) | _compare("!=", z.imag, w.imag),
-        "neg": lambda z: Complex(-z.real, -z.imag),
+        "neg": lambda z: ComplexValue(-z.real, -z.imag),
         "pow": _power,
         "select": lambda condition, z, w: _choose(condition.compare("!=", 0), z, w),
         "sin": _sin,
         "sqrt": _sqrt,
-        "sub": lambda z, w: Complex(z.real - w.real, z.imag - w.imag),
+        "sub": lambda z, w: ComplexValue(z.real - w.real, z.imag - w.imag),
     },
 }
 
@@ -176,21 +178,21 @@ def _load(place: Pointer, dtype: np.dtype[Any], lanes: int) -> Any:
     if dtype.kind != "c":
         return place.load(element, lanes)
     if lanes == 1:
-        return Complex(place.load(element), (place + dtype.itemsize // 2).load(element))
+        return ComplexValue(place.load(element), (place + dtype.itemsize // 2).load(element))
     pairs = place.load(element, 2 * lanes)
-    return Complex(pairs.shuffle(range(0, 2 * lanes, 2)), pairs.shuffle(range(1, 2 * lanes, 2)))
+    return ComplexValue(pairs.shuffle(range(0, 2 * lanes, 2)), pairs.shuffle(range(1, 2 * lanes, 2)))
 
 
-def _repeated(x: Value | Complex, lanes: int) -> Value | Complex:
+def _repeated(x: Value | ComplexValue, lanes: int) -> Value | ComplexValue:
     return (
-        Complex(x.real.repeated(lanes), x.imag.repeated(lanes))
-        if isinstance(x, Complex)
+        ComplexValue(x.real.repeated(lanes), x.imag.repeated(lanes))
+        if isinstance(x, ComplexValue)
         else x.repeated(lanes)
     )
 
 
-def _store(place: Pointer, x: Value | Complex) -> None:
-    if isinstance(x, Complex):
+def _store(place: Pointer, x: Value | ComplexValue) -> None:
+    if isinstance(x, ComplexValue):
         lanes = x.real.lanes
         x = x.real.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], x.imag)
     place.store(x)

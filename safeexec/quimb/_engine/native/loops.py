@@ -16,7 +16,7 @@ _FEWEST_VECTORISED = 256
 _BITS = {size: np.dtype(name) for size, name in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}.items()}
 
 
-class _Form(NamedTuple):
+class _LoopForm(NamedTuple):
     """What all instructions on operands of the same layouts have in common."""
 
     kernel: Address
@@ -41,7 +41,7 @@ def _table(loops: Sequence[Loop], arrays: int) -> Any:
 class Loops:
     def __init__(self, assembler: Assembler) -> None:
         self._assembler = assembler
-        self._forms: dict[Any, _Form | None] = {}
+        self._forms: dict[Any, _LoopForm | None] = {}
 
     def apply(
         self,
@@ -89,7 +89,7 @@ class Loops:
 
     def _form(
         self, name: str, shape: tuple[int, ...], dtypes: Any, into: Layout | None, *operands: Layout
-    ) -> _Form | None:
+    ) -> _LoopForm | None:
         layouts = [layout.broadcast(each, shape) for each in (*([] if into is None else [into]), *operands)]
         by_axis = [layout.common_loops(axes) for axes in zip(*layouts, strict=True)]
         if None in by_axis:
@@ -123,4 +123,4 @@ class Loops:
             (lanes, moves) if is_straight and elementwise_kernel.is_vectorised(name, dtypes[-1]) else (1, ())
         )
         kernel = self._assembler.kernel(elementwise_kernel.elementwise, name, dtypes, *variant)
-        return _Form(kernel, self._assembler.constant(tables), into)
+        return _LoopForm(kernel, self._assembler.constant(tables), into)

@@ -41,18 +41,22 @@ class XlaStage(NamedTuple):
     outputs: list[Exposed]
 
 
-def new_workspace(size: int) -> NDArray[np.uint8]:
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    return block[-block.ctypes.data % ALIGNMENT :][:size]
+class Arena:
+    """Memory for intermediate arrays. Plans that share it take turns."""
+
+    def __init__(self, size: int) -> None:
+        block = np.empty(size + ALIGNMENT, np.uint8)
+        self.memory = block[-block.ctypes.data % ALIGNMENT :]
+        self.lock = threading.Lock()
 
 
 @dataclass(eq=False)
 class Plan:
     #: The instructions. Loading adds to each word the address of its entry in `bases`.
     words: NDArray[np.int64]
-    #: For each word, a position in: nothing, the workspace, each constant, each input, each kernel.
+    #: For each word, a position in: nothing, the arena, each constant, each input, each kernel.
     bases: NDArray[np.int32]
-    workspace_bytes: int
+    arena_bytes: int
     constants: list[NDArray[Any]]
     inputs: list[ArrayType]
     kernels: list[linker.KernelName]
@@ -64,7 +68,7 @@ class Plan:
     def bytes(self) -> int:
         """The memory that it takes once loaded."""
         inputs = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.inputs)
-        return int(self.workspace_bytes + inputs + sum(a.nbytes for a in (self.words, *self.constants)))
+        return int(self.arena_bytes + inputs + sum(a.nbytes for a in (self.words, *self.constants)))
 
     @property
     def uses_blas(self) -> bool:
@@ -75,24 +79,22 @@ class Plan:
         cache: DiskCache | bool | None = True,
         *,
         progress: bool = False,
-        workspace: NDArray[np.uint8] | None = None,
+        arena: Arena | None = None,
         thread_count: int | None = None,
     ) -> "LoadedPlan":
-        """Plans that never run at the same time may share a `workspace`."""
         folder = DiskCache.from_environment() if cache is True else cache or None
-        workspace = new_workspace(self.workspace_bytes) if workspace is None else workspace
-        return LoadedPlan(self, folder, progress, workspace, thread_count)
+        return LoadedPlan(self, folder, progress, arena or Arena(self.arena_bytes), thread_count)
 
 
 class LoadedPlan:
     """Call it with an array for each input, or None to keep that input's last value."""
 
     def __init__(
-        self, plan: Plan, cache: DiskCache | None, progress: bool, workspace: Any, thread_count: int | None
+        self, plan: Plan, cache: DiskCache | None, progress: bool, arena: Arena, thread_count: int | None
     ) -> None:
         self._inputs = [np.zeros(*each) for each in plan.inputs]
-        constants = [np.ascontiguousarray(constant) for constant in plan.constants]
-        self._memory = [workspace, *constants, *self._inputs]
+        constants = [np.require(constant, requirements=["C", "ALIGNED"]) for constant in plan.constants]
+        self._memory = [arena.memory, *constants, *self._inputs]
         names = [*plan.kernels, (control_kernels.interpreter,)]
         *kernels, interpreter = linker.kernel_addresses(names, cache, progress=progress)
         self._interpret = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(interpreter)
@@ -106,7 +108,7 @@ class LoadedPlan:
         ]
         self._outputs = [self._array(output) for output in plan.outputs]
         self._blas_limit = one_blas_thread if plan.uses_blas else contextlib.nullcontext
-        self._lock = threading.Lock()
+        self._lock = arena.lock
 
     def _array(self, exposed: Exposed) -> NDArray[Any]:
         size = math.prod(exposed.shape) * exposed.dtype.itemsize

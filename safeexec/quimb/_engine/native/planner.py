@@ -61,9 +61,7 @@ class _Planner:
             "broadcast": lambda node, x: View(x.buffer, x.offset, layout.broadcast(x.layout, node.shape)),
             "concatenate": self._concatenate,
             "constant": lambda node: self._constant(node.data),
-            "contract": lambda node, x, y: self._products.contract(
-                node.params[:3], node.size, node.dtype, x, y
-            ),
+            "contract": self._contract,
             "imag": lambda node, x: View(x.buffer, x.offset + node.dtype.itemsize, x.layout),
             "input": self._input,
             "lapack": lambda node, x: Lapack(self._assembler, self._loops, x, node.inputs[0].dtype).results(
@@ -131,6 +129,19 @@ class _Planner:
 
     def _elementwise(self, node: Node, *operands: View) -> View:
         return self._loops.apply(node.op, node.shape, (node.dtype, *[x.dtype for x in node.inputs]), operands)
+
+    def _contract(self, node: Node, *operands: View) -> View:
+        left, right, labels = node.params[:3]
+        if len(left) + len(right) > len(labels) and {*left, *right} == set(labels):  # a batch, with no sum
+            axes = [
+                dict(zip(own, x.layout, strict=True)) for own, x in zip((left, right), operands, strict=True)
+            ]
+            spread = [
+                x._replace(layout=tuple(own.get(label, ()) for label in labels))
+                for own, x in zip(axes, operands, strict=True)
+            ]
+            return self._loops.apply("mul", node.shape, (node.dtype,) * 3, spread)
+        return self._products.contract(node.params[:3], node.size, node.dtype, *operands)
 
     def _reshape(self, node: Node, x: View) -> View:
         if (axes := layout.reshaped(x.layout, node.shape)) is None:

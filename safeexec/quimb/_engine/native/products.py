@@ -24,7 +24,7 @@ _MOST_PIECES = 64
 _MOST_COLUMNS = 1024
 
 
-class _Factor(NamedTuple):
+class _Stride(NamedTuple):
     """One stride of a free axis: of the axis `label`, at `position` among its strides."""
 
     size: int
@@ -33,11 +33,11 @@ class _Factor(NamedTuple):
     position: int
 
 
-class _Operand(NamedTuple):
+class _Matrices(NamedTuple):
     batch: Axis
     summed: Axis
     #: From the longest stride to the shortest.
-    free: list[_Factor]
+    free: list[_Stride]
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class _Tiling(NamedTuple):
     outer: int
 
 
-class _Form(NamedTuple):
+class _ProductForm(NamedTuple):
     """What all contractions of operands with the same layouts have in common."""
 
     kernel: Address
@@ -65,11 +65,11 @@ class _Form(NamedTuple):
     multiplications: int
 
 
-def _axis(factors: Sequence[_Factor]) -> Axis:
+def _axis(factors: Sequence[_Stride]) -> Axis:
     return layout.merged([tuple([factor[:2] for factor in factors])])
 
 
-def _split(labels: Any, layouts: Sequence[Layout]) -> tuple[list[_Factor], list[_Operand]]:
+def _split(labels: Any, layouts: Sequence[Layout]) -> tuple[list[_Stride], list[_Matrices]]:
     """The factors of the batch, and each operand's axes by their role."""
     sides = [dict(zip(*pair, strict=True)) for pair in zip(labels, layouts, strict=False)]
     larger = max(sides, key=lambda side: math.prod(map(layout.size_of, side.values())))
@@ -79,18 +79,18 @@ def _split(labels: Any, layouts: Sequence[Layout]) -> tuple[list[_Factor], list[
     operands = []
     for side in sides:
         free = [
-            _Factor(*each, label, at)
+            _Stride(*each, label, at)
             for label, axis in side.items()
             if label not in shared
             for at, each in enumerate(axis)
         ]
         free.sort(key=lambda factor: -abs(factor.stride))
         batch_axis, summed_axis = (layout.merged(side[label] for label in group) for group in (batch, summed))
-        operands.append(_Operand(batch_axis, summed_axis, free))
-    return [_Factor(layout.size_of(larger[label]), 0, label, 0) for label in batch], operands
+        operands.append(_Matrices(batch_axis, summed_axis, free))
+    return [_Stride(layout.size_of(larger[label]), 0, label, 0) for label in batch], operands
 
 
-def _result_layout(labels: Sequence[int], factors: Sequence[_Factor], itemsize: int) -> Layout:
+def _result_layout(labels: Sequence[int], factors: Sequence[_Stride], itemsize: int) -> Layout:
     """The layout of an array that has `factors` in C order."""
     axes = defaultdict(list)
     for factor in reversed(factors):
@@ -103,7 +103,7 @@ def _power_of_two_within(number: int) -> int:
     return 1 << number.bit_length() - 1
 
 
-def _tiling(left: _Operand, right: _Operand, dtype: np.dtype[Any]) -> _Tiling:
+def _tiling(left: _Matrices, right: _Matrices, dtype: np.dtype[Any]) -> _Tiling:
     """The tiles for vectors along the right operand's free axes, with a rough cost."""
     m, n, depth, parts = left.size, right.size, layout.size_of(left.summed), 1 + (dtype.kind == "c")
     per_vector = linker.vector_bytes() // dtype.itemsize
@@ -149,7 +149,7 @@ def _real_work(multiplications: int, dtype: np.dtype[Any]) -> int:
 class Products:
     def __init__(self, assembler: Assembler, loops: Loops) -> None:
         self._assembler, self._loops = assembler, loops
-        self._forms: dict[Any, _Form | None] = {}
+        self._forms: dict[Any, _ProductForm | None] = {}
 
     def contract(self, labels: Any, size: int, dtype: np.dtype[Any], left: View, right: View) -> View:
         """`labels` has those of the operands and of the result, which has `size` elements."""
@@ -164,7 +164,7 @@ class Products:
         self._assembler.multiplications += form.multiplications
         return View(result, 0, form.result)
 
-    def _form(self, labels: Any, dtype: np.dtype[Any], *layouts: Layout) -> _Form | None:
+    def _form(self, labels: Any, dtype: np.dtype[Any], *layouts: Layout) -> _ProductForm | None:
         """None if BLAS is better."""
         batch, (left, right) = _split(labels, layouts)
         m, n, depth = left.size, right.size, layout.size_of(left.summed)
@@ -185,7 +185,7 @@ class Products:
         tables = contraction_kernel.tables(
             layout.offsets(_axis(left.free)), layout.offsets(_axis(columns)), inner, batches
         )
-        return _Form(
+        return _ProductForm(
             self._assembler.kernel(contraction_kernel.contraction, dtype, *tiling[1:5], depth > BLOCK),
             self._assembler.constant(tables),
             is_swapped,
@@ -194,16 +194,18 @@ class Products:
             work,
         )
 
-    def _dot(self, left: Axis, right: Axis, dtype: np.dtype[Any], ndim: int) -> _Form | None:
+    def _dot(self, left: Axis, right: Axis, dtype: np.dtype[Any], ndim: int) -> _ProductForm | None:
         length = layout.size_of(left)
         if left != ((length, dtype.itemsize),) or right not in (left, ((length, 0),)):
             return None
         kernel = self._assembler.kernel(
             contraction_kernel.dot, dtype, 128 // dtype.itemsize, int(right == left)
         )
-        return _Form(kernel, self._assembler.constant(np.array([length])), False, [()], ((),) * ndim, length)
+        return _ProductForm(
+            kernel, self._assembler.constant(np.array([length])), False, [()], ((),) * ndim, length
+        )
 
-    def _matrices(self, view: View, operand: _Operand, dtype: np.dtype[Any]) -> View:
+    def _matrices(self, view: View, operand: _Matrices, dtype: np.dtype[Any]) -> View:
         """The operand as (batch, free, summed), in a layout that BLAS takes."""
         free, summed = _axis(operand.free), operand.summed
         if len(free) == len(summed) == 1:
