@@ -56,7 +56,7 @@ class ThreadDispatcher(Dispatcher):
         activity = activities.thread.activity = Activity()
         started, serving.engine = time.time(), self.engine
         try:
-            with given.for_thread(call[0]):
+            with given.for_thread(call[0], *call[1], *call[2].values()):
                 fn, args, kwargs = handles.resolve(*call)
                 outcome = Outcome(_call_each(fn, args) if several else fn(*args, **kwargs), None)
         except BaseException as error:

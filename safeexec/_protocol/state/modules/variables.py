@@ -34,7 +34,7 @@ class Observation:
         is_definition = callable(obj) and names.name_of(obj) == (place[0], ".".join(map(str, place[1:])))
         self.is_own_class = is_definition and isinstance(obj, type)
         # No text gives such a class, so it never has the shape of a worker's, and travels whole.
-        self._is_outdated = self.is_own_class and _has_outdated_base(obj)
+        self._is_outdated = self.is_own_class and _has_outdated_base(self.obj)
         if self._is_outdated:
             self.shape = f"outdated class at depth {len(obj.__mro__):04}"
         self.defines = is_definition and (define_class or self._is_outdated or not self.is_own_class)
