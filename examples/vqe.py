@@ -1,7 +1,6 @@
 """Find the ground state of an Ising ring with a variational circuit, on a pool of worker processes.
 
-pip install "safeexec[quimb]"
-python examples/vqe.py
+It needs the `quimb` extra. Run it as `python examples/vqe.py`.
 """
 
 import time

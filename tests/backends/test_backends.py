@@ -112,8 +112,8 @@ def test_workers_without_the_drivers_files_ask_for_the_program(tmp_path):
         assert [ex.submit(double, x).result() for x in range(3)] == [0, 2, 4]
         assert ex.stats().traces == 1
         held = ex.submit(probes.hold, tmp_path, "a")
-        orphan = ex.submit(jax.jit(lambda x: 3 * x), 1)
         until(lambda: probes.holders(tmp_path))
+        orphan = ex.submit(jax.jit(lambda x: 3 * x), 1)
         inner.shutdown(wait=False)
         probes.release(tmp_path)
         assert held.result() == "a"

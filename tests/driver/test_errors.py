@@ -129,8 +129,10 @@ def test_payloads_that_do_not_load(remote):
 
 def test_module_missing_on_the_worker(remote, tmp_path, monkeypatch):
     on_every_worker(remote, int, tmp_path)
-    (tmp_path / "only_on_driver.py").write_text("def f(): return 1")
-    monkeypatch.syspath_prepend(tmp_path)
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "only_on_driver.py").write_text("def f(): return 1")
+    monkeypatch.syspath_prepend(installed)
+    monkeypatch.delitem(sys.modules, "only_on_driver", raising=False)
     error = failure(remote, importlib.import_module("only_on_driver").f)
     assert isinstance(error, ModuleNotFoundError)
     assert re.search("only_on_driver.*Install", str(error))

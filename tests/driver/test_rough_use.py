@@ -1,6 +1,5 @@
 """Forks, callbacks, Ctrl-C and tight limits: every future ends, with its own task's outcome."""
 
-import contextlib
 import os
 import sys
 import threading
@@ -9,7 +8,7 @@ from concurrent.futures import BrokenExecutor
 import engines
 import probes
 import pytest
-from checks import occupy, run_script
+from checks import ctrl_c_at, occupy, run_script
 from engines import opened
 
 import safeexec
@@ -83,27 +82,7 @@ def test_a_callback_that_exits_costs_no_other_task(ex, tmp_path):
     held[0].add_done_callback(sys.exit)
     later = [ex.submit(abs, n) for n in range(5)]
     probes.release(tmp_path)
-    assert [future.result(60) for future in later] == list(range(5))
-
-
-@contextlib.contextmanager
-def ctrl_c_at(step):
-    """Raise KeyboardInterrupt at the `step`th point in safeexec's code where Python could handle a signal."""
-    countdown, struck = iter(range(step, -1, -1)), []
-
-    def strike(frame, event, _):
-        is_ours = frame.f_globals.get("__name__", "").startswith("safeexec")
-        if event in ("call", "c_return") and is_ours and next(countdown, None) == 0:
-            struck.append(True)
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(strike)
-        yield struck
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
+    assert [future.result(60) for future in (*held, *later)] == [0, 1, *range(5)]
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # It may strike a finaliser.

@@ -16,7 +16,7 @@ def run_all(backends):
     import engines
     minimise(None)
     for backend in backends:
-        with engines.opened(backend) as ex:
+        with engines.opened(backend, cache=False) as ex:
             steps = []
             minimise(ex, lambda optimizer: steps.append(ex.stats()))
         assert len(ops) <= steps[-1].compiles <= len(ops) + 2 or backend == "thread", steps[-1]

@@ -1,5 +1,6 @@
 """Following, stopping and resuming a run, and running it on executors."""
 
+import contextlib
 import functools
 import json
 import os
@@ -16,6 +17,7 @@ import pytest
 import quimb
 import quimb.tensor as qtn
 import threadpoolctl
+from checks import ctrl_c_at
 
 import safeexec
 from safeexec._errors import FormatError, InputError
@@ -74,18 +76,14 @@ def test_progress_and_plot(capsys):
         assert list(ax.lines[0].get_ydata()) == result.losses
 
 
-@pytest.mark.parametrize("seconds", [1e-4, 0.003, 0.02, 0.1])
-def test_ctrl_c_at_any_moment_returns_the_best_so_far(seconds, tmp_path):
+@pytest.mark.parametrize("step", [0, 5, 50, 333, 1000, 4000, 10_000])
+def test_ctrl_c_at_any_moment_returns_the_best_so_far(step, tmp_path):
     def arm(run):
         if len(run.losses) == 2:
-            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+            stack.enter_context(ctrl_c_at(step))
 
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
+    with contextlib.ExitStack() as stack:
         result = small(callback=arm, tol=0, checkpoint=tmp_path / "run")
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
     assert result.interrupted
     assert result.loss == result.losses[-1] == pytest.approx(min(result.losses), abs=1e-12)
     assert result.loss == pytest.approx(quimbs_energy(result.circuit, ising.hamiltonian(4, 1.0)), abs=1e-10)

@@ -9,11 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_same, run_script
-from samples import X
+from samples import SAMPLES, X
 
 import safeexec
 
 pytestmark = pytest.mark.slow_on("spawn", "loky", "dask")
+
+
+def test_a_jaxtyped_function_still_checks_its_arguments(remote):
+    total, vector = SAMPLES["function_checked_by_jaxtyping"]()
+    with pytest.raises(TypeError, match="Type-check error"):
+        remote.submit(total, vector[None]).result()
 
 
 def test_a_flax_error_keeps_its_class(remote):

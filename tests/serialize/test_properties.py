@@ -50,7 +50,7 @@ def test_different_functions_share_neither_fingerprint_nor_cache_key(twins):
     first, second = (recipe.build()[0] for recipe in twins)
     assert fingerprint(first) != fingerprint(second)
     assert spec(first) != spec(second)
-    assert Call(first, (), {}).route != Call(second, (), {}).route
+    assert Call(first, (), {}, None).route != Call(second, (), {}, None).route
 
 
 @settings(max_examples=100)

@@ -1,5 +1,6 @@
 """Assertions and small tools that several test files share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -115,3 +116,23 @@ def hide_files(ex):
     ex.submit(int).result()
     folder = ex._dispatcher.folder
     os.rename(folder, f"{folder}-hidden")
+
+
+@contextlib.contextmanager
+def ctrl_c_at(step):
+    """Raise KeyboardInterrupt at the `step`th point in safeexec's code where Python could handle a signal."""
+    countdown, struck = iter(range(step, -1, -1)), []
+
+    def strike(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith("safeexec")
+        if event in ("call", "c_return") and is_ours and next(countdown, None) == 0:
+            struck.append(True)
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(strike)
+        yield struck
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)

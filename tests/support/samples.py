@@ -425,13 +425,7 @@ def function_checked_by_jaxtyping():
     def total(x: Float[Array, " n"]) -> Float[Array, ""]:  # noqa: F722
         return x.sum()
 
-    def task(x):
-        try:
-            return total(x[None])
-        except TypeError:
-            return -total(x)
-
-    return task, X
+    return total, X
 
 
 @sample

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ class Recorder:
         ]
         pickled, with_code = [], []
         for name, key, obj in (*entries, *((registries.DEFAULTS, *each) for each in defaults)):
+            if isinstance(key, type):  # Once its module is gone, it can no longer travel by name.
+                watch.entry(sys.modules.get, key.__module__)
             value = self._value(name, key, obj)
             if value.data is not None:
                 pickled.append((name, value.data))
@@ -62,10 +65,11 @@ class Recorder:
         return Registrations(Blob(blobs.digest(data), data) if pickled else None, tuple(with_code))
 
     def _value(self, registry: str, key: Any, obj: Any) -> Value:
-        value = self._values.get((registry, key))
+        entry = registry, key, names.name_of(key)
+        value = self._values.get(entry)
         if value is None or value.obj[1] is not obj or (value.mentions and not value.watch.holds()):
             value = Value((key, obj))
-            self._values.put((registry, key), value)
+            self._values.put(entry, value)
             if value.data is None:
                 warnings.warn(
                     f"What the driver set for {key} in {registries.library(registry, key)} cannot be sent "

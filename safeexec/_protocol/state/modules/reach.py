@@ -139,7 +139,7 @@ class Reach:
         imported = list(usage.modules(package))
         if usage.imports_by_name:
             self.watch.probe(sys.modules.__len__)
-            imported += filter(sources.is_followed, sys.modules.copy())
+            imported += sources.on_disk()
         for name in imported:
             self._hold(name)
 

@@ -36,6 +36,12 @@ def is_followed(name: str) -> bool:
     return not _opted_out(name) and _has_text(vars(sys.modules[name]))
 
 
+def on_disk() -> list[str]:
+    """The followed modules that have a file or folder. Extensions make others, as Cython does."""
+    followed = filter(is_followed, sys.modules.copy())
+    return [name for name in followed if vars(sys.modules[name]).keys() & {"__file__", "__path__"}]
+
+
 def _opted_out(name: str) -> bool:
     return any(getattr(sys.modules.get(each), "__dict__", {}).get(SWITCH) is True for each in lineage(name))
 
