@@ -46,6 +46,7 @@ def test_fingerprints_hold_in_another_process_with_another_hash_seed(tmp_path):
     tags = {"alpha", "beta", "gamma", ("delta", 1)}
     calls["sets"] = jax.jit(lambda x: x * len(tags) * ("a" in {"a", "b", "c"}))
     del calls["exported_function_and_integer_cotangent"]  # JAX writes the caller's stack into an export.
+    calls.pop("function_checked_by_jaxtyping", None)  # beartype writes addresses into the code it makes.
     (tmp_path / "data").write_bytes(pickle.dumps({name: dumps(call) for name, call in calls.items()}))
     script = """
         import pickle, safeexec, samples
