@@ -11,6 +11,23 @@ from autoray import do
 DEFAULTS = {"autodiff_backend": "jax", "progbar": False}
 
 
+def trimmed(cls, qubits, **options):
+    """The Ising problem, with each term's light cone cut off from the qubits that it does not touch.
+
+    quimb's cone takes in every qubit's starting state, so the usual loss grows with the square of the size.
+    """
+    circuit, ops = ising.ansatz(qubits, 2), ising.hamiltonian(qubits)
+    state, terms = circuit.psi, []
+    for site in range(qubits):
+        state["PSI0", f"I{site}"].add_tag(f"START{site}")
+    for where in ops:
+        cone = [tag for tag in circuit.get_reverse_lightcone_tags(where) if tag != "PSI0"]
+        sites = {site for tag in cone for site in circuit.gates[int(tag.removeprefix("GATE_"))].qubits}
+        cone += [f"START{site}" for site in sites]
+        terms.append(functools.partial(ising.term_energy, where=where, cone=cone, optimize="greedy"))
+    return cls(state, terms, tags=["U3"], loss_constants={"ops": ops}, **DEFAULTS | options)
+
+
 def cut_weight(state, zz, *, edge, cone):
     inside = state.select(cone, "any")
     return do("real", (inside.gate(zz, edge) | inside.H).contract(all, optimize="greedy"))
@@ -107,4 +124,6 @@ def heavy(cls, **options):
 PROBLEMS = {
     f"ising-{qubits}x{depth}": functools.partial(ising.optimizer, qubits=qubits, depth=depth)
     for qubits, depth in [(16, 2), (64, 2), (256, 2), (10, 3)]
-} | {problem.__name__: problem for problem in (qaoa, peps, mps, boundary, fermionic, heavy)}
+}
+PROBLEMS |= {f"trimmed-{qubits}x2": functools.partial(trimmed, qubits=qubits) for qubits in (16, 256)}
+PROBLEMS |= {problem.__name__: problem for problem in (qaoa, peps, mps, boundary, fermionic, heavy)}
