@@ -304,7 +304,7 @@ def test_a_bad_optimize_is_named(optimize):
 
 def test_the_slices_of_a_users_optimiser_are_kept(capsys):
     slicing = cotengra.HyperOptimizer(
-        ["greedy"], max_repeats=1, optlib="random", parallel=False, slicing_opts={"target_slices": 4}
+        ["greedy"], max_repeats=4, optlib="random", seed=1, parallel=False, slicing_opts={"target_slices": 4}
     )
     optimizer = TNOptimizer(bond()[0], expectation(bond()[1][:1], slicing))
     assert re.search(r"1 light cone contracted in \d+ slices", capsys.readouterr().err)
