@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-MODULES, ROUNDS = 200, 15
+MODULES, ROUNDS = 200, 60
 MODULE = """
 import threading
 from . import config
@@ -58,10 +58,11 @@ def contestant(switched_off):
         optimizer = TNOptimizer(psi, losses, executor=ex, **options)
         vector = optimizer.vectorizer.vector.copy()
         jobs = [
-            (lambda: ex.submit(int).result(), 200),
-            (lambda: ex.submit(package.part7.empty).result(), 200),
-            (lambda: ex.submit(package.part7.uses_settings).result(), 200),
-            (lambda: optimizer.vectorized_value_and_grad(vector), 30),
+            (lambda: [future.result() for future in [ex.submit(int) for _ in range(200)]], 1),
+            (lambda: ex.submit(int).result(), 100),
+            (lambda: ex.submit(package.part7.empty).result(), 100),
+            (lambda: ex.submit(package.part7.uses_settings).result(), 100),
+            (lambda: optimizer.vectorized_value_and_grad(vector), 15),
         ]
         for _ in sys.stdin:
             seconds = []
@@ -105,6 +106,7 @@ def main():
     medians = [list(map(statistics.median, zip(*each[1:], strict=True))) for each in rounds.values()]
     print("| Job | Followed, µs | Peer, µs | Ratio |\n|---|--:|--:|--:|")
     titles = (
+        "200 empty tasks at once",
         "Empty task, built in",
         "Empty task from the package",
         "Task that reads settings",

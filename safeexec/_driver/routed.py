@@ -1,7 +1,8 @@
 """Back ends that can address a worker, such as `pool()` and dask.
 
-Tasks wait here, where they can be cancelled, until a worker is about to be free. One thread owns that state
-and takes events from a queue, so neither a callback nor Ctrl-C can catch it halfway through a change.
+Tasks wait here, where they can be cancelled, until a worker is about to be free. One thread changes that state
+on events from a queue, so neither a callback nor Ctrl-C can catch it halfway through a change. Only `_free`
+takes a short cut, under that thread's lock.
 """
 
 import collections
@@ -31,7 +32,7 @@ from safeexec._protocol import messages
 from safeexec._serialize import blobs
 from safeexec._system.tables import LRU
 
-Event = tuple[Callable[..., None], tuple[Any, ...]]
+Event = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class RoutedDispatcher(RemoteDispatcher):
@@ -44,6 +45,7 @@ class RoutedDispatcher(RemoteDispatcher):
         self._routing = Routing(backend)
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._loop, name="safeexec-router", daemon=True)
+        self._awake = threading.Lock()  # held by whoever changes the routing
         self._in_flight: dict[Future[Any], tuple[Hashable, Task]] = {}
         self._blocked: set[Task] = set()  # waiting for their dask futures
         self._on_finished = self._finished
@@ -177,11 +179,20 @@ class RoutedDispatcher(RemoteDispatcher):
             task.failures += 1
             self._post(self._send_again, worker, task)
             return
-        # Posted first, so that whoever the result wakes finds the worker free.
-        self._post(
-            self._routing.finish, worker, task, reply.seconds, reply.jax_work[1] if reply.jax_work else 0
-        )
+        # First, so that whoever the result wakes finds the worker free.
+        self._free(worker, task, reply.seconds, reply.jax_work[1] if reply.jax_work else 0)
         task.settle(received)
+
+    def _free(self, worker: Hashable, task: Task, seconds: float, build_seconds: float) -> None:
+        """Waking the router costs as much as an empty task, so it sleeps on if it has nothing to place."""
+        if not self._routing.waiting and self._awake.acquire(blocking=False):
+            try:
+                if not self._routing.waiting:
+                    self._routing.finish(worker, task, seconds, build_seconds)
+                    return
+            finally:
+                self._awake.release()
+        self._post(self._routing.finish, worker, task, seconds, build_seconds)
 
     def _post(self, handler: Callable[..., Any], *args: Any) -> None:
         self._events.put((handler, args))
@@ -189,24 +200,26 @@ class RoutedDispatcher(RemoteDispatcher):
     # On the router's thread
 
     def _loop(self) -> None:
-        running = True
-        while running:
+        while self._take_a_turn():
+            pass
+
+    def _take_a_turn(self) -> bool:
+        """Sleep until there are events, and handle them. False after the last one."""
+        pause = self._routing.wake_at - time.time()
+        event: Event | None = (int, ())
+        with contextlib.suppress(queue.Empty):
+            event = self._events.get(timeout=None if pause == math.inf else max(0.0, pause))
+        with self._awake:
             try:
-                running = self._handle_events()
+                while event is not None:
+                    event[0](*event[1])
+                    if self._events.empty():
+                        break
+                    event = self._events.get()
                 self._place_tasks()
             except BaseException as error:  # Such as from a third party's back end.
                 self._on_abandon(error)
-
-    def _handle_events(self) -> bool:
-        pause = self._routing.wake_at - time.time()
-        try:
-            event = self._events.get(timeout=None if pause == math.inf else max(0.0, pause))
-            while event is not None:
-                event[0](*event[1])
-                event = self._events.get_nowait()
-        except queue.Empty:
-            return True
-        return False
+        return event is not None
 
     def _place_tasks(self) -> None:
         routing = self._routing
