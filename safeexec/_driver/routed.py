@@ -1,8 +1,8 @@
 """Back ends that can address a worker, such as `pool()` and dask.
 
-Tasks wait here, where they can be cancelled, until a worker is about to be free. One thread changes that state
-on events from a queue, so neither a callback nor Ctrl-C can catch it halfway through a change. Only `_free`
-takes a short cut, under that thread's lock.
+Tasks wait here, where they can be cancelled, until a worker is about to be free. One thread changes that
+state on events from a queue, so neither a callback nor Ctrl-C can catch it halfway through a change. Only
+`_free` takes a short cut, under that thread's lock.
 """
 
 import collections

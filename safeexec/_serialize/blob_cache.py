@@ -46,7 +46,7 @@ class Entry:
 
     def unload(self) -> None:
         self.constants: dict[bytes, Any] = {}  # the functions inside that have keys, once it is loaded
-        self.functions: list[tuple[Any, dict[str, Any]]] = []  # as in `Load`, with those of what it needs
+        self.functions: list[tuple[Any, dict[str, Any]]] = []  # as in `Load`
         self._value: Any = _UNLOADED
         self._class_states: list[tuple[type, dict[str, Any]]] = []
 
@@ -61,10 +61,7 @@ class Entry:
                 self._value = load.run(self.data, stored=True)
                 needed = (state for entry in self.needs.values() for state in entry._class_states)
                 self._class_states = list({s[0]: s for s in (*needed, *load.class_states)}.values())
-                for constants in (*(entry.constants for entry in self.needs.values()), load.constants):
-                    self.constants |= constants
-                inner = (each for entry in self.needs.values() for each in entry.functions)
-                self.functions = list({id(each[0]): each for each in (*inner, *load.functions)}.values())
+                self.constants, self.functions = load.constants, load.functions
             return self._value
 
     def private_copy(self) -> memoryview:
@@ -79,6 +76,18 @@ class Entry:
         for cls, values in self._class_states:
             classes.restore(cls, values)
             yield cls
+
+
+def loaded_with_needs(entries: Iterable[Entry]) -> list[Entry]:
+    """Those that are loaded and all that they have loaded in turn, each once."""
+    found: dict[Entry, None] = {}
+    pending = list(entries)
+    while pending:
+        entry = pending.pop()
+        if entry.is_loaded and entry not in found:
+            found[entry] = None
+            pending += entry.needs.values()
+    return list(reversed(found))
 
 
 class BlobCache(PerProcess):

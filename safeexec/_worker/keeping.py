@@ -65,7 +65,7 @@ class LoadedTask:
         self.classes.update(cls for cls, _ in load.class_states)
         self._size = len(stream) + sum(len(entry.data) for entry in entries)
         if is_initializer or untouched or lasting.may_apply(load, self._driver):
-            in_jits = [each for entry in entries for each in entry.functions]
+            in_jits = [each for entry in blob_cache.loaded_with_needs(entries) for each in entry.functions]
             self._lasting = lasting.LastingGlobals(
                 load, in_jits, self.classes, self._driver, untouched, is_initializer=is_initializer
             )
@@ -127,7 +127,7 @@ class LoadedTask:
     def _keys(self) -> dict[int, bytes]:
         load = self._load
         tables = (
-            *(entry.constants for entry in self._entries.values()),
+            *(entry.constants for entry in blob_cache.loaded_with_needs(self._entries.values())),
             load.wrappers,
             load.constants,
             load.keyed,
