@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 from engines import BACKENDS, PROCESS_BACKENDS, opened
@@ -18,6 +19,12 @@ def pytest_collection_modifyitems(items):
         for marker in item.iter_markers("slow_on"):
             if set(marker.args) & set(case) and marker.kwargs.get("unless") not in case:
                 item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Spares each full collection a walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

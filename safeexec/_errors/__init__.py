@@ -30,7 +30,7 @@ class LoadError(SafeExecError, pickle.UnpicklingError):
 
 
 class MissingModuleError(LoadError, ModuleNotFoundError):
-    """A task needs a module that its worker cannot import."""
+    """A task, or stored data, needs a module that cannot be imported here."""
 
 
 class FormatError(LoadError, ValueError):

@@ -5,7 +5,7 @@ import struct
 import sys
 from typing import Any
 
-from safeexec._errors import LoadError, SafeExecError, VersionError
+from safeexec._errors import LoadError, MissingModuleError, SafeExecError, VersionError
 from safeexec._serialize import anatomy, blob_cache, blobs
 from safeexec._serialize.pickler import Purpose
 from safeexec._serialize.serializer import Serializer
@@ -53,7 +53,7 @@ def loads(data: bytes | bytearray | memoryview) -> Any:
     except SafeExecError:
         raise
     except Exception as error:
-        raise LoadError(
+        raise (MissingModuleError if isinstance(error, ModuleNotFoundError) else LoadError)(
             f"The data is intact but cannot be loaded here: {type(error).__name__}: {error}. "
             "Install the libraries that it was made with."
         ) from error

@@ -173,6 +173,17 @@ def test_what_cannot_be_stored_says_why():
             dumps(stage)
 
 
+def test_a_missing_module_is_an_import_error(tmp_path, monkeypatch):
+    (tmp_path / "vanishing.py").write_text("def f(): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    data = safeexec.dumps(__import__("vanishing").f)
+    monkeypatch.undo()
+    del sys.modules["vanishing"]
+    with pytest.raises(safeexec.LoadError, match="No module named 'vanishing'") as caught:
+        safeexec.loads(data)
+    assert isinstance(caught.value, ImportError)
+
+
 def test_damaged_data_is_refused():
     whole = dumps(jax.jit(lambda x: x + 1))
     truncated = [whole[:size] for size in range(len(whole))]

@@ -47,7 +47,7 @@ class Observation:
         is_whole = self.key is not None and not self.is_own_class  # Otherwise it may have new parts.
         if obj is not self.obj or not (self.value is None or self.value.watch.holds()):
             return False
-        if self.is_own_class and self._is_outdated != _has_outdated_base(self.obj):
+        if self.is_own_class and self._is_outdated != _has_outdated_base(obj):
             return False
         return is_whole or self.steps.keys() >= set(self._steps())
 
@@ -84,7 +84,7 @@ class Observation:
                 yield "__wrapped__"
 
 
-def _has_outdated_base(cls: type) -> bool:
+def _has_outdated_base(cls: Any) -> bool:
     """Whether a module was reloaded after `cls` had been derived from one of its classes."""
     bases = (base for base in cls.__mro__[1:] if names.is_users(base.__module__))
     now = ((base, names.look_up(base.__module__, base.__qualname__)) for base in bases)
