@@ -1,26 +1,14 @@
 """A warning where a task's copy misleads, and none where it does not."""
 
-import contextlib
 import random
-import warnings
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from own_modules import advice
 from samples import import_nnx
 
-import safeexec
-
 pytestmark = pytest.mark.slow_on("spawn", "loky", "dask")
-
-
-@contextlib.contextmanager
-def advice():
-    texts = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield texts
-    texts += [str(each.message) for each in caught if each.category is safeexec.SafeExecWarning]
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
