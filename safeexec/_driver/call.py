@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from safeexec._compat import dask
+from safeexec._compat import dask, loky
 from safeexec._protocol import inputs, logs, plain, state
 from safeexec._serialize import anatomy, blobs, names, wrappers
 from safeexec._serialize.blobs import Blob
@@ -39,6 +39,7 @@ class Call:
         kwargs: dict[str, Any],
         given: state.DriverState | None,
         initialized: InitializedGlobals | None = None,
+        engine: object = None,
     ) -> None:
         self.plain = _is_plain(fn, args, kwargs)
         if self.plain:
@@ -49,14 +50,14 @@ class Call:
             self.name = self.label = fn.__qualname__
             mentions: Mapping[Any, Any] = {(fn.__module__, fn.__qualname__): False}
         if not self.plain:
-            mentions = self._pickle(fn, args, kwargs, initialized.untouched() if initialized else [])
+            mentions = self._pickle(fn, args, kwargs, initialized.untouched() if initialized else [], engine)
         self.state = given or state.current()
         self.state_header, state_blobs = self.state.for_call(mentions)
         self.log_levels = logs.levels.blob()
         self.blobs += (*state_blobs, self.log_levels)
 
     def _pickle(
-        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], untouched: list[Path]
+        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], untouched: list[Path], engine: object
     ) -> Mapping[Any, Any]:
         serializer = Serializer(Purpose.TASK)
         found: dict[Any, int] = {}
@@ -64,7 +65,9 @@ class Call:
         def reduce_dask_future(future: Any) -> tuple[Any, ...]:
             return inputs.value, (found.setdefault(future, len(found)),)
 
-        extra = {dask.FUTURE: lambda: reduce_dask_future} if "distributed" in sys.modules else None
+        extra = loky.job_reducers(engine)
+        if "distributed" in sys.modules:
+            extra[dask.FUTURE] = lambda: reduce_dask_future
         try:
             pickler, self.stream = serializer.pickle(
                 (fn, args, kwargs, *untouched), out_of_band=True, extra_reducers=extra

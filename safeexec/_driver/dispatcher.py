@@ -107,7 +107,7 @@ class RemoteDispatcher(Dispatcher):
     ) -> None:
         self.check_open()
         try:
-            call = Call(fn, args, kwargs, options.state, self.initialized)
+            call = Call(fn, args, kwargs, options.state, self.initialized, self.engine)
         except SendError as error:
             future.fail(error)
         else:

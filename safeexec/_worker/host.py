@@ -13,10 +13,10 @@ from safeexec._protocol import messages
 from safeexec._protocol.state import Header, values
 from safeexec._protocol.state.modules.manifest import Manifest
 from safeexec._protocol.state.surroundings import Surroundings, errstate
+from safeexec._serialize import shipped_reducers
 from safeexec._serialize.blob_cache import Entry
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
-from safeexec._system.framing import Chunk
 from safeexec._telemetry.recording import Snapshot
 from safeexec._worker import jax_settings
 from safeexec._worker.imports import when_imported
@@ -40,6 +40,7 @@ class _Host(PerProcess):
         self.registrar = Registrar()
         self.changed = threading.Condition()
         self.running: list[Scope] = []
+        self.pool_reducers: loky.Reducers = {}
         self._is_prepared = False
         self._preparing = threading.Lock()
 
@@ -49,6 +50,7 @@ class _Host(PerProcess):
         with self._preparing:
             if not self._is_prepared:
                 loky.keep_this_worker()
+                self.pool_reducers = loky.result_reducers()
                 # Otherwise a task could not start processes on dask, nor spawn them on loky.
                 multiprocessing.current_process().daemon = False
                 if (multiprocessing.get_start_method(allow_none=True) or "").startswith("loky"):
@@ -76,8 +78,11 @@ class Scope:
         self._snapshot: Snapshot | None = None
         self._errstate: contextlib.AbstractContextManager[None] | None = None
         self._process = this_process.token()
-        #: The driver's registered reducers, for the result.
-        self.reducers: Chunk | None = entries[keys.reducers].data if keys.reducers else None
+
+    def result_reducers(self) -> loky.Reducers:
+        """Those that the driver registered, and those of the pool that this worker belongs to."""
+        key = self._keys.reducers
+        return (shipped_reducers.unpack(self._entries[key].data) if key else {}) | _host.pool_reducers
 
     def __enter__(self) -> Self:
         if self._is_worker:

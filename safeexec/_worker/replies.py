@@ -4,7 +4,7 @@ import traceback
 from typing import Any
 
 from safeexec._protocol import messages, plain
-from safeexec._serialize import anatomy, blobs, exceptions, shipped_reducers
+from safeexec._serialize import anatomy, blobs, exceptions
 from safeexec._serialize.pickler import Purpose
 from safeexec._serialize.serializer import Serializer
 from safeexec._system.framing import Chunk
@@ -53,13 +53,10 @@ class Outcomes:
         self.entries: list[tuple[int, Any]] = []
         self.frames: list[Chunk] = []
         self.task: LoadedTask | None = None
-        self._reducers: dict[tuple[str, str], Any] | None = None
-
-    def use_reducers(self, data: Chunk) -> None:
-        self._reducers = shipped_reducers.unpack(data)
+        self.reducers: dict[tuple[str, str], Any] = {}
 
     def add_value(self, value: object, *, copy: bool) -> None:
-        if plain.is_plain(value) and (self._reducers is None or type(value) in plain.ATOMS):
+        if plain.is_plain(value) and (not self.reducers or type(value) in plain.ATOMS):
             self.entries.append((messages.PLAIN, plain.snapshot(value) if copy else value))
             return
         try:
@@ -103,7 +100,7 @@ class Outcomes:
             value,
             out_of_band=True,
             known_classes=self.task.classes if self.task else (),
-            extra_reducers=self._reducers,
+            extra_reducers=self.reducers,
             received=self.task,
         )
         blob_frames = blobs.to_frames(blobs.closure(pickler.blobs.values())) if pickler.blobs else []

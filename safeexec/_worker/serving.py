@@ -107,8 +107,7 @@ class _Job:
 
     def _run_in_scope(self) -> None:
         self._guard(self._scope.prepare)
-        if self._scope.reducers is not None:
-            self.outcomes.use_reducers(self._scope.reducers)
+        self.outcomes.reducers = self._scope.result_reducers()
         if not len(self._calls):
             self._load_and_call(None)
             return

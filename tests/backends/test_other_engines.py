@@ -1,6 +1,7 @@
 """`multiprocessing.Pool`, submitit, and a third party's back end that addresses its workers."""
 
 import os
+import threading
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from multiprocessing.pool import ThreadPool
 
@@ -9,7 +10,7 @@ import probes
 import psutil
 import pytest
 from checks import hide_files, occupy, run_script, until
-from engines import raw
+from engines import opened, raw
 from probes import TraceLog
 
 import safeexec
@@ -117,3 +118,29 @@ def test_a_third_party_back_end_addresses_workers_and_reports_a_death(tmp_path):
         assert ex.submit(probes.die_once, tmp_path).result(100) == "survived"
         with pytest.raises(safeexec.SafeExecError, match="not supported"):
             ex.options(timeout=1)
+
+
+class Guarded:
+    def __init__(self, trips):
+        self.trips, self.lock = trips, threading.Lock()
+
+
+class Registered(Guarded):
+    pass
+
+
+def test_the_reducers_of_a_loky_pool_serve_its_tasks_alone(monkeypatch):
+    from loky.backend import reduction
+
+    monkeypatch.setitem(reduction._dispatch_table, Registered, lambda obj: (Registered, ("registered",)))
+    reducers = {
+        "job_reducers": {Guarded: lambda obj: (Guarded, (obj.trips + " there",))},
+        "result_reducers": {Guarded: lambda obj: (Guarded, (obj.trips + " and back",))},
+    }
+    captured = Guarded("captured")
+    with opened("loky", 1, **reducers) as ex, opened("loky", 1) as other:
+        assert ex.submit(lambda objs: objs[0], [Guarded("sent")]).result().trips == "sent there and back"
+        assert ex.submit(lambda: captured.trips).result() == "captured there"
+        assert other.submit(getattr, Registered(""), "trips").result() == "registered"
+        with pytest.raises(safeexec.SendError, match="lock"):
+            other.submit(id, captured).result()
