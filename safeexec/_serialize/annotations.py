@@ -11,12 +11,16 @@ from collections.abc import Mapping
 from typing import Any
 
 ARE_DEFERRED = sys.version_info >= (3, 14)
-# Where a class keeps its deferred annotations, and the function that computes them.
-CLASS_ATTRIBUTES = frozenset({"__annotate__", "__annotate_func__", "__annotations_cache__"})
+# Where a class keeps its deferred annotations, the function that computes them, and that one's scope.
+CLASS_ATTRIBUTES = frozenset(
+    {"__annotate__", "__annotate_func__", "__annotations_cache__", "__classdictcell__"}
+)
 
 _VALUE, _FORWARD_REFERENCE, _STRING = 1, 3, 4  # the members of `annotationlib.Format`
 _WORD = re.compile(r"(?<![.\w])\w+")
 ALIAS_TYPES = typing.NewType, getattr(typing, "TypeAliasType", typing.NewType)
+# How each kind of type parameter is written in brackets.
+PARAMETER_PREFIXES = {typing.TypeVar: "", typing.TypeVarTuple: "*", typing.ParamSpec: "**"}
 _CLASS_ANNOTATIONS = vars(type)["__annotations__"]
 
 
@@ -83,13 +87,40 @@ def reduce_alias(alias: Any) -> tuple[Any, ...]:
 def type_alias(name: str, parameters: tuple[Any, ...], box: list[Any]) -> Any:
     """Only the statement makes an alias whose value is computed later."""
     scope: dict[str, Any] = {"_box": box, "__name__": "__main__"}
-    generic = f"[{', '.join(each.__name__ for each in parameters)}]" if parameters else ""
+    written = [PARAMETER_PREFIXES[type(each)] + each.__name__ for each in parameters]
+    generic = f"[{', '.join(written)}]" if parameters else ""
     exec(f"type {name}{generic} = _box[0]", scope)
     return scope[name]
 
 
 def fill_alias(_: object, state: tuple[list[Any], Any]) -> None:
     state[0].append(state[1])
+
+
+def reduce_parameter(parameter: Any) -> tuple[Any, ...] | None:
+    """cloudpickle knows only `TypeVar`, and only as it was before parameters were written in brackets."""
+    cls, name = type(parameter), parameter.__name__
+    if parameter.__module__ != "typing":
+        return None if cls is typing.TypeVar else (cls, (name,))
+    written, values = PARAMETER_PREFIXES[cls] + name, []
+    with contextlib.suppress(Exception):  # These are computed on demand too, and may name what is missing.
+        if getattr(parameter, "__constraints__", ()):
+            values += parameter.__constraints__
+            written += f": ({', '.join(f'_box[0][{index}]' for index in range(len(values)))})"
+        elif getattr(parameter, "__bound__", None) not in (None, type(None)):
+            values.append(parameter.__bound__)
+            written += ": _box[0][0]"
+        if hasattr(parameter, "has_default") and parameter.has_default():
+            values.append(parameter.__default__)
+            written += " = _box[0][-1]"
+    box: list[Any] = []
+    return type_parameter, (written, box), (box, values), None, None, fill_alias
+
+
+def type_parameter(written: str, box: list[Any]) -> Any:
+    scope: dict[str, Any] = {"_box": box}
+    exec(f"def generic[{written}](): pass", scope)
+    return scope["generic"].__type_params__[0]
 
 
 def is_annotate(function: types.FunctionType) -> bool:

@@ -6,7 +6,6 @@ import inspect
 import pickle
 import sys
 import types
-import typing
 from collections.abc import Iterable
 from typing import Any
 
@@ -148,7 +147,7 @@ class _Fingerprinter:
             return self.digest((obj.__module__, obj.__reduce__()))
         if cls is pickle.PickleBuffer:
             return _hash("buffer", [obj.raw()])
-        if cls is object or cls is typing.TypeVar or cls.__module__ == "flax.ids":
+        if cls is object or cls in annotations.PARAMETER_PREFIXES or cls.__module__ == "flax.ids":
             return cls.__name__.encode()  # These are nothing but an identity.
         if id(obj) in self._graph.arrays:
             return self._graph.arrays[id(obj)][1]

@@ -58,6 +58,9 @@ def reduce(obj: Any) -> Any:
         return annotations.reduce_forward_reference(obj)
     if cls in annotations.ALIAS_TYPES:
         return None if names.is_importable(obj.__module__) else annotations.reduce_alias(obj)
+    if cls in annotations.PARAMETER_PREFIXES:
+        is_named = names.is_importable(obj.__module__) and names.look_up(obj.__module__, obj.__name__) is obj
+        return None if is_named else annotations.reduce_parameter(obj)
     if issubclass(cls, _SPECIAL):
         return _reduce_special(obj)
     if cls is weakref.WeakKeyDictionary:  # as inside every `functools.singledispatch` function
@@ -74,7 +77,7 @@ def reduce(obj: Any) -> Any:
 def never_apply(cls: type) -> bool:
     """Whether, given one instance of `cls` that needs no reducer, no other does or is a wrapper."""
     home = cls.__module__
-    if issubclass(cls, (type, types.ModuleType, *_SPECIAL)) or names.is_jax(home):
+    if issubclass(cls, (type, types.ModuleType, *_SPECIAL)) or names.is_jax(home) or home == "typing":
         return False
     return not names.is_library(home) or not (cls.__dictoffset__ or home.startswith("numba"))
 

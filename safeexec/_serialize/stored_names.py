@@ -38,7 +38,11 @@ _ROWS = (
     ("_jax.values", "_jax.values", "LeakedTracer array device random_key typed_array"),
     ("_jax.wrappers", "_jax.wrappers", "jit pmap"),
     ("_program", "_program", "Program _unpickle freeze"),
-    ("_serialize.annotations", "_serialize.annotations", "annotate fill_alias forward_reference type_alias"),
+    (
+        "_serialize.annotations",
+        "_serialize.annotations",
+        "annotate fill_alias forward_reference type_alias type_parameter",
+    ),
     ("_serialize.blobs", "_serialize.blobs", "from_buffer"),
     ("_serialize.classes", "_serialize.classes", "fill make register"),
     ("_serialize.context", "_serialize.context", "blank fetch replace_attributes"),

@@ -71,3 +71,53 @@ def test_type_statements_and_type_parameters(tmp_path):
             print(ex.submit(first, []).result() == first([]))
     """
     assert run_script(script, tmp_path).split() == ["True"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="type parameters are from Python 3.12")
+def test_every_kind_of_type_parameter(tmp_path):
+    default = "= int" if sys.version_info >= (3, 13) else ""
+    script = f"""
+        from collections.abc import Callable
+        import jax, safeexec
+
+        type Hook[**P, *Ts] = Callable[P, tuple[*Ts]]
+
+        class Node[T: Node, U: (int, str) {default}]:
+            def add[V: Undefined](self, x: V) -> V:
+                return x + 1
+
+        def traced[**P, R](f: Callable[P, R]) -> Callable[P, R]:
+            def call(*args: P.args, **kwargs: P.kwargs) -> R:
+                return f(*args, **kwargs)
+            return call
+
+        @traced
+        def describe[*Ts](*args: *Ts):
+            t, u = Node.__type_params__
+            return (
+                t.__bound__ is Node, u.__constraints__, str(getattr(u, "__default__", "")),
+                str(Node[Node, int]), str(Hook.__type_params__), str(traced.__annotations__),
+                int(jax.jit(Node().add)(1)),
+            )
+
+        with safeexec.pool(1) as ex:
+            print(ex.submit(describe).result(), describe(), sep="\\n")
+            print(ex.submit(jax.jit(traced(Node().add)), 1).result())
+    """
+    remote, local, added = run_script(script, tmp_path).splitlines()
+    assert (remote, added) == (local, "2")
+
+
+def test_a_scripts_parameter_specification(tmp_path):
+    script = """
+        import typing, safeexec
+
+        P, Ts = typing.ParamSpec("P"), typing.TypeVarTuple("Ts")
+
+        def call(f: typing.Callable[P, tuple[*Ts]], *args: P.args):
+            return str(call.__annotations__)
+
+        with safeexec.pool(1) as ex:
+            print(ex.submit(call, abs).result() == call(abs))
+    """
+    assert run_script(script, tmp_path).split() == ["True"]
