@@ -1,7 +1,6 @@
 """Importing this module registers the joblib back end "safeexec", which scikit-learn can use too."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
@@ -13,6 +12,7 @@ from safeexec._driver.executor import SafeExecutor, pool, with_current_state, wr
 from safeexec._errors import InputError, SendError, UnsupportedError
 from safeexec._serialize.fingerprint import fingerprint
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 __all__: list[str] = []
 
@@ -24,7 +24,7 @@ class _ReusablePool(PerProcess):
     """One pool outlives each `Parallel` call, since its compiled code is the point."""
 
     def renew(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._recipe: object = None
         self.latest: SafeExecutor | None = None
 

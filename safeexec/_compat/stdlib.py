@@ -1,16 +1,17 @@
 """Private names of the standard library's futures, executors and logging. loky's executors share them."""
 
-import _thread
 import logging
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from safeexec._system.locks import Lock
+
 _UNUSED_LEVEL = -1
 
 
-class _SlimCondition(_thread.RLock):  # type: ignore[misc]
-    """A `threading.Condition` in two objects rather than nine, which locks without calling Python code."""
+class _SlimCondition(Lock):  # type: ignore[misc]
+    """A `threading.Condition` in two objects rather than nine, which Ctrl-C cannot leave locked."""
 
     __slots__ = ("_waiters",)
     _waiters: list[Any]

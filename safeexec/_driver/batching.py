@@ -3,7 +3,6 @@
 import functools
 import math
 import queue
-import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
@@ -16,6 +15,7 @@ from safeexec._driver.options import Options
 from safeexec._driver.routed import RoutedDispatcher
 from safeexec._driver.task import Outcome
 from safeexec._protocol import plain
+from safeexec._system.locks import Lock
 from safeexec._telemetry.progress import Progress
 
 _TARGET_SECONDS = 0.02
@@ -55,7 +55,7 @@ class Batches:
         self._in_flight: set[Future[Any]] = set()
         self._arrivals: queue.SimpleQueue[tuple[int, list[Outcome]] | None] = queue.SimpleQueue()
         self._arrived: dict[int, list[Outcome]] = {}
-        self._lock = threading.RLock()
+        self._lock = Lock()
         # A sampler maps one function again and again, so its size is remembered.
         self._kind: Hashable = call.route, len(call.stream)
         self._size = dispatcher.batch_sizes.get(self._kind) or 1

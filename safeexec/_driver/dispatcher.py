@@ -23,6 +23,7 @@ from safeexec._protocol import messages
 from safeexec._serialize.initialized import InitializedGlobals
 from safeexec._system import this_process
 from safeexec._system.disk_cache import DiskCache
+from safeexec._system.locks import Lock
 from safeexec._system.scratch_folder import scratch
 from safeexec._telemetry.ledger import Ledger
 
@@ -91,7 +92,7 @@ class RemoteDispatcher(Dispatcher):
         self.folder = ""  # this executor's part of the scratch folder
         self._spool: Spool | None = None  # once it has started
         self._numbers = itertools.count(1)
-        self._starting = threading.Lock()
+        self._starting = Lock()
         self._is_closed = False
         disk = DiskCache.from_environment()
         self._disk_cache = str(disk.directory), disk.limit

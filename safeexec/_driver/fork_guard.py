@@ -1,7 +1,6 @@
 """Keeping tasks off workers that are forks of a running JAX, which deadlock."""
 
 import os
-import threading
 from typing import Any
 
 from safeexec._compat import jax_presence, stdlib
@@ -10,6 +9,7 @@ from safeexec._driver.dispatcher import Dispatcher, Function
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
 from safeexec._errors import ShutdownError
+from safeexec._system.locks import Lock
 
 _INHERITED = 70
 
@@ -48,7 +48,7 @@ class ForkGuard(Dispatcher):
         super().__init__(executor)
         self._executor = executor
         self._chosen: Dispatcher | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @property
     def workers(self) -> int | None:

@@ -16,6 +16,7 @@ from safeexec._driver.dispatcher import Dispatcher
 from safeexec._driver.futures import TaskFuture, serving
 from safeexec._errors import ShutdownError
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 _AFTER_SHUTDOWN = "cannot schedule new futures after shutdown"
 _IN_A_FORK = (
@@ -29,7 +30,7 @@ class Lifetime(PerProcess):
     def __init__(self, dispatcher: Dispatcher, *, owns: bool, lender: "Lifetime | None" = None) -> None:
         self._dispatcher, self._owns, self._lender = dispatcher, owns, lender
         self._unfinished: dict[TaskFuture[Any], None] = {}
-        self._closing = threading.RLock()
+        self._closing = Lock()
         self._refusal: str | None = None
         self._closed = self._is_set_up = False
         super().__init__()

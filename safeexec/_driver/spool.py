@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +11,7 @@ from safeexec._serialize.blobs import Blob
 from safeexec._system import framing, mapping, this_process
 from safeexec._system.files import write_atomically
 from safeexec._system.framing import Chunk
+from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU
 
 # How much of each kind is kept beyond the tasks that need it, in case it is sent again.
@@ -48,7 +48,7 @@ class Spool:
         self._of_blobs: weakref.WeakKeyDictionary[Blob, Spooled] = weakref.WeakKeyDictionary()
         self._recent_blobs: LRU[bytes, Spooled] = LRU(_MAX_FILES, _MAX_BYTES)
         self._recent_buffers: LRU[bytes, Spooled] = LRU(_MAX_FILES, _MAX_BYTES)
-        self._lock = threading.RLock()  # The collector may call `_delete` at any point.
+        self._lock = Lock()  # The collector may call `_delete` at any point.
 
     def add_blobs(self, wanted: Sequence[Blob]) -> tuple[list[Spooled], int]:
         """The files of `wanted`, and how many bytes had to be written for them."""

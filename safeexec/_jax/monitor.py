@@ -9,6 +9,7 @@ from safeexec._jax import call_facts, compat
 from safeexec._jax.shared_cache import shared_cache
 from safeexec._system import memory
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 from safeexec._telemetry import recording
 
 _TRACE = "/jax/core/compile/jaxpr_trace_duration"
@@ -33,7 +34,8 @@ class _Monitor(PerProcess):
 
     def renew(self) -> None:
         self.thread = _Thread()
-        self.lock = threading.Lock()
+        self.lock = Lock()
+        self.heap = memory.Gauge()
 
 
 _monitor = _Monitor()
@@ -59,8 +61,12 @@ def _on_start(event: str, value: float, **details: str | int) -> None:
     if thread.depth == 1 and activity:
         if event == _TRACE and activity.before_trace:
             activity.before_trace(str(details.get("fun_name")))
-        # A trace that JAX finds in its cache fires the event too, so only what follows one is measured.
-        thread.allocated = memory.allocated() if event != _TRACE else 0
+        # A trace that JAX finds in its cache fires the event too, so it must be cheap to note. What a new
+        # trace holds is counted when its lowering ends.
+        if event == _TRACE:
+            thread.allocated = _monitor.heap.read()
+        elif not thread.allocated:
+            thread.allocated = _monitor.heap.refresh()
 
 
 def _on_event(event: str, **details: str | int) -> None:
@@ -82,8 +88,9 @@ def _on_end(event: str, duration_secs: float, **details: str | int) -> None:
         return
     if thread.depth == 0:
         activity.seconds += duration_secs
-        if thread.allocated:
-            activity.retained_bytes += max(0, memory.allocated() - thread.allocated)
+        if thread.allocated and event != _TRACE:
+            activity.retained_bytes += max(0, _monitor.heap.refresh() - thread.allocated)
+            thread.allocated = 0
         if len(activity.spans) < _MAX_SPANS:
             phase = "compiling" if event == _COMPILE else "tracing"
             activity.spans.append((phase, time.time() - duration_secs, duration_secs))

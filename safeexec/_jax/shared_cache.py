@@ -22,6 +22,7 @@ from safeexec._system import disk_cache
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.files import write_atomically
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 from safeexec._system.scratch_folder import scratch
 from safeexec._system.this_process import cpu_signature
 
@@ -55,7 +56,7 @@ class _SharedCache(PerProcess):
 
     def renew(self) -> None:
         self._thread = _Thread()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._own_scratch: str | None = None
 
     def point_at(self, folder: str | None, disk: tuple[str, int] | None, users_folder: str | None) -> None:

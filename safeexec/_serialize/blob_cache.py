@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from safeexec._serialize import blobs, classes, context
 from safeexec._system import framing, mapping
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
+from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU
 
 _UNLOADED = object()
@@ -41,7 +41,7 @@ class Entry:
         self.path = path  # the driver's file that it was read from
         self.owners: set[bytes] = set()
         self.compiled_bytes = 0  # what its traces and executables hold
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self.unload()
 
     def unload(self) -> None:
@@ -102,7 +102,7 @@ class BlobCache(PerProcess):
         self._evicted: LRU[bytes, bool] = LRU(8192)
         self._alive: weakref.WeakValueDictionary[bytes, Entry] = weakref.WeakValueDictionary()
         self._bytes = self._uncollected_bytes = 0
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def __len__(self) -> int:
         return len(self._recent)

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import os
 import sys
-import threading
 import types
 import typing
 import weakref
@@ -16,6 +15,7 @@ from safeexec._errors import LoadError
 from safeexec._serialize import annotations, context, enums, names
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
@@ -38,7 +38,7 @@ class _Counterparts(PerProcess):
         super().__init__()
 
     def renew(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
 
 
 _known = _Counterparts()

@@ -11,6 +11,7 @@ from typing import Any
 
 from safeexec._errors import LoadError
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 
 def types() -> tuple[type, ...]:
@@ -44,7 +45,7 @@ class _Lender(PerProcess):
     """Hands descriptors to processes of this host. Unlike those of `multiprocessing`, a loan serves many."""
 
     def renew(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
         self._until_first_use: dict[int, _Loan] = {}
         self._numbers = itertools.count()

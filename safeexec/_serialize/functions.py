@@ -3,7 +3,6 @@
 import builtins
 import importlib
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from safeexec._serialize import annotations, context, names
 from safeexec._serialize import code as codes
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 
 class _ConstantFunctions(PerProcess):
@@ -22,7 +22,7 @@ class _ConstantFunctions(PerProcess):
         super().__init__()
 
     def renew(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = Lock()
 
 
 _constants = _ConstantFunctions()

@@ -2,12 +2,12 @@
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from safeexec._errors import SendError
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class _Headroom(PerProcess):
         super().__init__()
 
     def renew(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:

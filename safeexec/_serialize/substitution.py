@@ -1,11 +1,12 @@
-"""Replacing objects deep inside another without pickling it. Only what leads to them is copied."""
+"""Replacing objects deep inside another. Only what leads to them is copied."""
 
 import collections
-import copy
 import dataclasses
 import functools
 import gc
+import io
 import math
+import pickle
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ _TRANSPARENT = (
     *(list, tuple, dict, set, frozenset, collections.deque, collections.UserDict, collections.UserList),
     *(functools.partial, types.MethodType, types.SimpleNamespace),
 )
+_NEVER_COPIED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _COMPILING = ("jit", "pmap")
 # A jit is copied once, so that it is traced once.
 _copied_jits: IdentityTable[Any] = IdentityTable(512)
@@ -74,7 +76,6 @@ def replace(root: T, cls: type, replacement: Callable[[Any], Any]) -> T:
             holders.update((id(member), member) for member in members)
     if not holders:
         return root
-    # `deepcopy` takes whatever is in its memo as already copied.
     memo = {id(part): part for address in holders for part in parts[address] if id(part) not in holders}
     scopes: dict[int, dict[str, Any]] = {}
     to_fill = [
@@ -85,19 +86,49 @@ def replace(root: T, cls: type, replacement: Callable[[Any], Any]) -> T:
             memo[address] = replacement(obj)
     for function in to_fill:
         memo[id(function)] = _blank_function(function, holders, scopes)
+    copy = _copier(memo)
     for address, obj in holders.items():
         if (kind := wrappers.kind_of(obj)) in _COMPILING:
-            memo[address] = _copy_jit(obj, str(kind), memo)
+            memo[address] = _copy_jit(obj, str(kind), copy)
     for function in to_fill:
-        _fill_function(memo[id(function)], function, holders, memo)
-    return copy.deepcopy(root, memo)
+        _fill_function(memo[id(function)], function, holders, copy)
+    return copy(root)
 
 
-def _copy_jit(jitted: Any, kind: str, memo: dict[int, Any]) -> Any:
+def _copier(memo: dict[int, Any]) -> Callable[[T], T]:
+    """Copies what is not in `memo`, once. `deepcopy` would not look a function up there from Python 3.14."""
+    file = io.BytesIO()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            if isinstance(obj, _NEVER_COPIED):
+                memo.setdefault(id(obj), obj)
+            return id(obj) if id(obj) in memo else None
+
+        def reducer_override(self, obj: Any) -> Any:
+            is_method = type(obj) is types.MethodType
+            return (types.MethodType, (obj.__func__, obj.__self__)) if is_method else NotImplemented
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, address: int) -> Any:
+            return memo[address]
+
+    pickler, unpickler = Pickler(file, pickle.HIGHEST_PROTOCOL), Unpickler(file)
+
+    def copy(obj: Any) -> Any:
+        start = file.tell()
+        pickler.dump(obj)
+        file.seek(start)
+        return unpickler.load()
+
+    return copy
+
+
+def _copy_jit(jitted: Any, kind: str, copy: Callable[[Any], Any]) -> Any:
     found = _copied_jits.get(jitted)
     if found is None:
         wrapper = wrappers.take_apart(jitted, kind)
-        found = wrapper.build(copy.deepcopy(wrapper.inner, memo), wrapper.options)
+        found = wrapper.build(copy(wrapper.inner), wrapper.options)
         _copied_jits.put(jitted, found)
     return found
 
@@ -120,16 +151,19 @@ def _blank_function(
 
 
 def _fill_function(
-    blank: types.FunctionType, function: types.FunctionType, holders: dict[int, Any], memo: dict[int, Any]
+    blank: types.FunctionType,
+    function: types.FunctionType,
+    holders: dict[int, Any],
+    copy: Callable[[Any], Any],
 ) -> None:
     def copied(values: dict[str, Any]) -> dict[str, Any]:
-        return {name: copy.deepcopy(value, memo) for name, value in values.items()}
+        return {name: copy(value) for name, value in values.items()}
 
     held = functions.captures(function)
     if blank.__globals__ is not function.__globals__:
         blank.__globals__.update(copied(held.globals))
     for name, cell in zip(function.__code__.co_freevars, blank.__closure__ or (), strict=True):
         if id(held.closure.get(name)) in holders:
-            cell.cell_contents = copy.deepcopy(held.closure[name], memo)
-    blank.__defaults__ = tuple(copy.deepcopy(value, memo) for value in held.defaults)
+            cell.cell_contents = copy(held.closure[name])
+    blank.__defaults__ = tuple(map(copy, held.defaults))
     blank.__kwdefaults__, blank.__dict__ = copied(held.kwdefaults), copied(held.attributes)

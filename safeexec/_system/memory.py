@@ -1,6 +1,9 @@
 """How much memory this process has allocated and not yet freed."""
 
 import ctypes
+import time
+
+_SHARE_OF_TIME = 0.02
 
 
 class _HeapInfo(ctypes.Structure):
@@ -21,3 +24,18 @@ def allocated() -> int:
         return 0
     info = _mallinfo()
     return int(info.in_use + info.mapped)
+
+
+class Gauge:
+    """A recent value of `allocated`, which takes long in a fragmented heap."""
+
+    _value, _expires = 0, 0.0
+
+    def read(self) -> int:
+        return self._value if time.perf_counter() < self._expires else self.refresh()
+
+    def refresh(self) -> int:
+        start = time.perf_counter()
+        self._value = allocated()
+        self._expires = start + (time.perf_counter() - start) / _SHARE_OF_TIME
+        return self._value

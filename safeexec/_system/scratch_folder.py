@@ -6,17 +6,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 
 class _Scratch(PerProcess):
     """The folder, and the janitor process that cleans up if this one is killed. Both exist while in use."""
 
     def renew(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._users = 0
         self._folder = ""
         self._janitor: subprocess.Popen[bytes] | None = None

@@ -1,12 +1,12 @@
 """Bounded and weak tables."""
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -26,8 +26,7 @@ class LRU(PerProcess, Generic[K, V]):
         super().__init__()
 
     def renew(self) -> None:
-        # Reentrant, because dropping a value can run a finaliser that comes back here.
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
-import threading
 import time
 from typing import Any, NamedTuple
 
+from safeexec._system.locks import Lock
 from safeexec._telemetry.recompiles import History
 from safeexec._telemetry.recording import Build, Snapshot
 from safeexec._telemetry.stats import Compile, Stats, Usage
@@ -35,7 +35,7 @@ class Ledger:
     """Takes receipts from any thread, in bounded memory."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._workers: dict[str, Usage] = {}
         self._programs: dict[str, Usage] = {}
         self._log: collections.deque[Compile] = collections.deque(maxlen=_MAX_ROWS)

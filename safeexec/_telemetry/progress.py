@@ -1,9 +1,10 @@
 """Progress on stderr: a bar in terminals and notebooks, plain lines in a log file."""
 
 import sys
-import threading
 import time
 from typing import Any, Self
+
+from safeexec._system.locks import Lock
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -22,7 +23,7 @@ class Progress:
         self._total = total
         self._done = 0
         self._note = ""
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._bar: Any = None
         self._logging = enabled and not _can_redraw()
         self._started = self._logged_at = time.monotonic()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be lo
 import threadpoolctl
 
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 
 @functools.cache
@@ -34,7 +34,7 @@ class _ThreadLimit(PerProcess):
     """The limit holds for the whole process, so the last thread to leave lifts it."""
 
     def renew(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._holders: set[object] = set()
         self._limiter: Any = None
 

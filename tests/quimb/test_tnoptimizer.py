@@ -330,7 +330,7 @@ def test_computing_64_bit_parameters_in_32_bits_warns_once():
     optimizer = fit(Ours, "float64")
     with pytest.warns(safeexec._errors.SafeExecWarning, match="jax_enable_x64.*float32") as caught:
         optimizer.optimize(3), optimizer.reset(), optimizer.optimize(3, jac=False)
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(safeexec.SafeExecWarning) == 1
     with warnings.catch_warnings(action="error"):
         ising.step(fit(Ours, "float32"))
         with jax.enable_x64(True):

@@ -26,6 +26,7 @@ from safeexec._errors import (
     UnsupportedError,
     WorkerDiedError,
 )
+from safeexec._system.locks import Lock
 
 _POLL_SECONDS = 0.25
 _SECONDS_TO_RETURN = 60  # how long a worker that has left may take to be replaced
@@ -62,7 +63,7 @@ class DaskBackend(Backend):
         self._greeted: set[str] = set()
         self._tasks: dict[_DaskTask, None] = {}
         self._unsent: dict[tuple[str, str], _DaskTask] = {}
-        self._piling = threading.Lock()
+        self._piling = Lock()
         self._chores: list[Future[Any]] = []
         self._deliveries: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._stopped = threading.Event()

@@ -13,6 +13,7 @@ from safeexec._backends.base import Backend, Roster
 from safeexec._backends.pool import environment
 from safeexec._backends.pool.process import SECONDS_TO_EXIT, WorkerProcess
 from safeexec._errors import SafeExecError, TaskInterruptedError, explained
+from safeexec._system.locks import Lock
 
 # How many starts in a row may fail by the worker's own error, and how many for any reason.
 _FAULTY_STARTS, _FAILED_STARTS = 3, 10
@@ -41,7 +42,7 @@ class PoolBackend(Backend):
         #: The request that each worker runs first, and its blobs.
         self.initializer: tuple[bytes, ...] = ()
         self._size, self._devices, self._gpus = workers, devices, gpus
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._closed = threading.Event()
         self._breakage: BaseException | None = None
         self._processes: dict[WorkerProcess, bool] = {}  # with whether it follows a start that failed

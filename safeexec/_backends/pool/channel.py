@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 from safeexec._system import framing, mapping
 from safeexec._system.framing import Chunk
+from safeexec._system.locks import Lock
 
 # A message's number and the sizes of its two parts. A first size of -1 stands for shared memory.
 _HEADER = struct.Struct("<qqq")
@@ -31,7 +32,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._unsent: deque[Chunk] = deque()
         connection.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         connection.set_inheritable(False)

@@ -10,13 +10,13 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from typing import Any
 
 from safeexec._backends.futures import SlimFuture
 from safeexec._backends.pool.channel import Channel, nameless_file
 from safeexec._backends.pool.progress_file import ProgressFile
 from safeexec._errors import SafeExecError, WorkerDiedError
+from safeexec._system.locks import Lock
 from safeexec._system.scratch_folder import scratch
 from safeexec._system.this_process import describe_exit
 
@@ -35,7 +35,7 @@ class WorkerProcess:
         self.start_failure = ""  # the traceback of its initializer
         #: Why safeexec killed it, if it did.
         self.killed_for: SafeExecError | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._unanswered: dict[int, SlimFuture[Any]] | None = {}  # None once it has ended
         self._numbers = itertools.count(1)
         self._barred_from: float = math.inf

@@ -112,6 +112,16 @@ class _Outer(NamedTuple):
     position: int
 
 
+class _Body(NamedTuple):
+    """A jaxpr without the values of its constants, which may be tracers that must end with their trace."""
+
+    constvars: Any
+    invars: Any
+    outvars: Any
+    eqns: Any
+    effects: Any
+
+
 class TracedLosses:
     def __init__(self, objective: Objective, on_loss: Callable[[], object]) -> None:
         sharing.register()
@@ -149,7 +159,8 @@ class TracedLosses:
         for loss, target in zip(objective.losses, _targets(prepare), strict=False):
             if is_nested:
                 closed = jax.make_jaxpr(partial(value, loss, target))()
-                self._inner.append((closed.jaxpr, [_kept(each, outputs) for each in closed.consts]))
+                body = _Body(*(getattr(closed.jaxpr, field) for field in _Body._fields))
+                self._inner.append((body, [_kept(each, outputs) for each in closed.consts]))
             else:
                 outputs.append(value(loss, target))
             on_loss()

@@ -5,7 +5,6 @@ that the task can reach. A variable is any global or class attribute, whether da
 """
 
 import pickle
-import threading
 import types
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -22,6 +21,7 @@ from safeexec._serialize import blobs, reducers
 from safeexec._serialize.blobs import Blob
 from safeexec._serialize.contents import Mention
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 
 _MAX_INLINE_BYTES = 1 << 14
 _MAX_PLANS = 512
@@ -37,7 +37,7 @@ class _Planner(PerProcess):
     """Keeps the manifest of each kind of task for as long as nothing in it changes."""
 
     def renew(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._sources, self._observations = sources.Sources(), Observations()
         self._plans: dict[Hashable, _Plan] = {}
 

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import hashlib
 import inspect
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from llvmlite import binding as llvm
 
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
 from safeexec._telemetry.progress import Progress
 from safeexec.quimb._engine.native import language
 
@@ -74,7 +74,7 @@ class _Linker(PerProcess):
         self.entries: dict[KernelName, bytes] = {}
 
     def renew(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = Lock()
 
     @functools.cached_property
     def _machine(self) -> Any:

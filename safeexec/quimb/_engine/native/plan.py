@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeexec._system.disk_cache import DiskCache
+from safeexec._system.locks import Lock
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._engine import threads
 from safeexec.quimb._engine.foreign import ArrayType
@@ -47,7 +47,7 @@ class Arena:
     def __init__(self, size: int) -> None:
         block = np.empty(size + ALIGNMENT, np.uint8)
         self.memory = block[-block.ctypes.data % ALIGNMENT :]
-        self.lock = threading.Lock()
+        self.lock = Lock()
 
 
 @dataclass(eq=False)
