@@ -22,11 +22,14 @@ PAIRS = [
 ]
 # What rests on the internals of JAX, of Python's bytecode, or of other libraries.
 INTERNALS = (
+    "tests/driver/test_rough_use.py::test_ctrl_c_at_any_point_of_a_submit_leaves_the_executor_whole",
+    "tests/driver/test_scale.py::test_a_worker_evicts_by_what_its_executables_hold",
     "tests/jax",
     "tests/program/test_program.py",
     "tests/protocol/test_own_modules.py",
     "tests/protocol/test_settings.py",
     "tests/serialize/test_annotations.py",
+    "tests/serialize/test_handles.py",
     "tests/serialize/test_stored.py",
     "tests/serialize/test_transfer.py",
     "tests/worker/test_compiled_once.py",

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import signal
 
 import pytest
 from engines import BACKENDS, PROCESS_BACKENDS, opened
@@ -9,6 +10,8 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# A background job inherits it as ignored and hands that on, but submitit cancels a local job with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -177,7 +177,7 @@ def plain_tensordot(x: Any, y: Any, axes: Any = None) -> Any:
         return None
     sizes = [dict(enumerate(each.shape)) for each in (left, right)]
     lengths = [[own.pop(axis, None) for axis in side] for own, side in zip(sizes, summed, strict=True)]
-    if lengths[0] != lengths[1] or None in lengths[0] or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
+    if lengths[0] != lengths[1] or None in lengths[0] or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined, unused-ignore]
         return None
     shape = (*sizes[0].values(), *sizes[1].values())
     return _tensordot_p.bind(x, y, shape=shape, dimension_numbers=(summed, ((), ())), precision=None)
