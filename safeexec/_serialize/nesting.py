@@ -12,6 +12,8 @@ from safeexec._system.locks import Lock
 T = TypeVar("T")
 
 MAX_DEPTH = 1000
+# The first releases of Python 3.12 stop recursion in C early, at a limit that nothing can raise.
+SURE_DEPTH = 100 if (3, 12) <= sys.version_info < (3, 12, 4) else MAX_DEPTH
 _FRAMES_PER_LEVEL = 12
 
 
@@ -21,7 +23,7 @@ class TooDeepError(RecursionError):
 
 def too_deep() -> SendError:
     return SendError(
-        f"it is nested more than {MAX_DEPTH} levels deep. Keep its parts in a list rather than in a chain"
+        f"it is nested more than {SURE_DEPTH} levels deep. Keep its parts in a list rather than in a chain"
     )
 
 

@@ -10,7 +10,7 @@ import serialization
 from serialization import SHAPES, Node
 
 import safeexec
-from safeexec._serialize.nesting import MAX_DEPTH
+from safeexec._serialize.nesting import MAX_DEPTH, SURE_DEPTH
 
 
 def work(obj):
@@ -52,9 +52,9 @@ def test_the_deepest_nesting_goes_there_and_back(pool, name):
     def depth(outer):
         return next(n for n in itertools.count(1) if (outer := unlink(outer)) is abs)
 
-    deep, limit = chain(link, MAX_DEPTH), sys.getrecursionlimit()
+    deep, limit = chain(link, SURE_DEPTH), sys.getrecursionlimit()
     there, back = pool.submit(lambda given: (depth(given), given), deep).result()
-    assert there == depth(back) == MAX_DEPTH
+    assert there == depth(back) == SURE_DEPTH
     assert sys.getrecursionlimit() == limit
 
 
@@ -66,7 +66,7 @@ def test_deeper_nesting_is_refused(pool, name):
     thread.start()
     thread.join()
     assert isinstance(errors[0], safeexec.SendError)
-    assert f"more than {MAX_DEPTH} levels deep" in str(errors[0])
+    assert f"more than {SURE_DEPTH} levels deep" in str(errors[0])
 
 
 def test_a_chain_of_sixty_jits(pool):
