@@ -110,3 +110,13 @@ def test_every_result_is_the_local_one(examples, tmp_path):
     with opened("pool", retries=2) as ex:
         chosen = settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate])
         run_state_machine_as_test(lambda: Session(ex, tmp_path), settings=chosen)
+
+
+@pytest.mark.parametrize("change", ["reload", "patch"])
+def test_an_imported_name_keeps_its_object_when_the_original_name_gets_another(pool, tmp_path, change):
+    session = Session(pool, tmp_path)
+    session.submit("run")
+    session.edit("kit.base", [1] * 5, reload=True) if change == "reload" else session.patch("kit.base", 1)
+    pending = pool.submit(session.top.run)
+    assert pending.result()[5] != pending.result()[6]
+    session.teardown()

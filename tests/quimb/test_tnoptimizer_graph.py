@@ -41,7 +41,8 @@ def test_every_operation(names, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OPERATIONS)
+# That one has no second derivative, and versions of JAX differ in what they give for it.
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "abs at zero"])
 def test_the_hessian_product_of_every_operation(name):
     check_recipe([((3, 3), "complex128"), ((2, 3), "complex128")], on_the_variables([name]), hessp=True)
 

@@ -223,6 +223,8 @@ class Value:
             self.key, self.has_jit = blobs.data_key(self.data), pickler.has_jit
             self.mentions = pickler.contents.mentions()
             self.functions = [(m, each.__code__) for each in pickler.contents.functions if (m := home(each))]
+            for name in {name for name, _ in pickler.contents.named}:  # A reload gives it to another object.
+                self.watch.entry(_named, name)
             pickled = (each for _, each in pickler.memo.copy().values() if id(each) not in pickler.by_name)
             if [each for each in pickled if not self._watch(each)]:
                 self.watch.probe(functools.partial(key_of, obj, define=define))
@@ -259,6 +261,10 @@ class Value:
         if not home(function):
             for name in functions.captures(function).globals:
                 self.watch.entry(function.__globals__.get, name)
+
+
+def _named(name: names.Name, _: object) -> object:
+    return names.look_up(*name)
 
 
 def _is_constant(obj: object) -> bool:
