@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import importlib
 import sys
+import types
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from safeexec._compat import jax_presence
@@ -20,7 +21,7 @@ from safeexec._protocol.state.modules import bytecode, manifest, sources, text
 from safeexec._protocol.state.modules.manifest import Manifest, Place, Source, Variable
 from safeexec._protocol.state.modules.variables import LOCKS
 from safeexec._protocol.state.values import ABSENT
-from safeexec._serialize import blob_cache, reducers
+from safeexec._serialize import blob_cache, kinds, names, reducers
 from safeexec._serialize.blob_cache import Entry
 from safeexec._worker import keeping
 from safeexec._worker.module_sources import Importer
@@ -50,6 +51,7 @@ class OwnModules:
         self._importer = Importer(self._on_run)
         self._inherited = set(sys.modules) if forked else set()
         self._records: dict[Place, _Record] = {}
+        self._as_run: dict[Place, Any] = {}  # what running each module here made
         self._traced: set[Place] = set()
         self._memoised: set[Place] = set()
         self._unimportable: set[bytes] = set()
@@ -137,6 +139,7 @@ class OwnModules:
 
     def _on_run(self, source: Source) -> None:
         self._just_run.add(source.name)
+        self._as_run.update(_variables_of(source.name))
         if source.edited and (entry := self._entry):  # before another module imports names from it
             mine = (each for each in entry.value().variables if each.place[0] == source.name)
             self._set_all(mine, final=False)
@@ -223,7 +226,7 @@ class OwnModules:
         initial = functools.partial(_evaluate, expression, vars(sys.modules[module]))
         if values.is_generator(theirs):  # One without a seed is meant to differ between processes.
             return values.is_generator(own) and initial() != initial()
-        if module in self._just_run:
+        if module in self._just_run or (expression and self._may_be_stale(variable.place, own, expression)):
             return False
         is_empty = theirs is None or (type(theirs) in (dict, list, set, tuple) and not theirs)
         if expression is None:
@@ -232,6 +235,14 @@ class OwnModules:
         if is_uncertain and not is_empty and not self._module_assigns(module, path[-1]):
             return False
         return initial() == values.key_of(theirs)
+
+    def _may_be_stale(self, place: Place, own: Any, expression: types.CodeType) -> bool:
+        """Whether `own` may be just what `expression` gave before other variables changed."""
+        usage, scope = bytecode.usage(expression), vars(sys.modules[place[0]])
+        if place in self._as_run:
+            is_derived = not all(_is_librarys(scope[name]) for name in scope.keys() & usage.globals)
+            return own is self._as_run[place] and (is_derived or type(own) in kinds.ATOMS)
+        return any(each.was_set and other[-1] in usage.names for other, each in self._records.items())
 
     def _module_assigns(self, module: str, name: str) -> bool:
         return name in bytecode.usage(text.compiled(self._importer.sources[module].text, None)).assigned
@@ -270,6 +281,18 @@ def _read(place: Place) -> Any:
 
 def _write(place: Place, obj: Any) -> None:
     manifest.write(_read(place[:-1]), place[-1], obj)
+
+
+def _variables_of(module: str) -> Iterator[tuple[Place, Any]]:
+    for name, obj in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+        yield (module, name), obj
+        if issubclass(type(obj), type) and obj.__module__ == module:
+            yield from (((module, name, attribute), each) for attribute, each in vars(obj).items())
+
+
+def _is_librarys(obj: object) -> bool:
+    is_module = isinstance(obj, types.ModuleType)
+    return names.is_library(getattr(obj, "__name__" if is_module else "__module__", None))
 
 
 def _pickle_alike(theirs: Any, own: Any, variable: Variable) -> bool:

@@ -120,3 +120,14 @@ def test_an_imported_name_keeps_its_object_when_the_original_name_gets_another(p
     pending = pool.submit(session.top.run)
     assert pending.result()[5] != pending.result()[6]
     session.teardown()
+
+
+@pytest.mark.parametrize("how", ["reload", "rebind"])
+def test_a_value_derived_from_a_changed_setting_is_not_taken_for_the_workers_own(tmp_path, how):
+    with opened("pool", 1) as ex:
+        session = Session(ex, tmp_path)
+        session.rebind("kit.base", 1)
+        session.reload("kit.top") if how == "reload" else session.rebind("kit.top", 1)
+        session.submit("method")  # It imports both modules, and does not reach the derived value.
+        assert ex.submit(session.top.run).result()[3] == 1
+        session.teardown()
