@@ -31,7 +31,6 @@ class DirectDispatcher(RemoteDispatcher):
         # Not held by the callbacks, which a future keeps for as long as it lives.
         self._tasks: dict[Future[bytes], Task] = {}
         self._is_quick: dict[Hashable, bool] = {}  # by route, going by its latest task
-        self._on_finished = self._finished  # bound once, since fewer objects mean fewer collections
 
     @property
     def workers(self) -> int | None:
@@ -51,7 +50,7 @@ class DirectDispatcher(RemoteDispatcher):
         if not enclosed:
             task.future.inner = inner
         self._tasks[inner] = task
-        inner.add_done_callback(self._on_finished)
+        inner.add_done_callback(self._finished)
 
     def _pile_size(self, task: Task) -> int:
         """It grows with the backlog, so that the workers finish together even if the calls turn out slow."""

@@ -230,6 +230,19 @@ def test_a_dropped_pool_finishes_its_work_and_stops():
     until(lambda: not psutil.pid_exists(future.result()))
 
 
+def test_dropping_a_wrapped_pool_ends_its_workers_without_a_collection(tmp_path):
+    script = """
+        import gc, os, loky, psutil, safeexec
+        gc.disable()
+        ex = safeexec.wrap(loky.ProcessPoolExecutor(1))
+        worker = psutil.Process(ex.submit(os.getpid).result())
+        del ex
+        worker.wait(60)
+        print(worker.is_running())
+    """
+    assert run_script(script, tmp_path).split() == ["False"]
+
+
 def test_work_is_finished_at_exit(tmp_path):
     script = """
         import pathlib, time, safeexec
