@@ -148,5 +148,12 @@ def put(registry: str, key: Any, value: Any) -> Callable[[], object] | None:
     previous = table.get(key)
     if previous == value:
         return None
-    register(module, key, value)
-    return lambda: table.pop(key, None) if previous is None else register(module, key, previous)
+
+    def enter(entry: Any) -> None:
+        try:
+            register(module, key, entry)
+        except (AttributeError, TypeError):  # The autoray that PennyLane pins has users write to its tables.
+            table[key] = entry
+
+    enter(value)
+    return lambda: table.pop(key, None) if previous is None else enter(previous)

@@ -181,3 +181,15 @@ def test_a_registration_that_cannot_travel_draws_one_warning(pool):
         autoray.register_function("nowhere", "next", alias="next")
     assert len(texts) == 1
     assert "('nowhere', 'next') in autoray" in texts[0]
+
+
+def test_an_autoray_whose_tables_are_written_directly(tmp_path):
+    script = """
+        import autoray.autoray as tables, safeexec
+
+        with safeexec.pool(1) as ex:
+            ex.submit(lambda: delattr(tables, "register_func_alias")).result()  # as in autoray 0.8
+            tables._FUNC_ALIASES["numpy", "sine"] = "sin"
+            print(ex.submit(tables.do, "sine", 0.0, like="numpy").result())
+    """
+    assert run_script(script, tmp_path).split() == ["0.0"]
