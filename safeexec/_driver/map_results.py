@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,11 +21,13 @@ def _remaining(deadline: float | None) -> float | None:
     return None if deadline is None else deadline - time.monotonic()
 
 
-def _values(outcomes: Iterable[Outcome]) -> Iterator[Any]:
-    for value, error in outcomes:
-        if error is not None:
-            raise error
-        yield value
+def _values(outcomes: list[Outcome]) -> Iterator[Any]:
+    """Empties the list, so that a result is freed as soon as the caller drops it."""
+    outcomes.reverse()
+    while outcomes:
+        if outcomes[-1].error is not None:
+            raise outcomes[-1].error
+        yield outcomes.pop().value
 
 
 def from_futures(
