@@ -215,6 +215,10 @@ def test_golden_files_of_format_1(minor):
         with pytest.raises(SafeExecError, match=rf"Python 3\.{minor}.*Python 3\.{sys.version_info.minor}"):
             loads(data)
         return
+    if jax.__version_info__ >= (0, 12):  # It refers to a function inside JAX, which has changed since.
+        with pytest.raises(_errors.VersionError, match="Install the same JAX version"):
+            loads(data)
+        return
     stored = loads(data)
     for name, (function, *args) in golden_object().items():
         loaded, expected = stored[name][0](*stored[name][1:]), function(*args)
