@@ -44,7 +44,6 @@ class RoutedDispatcher(RemoteDispatcher):
         self._backend, self._takes_inputs = backend, takes_inputs
         self._routing = Routing(backend)
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._loop, name="safeexec-router", daemon=True)
         self._awake = threading.Lock()  # held by whoever changes the routing
         self._in_flight: dict[Future[Any], tuple[Hashable, Task]] = {}
         self._blocked: set[Task] = set()  # waiting for their dask futures
@@ -58,6 +57,8 @@ class RoutedDispatcher(RemoteDispatcher):
 
     def start(self, spool: Spool) -> None:
         self._backend.connect(self)
+        # Made only now: Python 3.13.0 cannot start a thread that was made before a fork.
+        self._thread = threading.Thread(target=self._loop, name="safeexec-router", daemon=True)
         self._thread.start()
 
     def check_open(self) -> None:
