@@ -65,8 +65,9 @@ def _on_start(event: str, value: float, **details: str | int) -> None:
         # trace holds is counted when its lowering ends.
         if event == _TRACE:
             thread.allocated = _monitor.heap.read()
-        elif not thread.allocated:
-            thread.allocated = _monitor.heap.refresh()
+        else:  # The earlier reading may be from before an eviction.
+            now = _monitor.heap.refresh()
+            thread.allocated = min(now, thread.allocated or now)
 
 
 def _on_event(event: str, **details: str | int) -> None:
