@@ -14,7 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeexec.quimb._engine.native.language import WORD, Kernel, Pointer, Value, Variable, joined, scalar_type
+from safeexec.quimb._engine.native.language import (
+    WORD,
+    Expression,
+    Kernel,
+    Pointer,
+    Register,
+    joined,
+    scalar_type,
+)
 
 LANE_BITS = 3
 LANES = 1 << LANE_BITS
@@ -66,10 +74,10 @@ STRING_WORDS = 4
 
 
 class _Complex(NamedTuple):
-    real: Value
-    imag: Value
+    real: Expression
+    imag: Expression
 
-    def each(self, change: Callable[[Value], Value]) -> "_Complex":
+    def each(self, change: Callable[[Expression], Expression]) -> "_Complex":
         return _Complex(change(self.real), change(self.imag))
 
     def conj(self) -> "_Complex":
@@ -106,14 +114,14 @@ def _store(place: Pointer, value: _Complex) -> None:
     (place + 8 * value.real.lanes).store(value.imag)
 
 
-def _sum_of_lanes(vector: Value) -> Value:
+def _sum_of_lanes(vector: Expression) -> Expression:
     while vector.lanes > 1:
         half = vector.lanes // 2
         vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
     return vector
 
 
-def _xor(a: Value, b: Value) -> Value:
+def _xor(a: Expression, b: Expression) -> Expression:
     return a.emitted(a.builder.xor(a.raw, b.raw))
 
 
@@ -121,7 +129,7 @@ class _Registers:
     """Complex vectors that change in a loop or a branch."""
 
     def __init__(self, kernel: Kernel, initial: Sequence[_Complex]) -> None:
-        self._parts = [[Variable(kernel, part) for part in value] for value in initial]
+        self._parts = [[Register(kernel, part) for part in value] for value in initial]
 
     @classmethod
     def zeros(cls, kernel: Kernel, count: int) -> "_Registers":
@@ -140,7 +148,7 @@ class _Registers:
 class _BlockWriter:
     """Writes what applying a block and taking it back have in common."""
 
-    def __init__(self, kernel: Kernel, number: Value) -> None:
+    def __init__(self, kernel: Kernel, number: Expression) -> None:
         self._kernel, arguments = kernel, kernel.arguments
         row = arguments.pointer(Argument.BLOCKS).after_words(number * len(Block._fields))
         self.row = {field: row[at] for at, field in enumerate(Block._fields)}
@@ -150,7 +158,7 @@ class _BlockWriter:
     def fused_entry(self, i: int, k: int) -> _Complex:
         return _Complex(*((self.fused + 64 * i + 32 * part + 8 * k).load(_DOUBLE) for part in range(2)))
 
-    def member(self, number: Value, table: Argument) -> list[list[Pointer]]:
+    def member(self, number: Expression, table: Argument) -> list[list[Pointer]]:
         arguments = self._kernel.arguments
         places = arguments.pointer(Argument.MEMBERS).after_words((self.row["first_member"] + number) * 16)
         return [[arguments.pointer(table) + places[4 * i + k] * 16 for k in range(4)] for i in range(4)]
@@ -166,7 +174,7 @@ class _BlockWriter:
     def quartets(self, *states: Pointer) -> Iterator[list[Pointer]]:
         """Loops over the four packets, of each state, that differ in the block's two bits."""
         kernel, high, low = self._kernel, self.row["high_stride"], self.row["low_stride"]
-        following = Variable(kernel, kernel.constant(WORD, 0))
+        following = Register(kernel, kernel.constant(WORD, 0))
         for _ in kernel.loop(kernel.arguments[Argument.PACKETS], step=4):
             first = following.get()
             following.set(((first | high | low) + 1) & (first.like(-1) - (high | low)))
@@ -266,7 +274,7 @@ def _take_back(
         )
 
 
-def _move_cut(block: _BlockWriter, member: Value, cut: Pointer) -> None:
+def _move_cut(block: _BlockWriter, member: Expression, cut: Pointer) -> None:
     """Taking a gate back from the state alone leaves its derivative, and from both the next cut."""
     places = [[cut + 64 * i + 16 * k for k in range(4)] for i in range(4)]
     gate = _entries_at(block.member(member, Argument.ENTRIES))

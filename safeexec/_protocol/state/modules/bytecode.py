@@ -17,7 +17,7 @@ _TRANSFORMS = frozenset(
 )
 
 
-class Usage(NamedTuple):
+class NamesUsed(NamedTuple):
     globals: tuple[str, ...]
     names: frozenset[str]  # all its names, and the strings that could be one
     assigned: frozenset[str]
@@ -38,10 +38,10 @@ class Usage(NamedTuple):
             yield from (".".join([*parts, member]) for member in members if member != "*")
 
 
-_known: IdentityTable[Usage] = IdentityTable(1 << 16)
+_known: IdentityTable[NamesUsed] = IdentityTable(1 << 16)
 
 
-def usage(code: types.CodeType) -> Usage:
+def usage(code: types.CodeType) -> NamesUsed:
     found = _known.get(code)
     if found is None:
         found = _examine(code)
@@ -49,7 +49,7 @@ def usage(code: types.CodeType) -> Usage:
     return found
 
 
-def _examine(code: types.CodeType) -> Usage:
+def _examine(code: types.CodeType) -> NamesUsed:
     read: dict[str, None] = {}
     names: set[str] = set()
     strings: set[str] = set()
@@ -67,7 +67,7 @@ def _examine(code: types.CodeType) -> Usage:
                 assigned.add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 imports.append((steps[index - 2].argval, step.argval, tuple(steps[index - 1].argval or ())))
-    return Usage(
+    return NamesUsed(
         tuple(read),
         frozenset(names | strings),
         frozenset(assigned),

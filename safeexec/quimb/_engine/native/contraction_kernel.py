@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeexec.quimb._engine.native.language import (
+    Expression,
     Kernel,
     Pointer,
-    Value,
-    Variable,
+    Register,
     joined,
     scalar_type,
     vector_type,
@@ -60,10 +60,13 @@ def contraction(
     panel = kernel.allocate(vector_type(element, lanes), BLOCK) if packs else None
 
     def block_of_sums(
-        starts: list[Pointer], right_row: Callable[[Value], Value], first: Value | int, last: Value
-    ) -> list[Value]:
+        starts: list[Pointer],
+        right_row: Callable[[Expression], Expression],
+        first: Expression | int,
+        last: Expression,
+    ) -> list[Expression]:
         # A complex row has two sums: the right operand times the left's real part, and times its imaginary.
-        sums = [[Variable(kernel, zero) for _ in range(parts)] for _ in starts]
+        sums = [[Register(kernel, zero) for _ in range(parts)] for _ in starts]
         for k in kernel.loop(last, start=first):
             vector, offset = right_row(k), left_inner[k]
             for start, row in zip(starts, sums, strict=True):
@@ -75,21 +78,21 @@ def contraction(
         signs, swap = kernel.constant(element, *[-1.0, 1.0] * width), [lane ^ 1 for lane in range(lanes)]
         return [imag.get().shuffle(swap).intrinsic("fmuladd", signs, real.get()) for real, imag in sums]
 
-    def tile(starts: list[Pointer], right_row: Callable[[Value], Value]) -> list[Value]:
+    def tile(starts: list[Pointer], right_row: Callable[[Expression], Expression]) -> list[Expression]:
         if not is_long:
             return block_of_sums(starts, right_row, 0, depth)
-        totals = [Variable(kernel, zero) for _ in starts]
+        totals = [Register(kernel, zero) for _ in starts]
         for first in kernel.loop(depth, step=BLOCK):
             block = block_of_sums(starts, right_row, first, (first + BLOCK).at_most(depth))
             for total, addend in zip(totals, block, strict=True):
                 total.set(total.get() + addend)
         return [total.get() for total in totals]
 
-    def reader(matrix: Pointer, column: Value) -> Callable[[Value], Value]:
+    def reader(matrix: Pointer, column: Expression) -> Callable[[Expression], Expression]:
         """How to read one row of a tile's columns."""
         groups = [matrix + columns[column + step] for step in range(0, width, run)]
 
-        def gathered(k: Value) -> Value:
+        def gathered(k: Expression) -> Expression:
             offset = right_inner[k]
             return joined([(group + offset).load(element, run * parts) for group in groups])
 
@@ -121,9 +124,9 @@ def dot(kernel: Kernel, dtype: np.dtype[Any], width: int, right_step: int) -> No
     length = kernel.arguments.pointer(0)[0]
     out, left, right = (kernel.arguments.pointer(index) for index in range(1, 4))
 
-    def sum_of_products(first: Value, last: Value, step: int) -> Value:
+    def sum_of_products(first: Expression, last: Expression, step: int) -> Expression:
         lanes = step * parts
-        sums = [Variable(kernel, kernel.constant(element, *[0.0] * lanes)) for _ in range(parts)]
+        sums = [Register(kernel, kernel.constant(element, *[0.0] * lanes)) for _ in range(parts)]
         for k in kernel.loop(last, start=first, step=step):
             x = (left + k * dtype.itemsize).load(element, lanes)
             y = (right + k * dtype.itemsize).load(element, lanes) if right_step else None
@@ -141,7 +144,7 @@ def dot(kernel: Kernel, dtype: np.dtype[Any], width: int, right_step: int) -> No
         return joined([real.shuffle([0]) - real.shuffle([1]), imag.shuffle([0]) + imag.shuffle([1])])
 
     whole = length & -width
-    total = Variable(kernel, sum_of_products(whole, length, 1))
+    total = Register(kernel, sum_of_products(whole, length, 1))
     for first in kernel.loop(whole, step=BLOCK * width):
         total.set(total.get() + sum_of_products(first, (first + BLOCK * width).at_most(whole), width))
     out.store(total.get())

@@ -4,7 +4,7 @@ import platform
 
 from llvmlite import ir
 
-from safeexec.quimb._engine.native.language import ADDRESS, IMPORTED, Kernel, Value
+from safeexec.quimb._engine.native.language import ADDRESS, IMPORTED, Expression, Kernel
 
 #: An instruction is its length in words and its kernel's address, and then the kernel's arguments.
 HEADER_WORDS = 2
@@ -20,10 +20,10 @@ def interpreter(kernel: Kernel) -> None:
         flushing.store(before.load(ir.IntType(32)) | _FLUSH_DENORMALS)
         kernel.call("llvm.x86.sse.ldmxcsr", [flushing])
     current = kernel.allocate(ADDRESS)
-    current.store(Value(builder, kernel.arguments.pointer(0).raw))
+    current.store(Expression(builder, kernel.arguments.pointer(0).raw))
     for _ in kernel.loop(kernel.arguments[1]):
         instruction = current.pointer(0)
-        current.store(Value(builder, instruction.after_words(instruction[0]).raw))
+        current.store(Expression(builder, instruction.after_words(instruction[0]).raw))
         function = builder.inttoptr(instruction[1].raw, Kernel.SIGNATURE.as_pointer())
         builder.call(function, [instruction.after_words(HEADER_WORDS).raw])
     if is_x86:

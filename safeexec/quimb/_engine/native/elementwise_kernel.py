@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from safeexec.quimb._engine.native.language import BYTE, Kernel, Pointer, Value, scalar_type
+from safeexec.quimb._engine.native.language import BYTE, Expression, Kernel, Pointer, scalar_type
 
 
 class ComplexValue(NamedTuple):
-    real: Value
-    imag: Value
+    real: Expression
+    imag: Expression
 
 
-def _is_zero(z: ComplexValue) -> Value:
+def _is_zero(z: ComplexValue) -> Expression:
     return z.real.compare("==", 0) & z.imag.compare("==", 0)
 
 
-def _choose(condition: Value, z: ComplexValue, w: ComplexValue) -> ComplexValue:
+def _choose(condition: Expression, z: ComplexValue, w: ComplexValue) -> ComplexValue:
     return ComplexValue(condition.choose(z.real, w.real), condition.choose(z.imag, w.imag))
 
 
@@ -38,7 +38,7 @@ def _divide(z: ComplexValue, w: ComplexValue) -> ComplexValue:
     return ComplexValue((z.real + z.imag * ratio) / scale, (z.imag - z.real * ratio) / scale)
 
 
-def _modulus(z: ComplexValue) -> Value:
+def _modulus(z: ComplexValue) -> Expression:
     return z.real.libm("hypot", z.imag)
 
 
@@ -76,24 +76,24 @@ def _cos(z: ComplexValue) -> ComplexValue:
     return ComplexValue(z.real.libm("cos") * z.imag.libm("cosh"), -z.real.libm("sin") * z.imag.libm("sinh"))
 
 
-def _extreme(relation: str, x: Value, y: Value) -> Value:
+def _extreme(relation: str, x: Expression, y: Expression) -> Expression:
     return (x.compare(relation, y) | x.compare("!=", x)).choose(x, y)
 
 
-def _sign(x: Value) -> Value:
+def _sign(x: Expression) -> Expression:
     return x.compare(">", 0).choose(x.like(1), x.compare("<", 0).choose(x.like(-1), x))
 
 
-def _compare(relation: str, x: Value, y: Value | float) -> Value:
+def _compare(relation: str, x: Expression, y: Expression | float) -> Expression:
     return x.compare(relation, y).cast("zext", BYTE)
 
 
-def _libm(name: str, x: Value, *others: Value) -> Value:
+def _libm(name: str, x: Expression, *others: Expression) -> Expression:
     return x.libm(name, *others)
 
 
-def _convert(target: np.dtype[Any], x: Value | ComplexValue) -> Value | ComplexValue:
-    def to_float(part: Value) -> Value:
+def _convert(target: np.dtype[Any], x: Expression | ComplexValue) -> Expression | ComplexValue:
+    def to_float(part: Expression) -> Expression:
         widening = "fpext" if target.char in "dD" else "fptrunc"
         return part.cast(widening if part.is_float else "sitofp", scalar_type(target))
 
@@ -183,7 +183,7 @@ def _load(place: Pointer, dtype: np.dtype[Any], lanes: int) -> Any:
     return ComplexValue(pairs.shuffle(range(0, 2 * lanes, 2)), pairs.shuffle(range(1, 2 * lanes, 2)))
 
 
-def _repeated(x: Value | ComplexValue, lanes: int) -> Value | ComplexValue:
+def _repeated(x: Expression | ComplexValue, lanes: int) -> Expression | ComplexValue:
     return (
         ComplexValue(x.real.repeated(lanes), x.imag.repeated(lanes))
         if isinstance(x, ComplexValue)
@@ -191,7 +191,7 @@ def _repeated(x: Value | ComplexValue, lanes: int) -> Value | ComplexValue:
     )
 
 
-def _store(place: Pointer, x: Value | ComplexValue) -> None:
+def _store(place: Pointer, x: Expression | ComplexValue) -> None:
     if isinstance(x, ComplexValue):
         lanes = x.real.lanes
         x = x.real.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], x.imag)
@@ -217,7 +217,7 @@ def elementwise(
         blocks = [base + outer[i + index] for index, base in enumerate(bases)]
         for j in kernel.loop(turns, step=len(dtypes)):
             starts = [block + middle[j + index] for index, block in enumerate(blocks)]
-            for k in kernel.loop(whole, step=lanes) if isinstance(whole, Value) else ():
+            for k in kernel.loop(whole, step=lanes) if isinstance(whole, Expression) else ():
                 operands = [
                     _load(start + k * dtype.itemsize, dtype, lanes)
                     if step

@@ -33,7 +33,7 @@ def _lane_numbers(numbers: Sequence[int]) -> Any:
     return ir.Constant(ir.VectorType(ir.IntType(32), len(numbers)), list(numbers))
 
 
-class Value:
+class Expression:
     """An integer or a float, or a vector of them. Operators emit instructions, and take numbers too."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
@@ -42,76 +42,76 @@ class Value:
         self.element = getattr(raw.type, "element", raw.type)
         self.is_float = not isinstance(self.element, ir.IntType)
 
-    def like(self, other: "Value | float") -> "Value":
-        if isinstance(other, Value):
+    def like(self, other: "Expression | float") -> "Expression":
+        if isinstance(other, Expression):
             return other
         return self.emitted(ir.Constant(self.type, other if self.lanes == 1 else [other] * self.lanes))
 
-    def emitted(self, raw: Any) -> "Value":
-        return Value(self.builder, raw)
+    def emitted(self, raw: Any) -> "Expression":
+        return Expression(self.builder, raw)
 
-    def _arithmetic(self, name: str, other: "Value | float") -> "Value":
+    def _arithmetic(self, name: str, other: "Expression | float") -> "Expression":
         emit = getattr(self.builder, f"f{name}" if self.is_float else name)
         return self.emitted(emit(self.raw, self.like(other).raw))
 
-    def __add__(self, other: "Value | float") -> "Value":
+    def __add__(self, other: "Expression | float") -> "Expression":
         return self._arithmetic("add", other)
 
-    def __sub__(self, other: "Value | float") -> "Value":
+    def __sub__(self, other: "Expression | float") -> "Expression":
         return self._arithmetic("sub", other)
 
-    def __mul__(self, other: "Value | float") -> "Value":
+    def __mul__(self, other: "Expression | float") -> "Expression":
         return self._arithmetic("mul", other)
 
-    def __truediv__(self, other: "Value | float") -> "Value":
+    def __truediv__(self, other: "Expression | float") -> "Expression":
         return self._arithmetic("div", other)
 
-    def __and__(self, other: "Value | int") -> "Value":
+    def __and__(self, other: "Expression | int") -> "Expression":
         return self._arithmetic("and_", other)
 
-    def __or__(self, other: "Value | int") -> "Value":
+    def __or__(self, other: "Expression | int") -> "Expression":
         return self._arithmetic("or_", other)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "Expression":
         return self.emitted(self.builder.fneg(self.raw))
 
-    def compare(self, relation: str, other: "Value | float") -> "Value":
+    def compare(self, relation: str, other: "Expression | float") -> "Expression":
         """As in Python, only "!=" holds for a NaN."""
         emit = self.builder.fcmp_unordered if relation == "!=" else self.builder.fcmp_ordered
         emit = emit if self.is_float else self.builder.icmp_signed
         return self.emitted(emit(relation, self.raw, self.like(other).raw))
 
-    def choose(self, if_true: "Value", if_false: "Value | float") -> "Value":
+    def choose(self, if_true: "Expression", if_false: "Expression | float") -> "Expression":
         return self.emitted(self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw))
 
-    def at_most(self, bound: "Value") -> "Value":
+    def at_most(self, bound: "Expression") -> "Expression":
         return self.compare("<", bound).choose(self, bound)
 
-    def cast(self, instruction: str, element: Any) -> "Value":
+    def cast(self, instruction: str, element: Any) -> "Expression":
         return self.emitted(getattr(self.builder, instruction)(self.raw, vector_type(element, self.lanes)))
 
-    def intrinsic(self, name: str, *others: "Value") -> "Value":
+    def intrinsic(self, name: str, *others: "Expression") -> "Expression":
         """One of LLVM's own functions, such as "sqrt" or "fmuladd"."""
         suffix = ("" if self.lanes == 1 else f"v{self.lanes}") + self.element.intrinsic_name
         return self._call(f"llvm.{name}.{suffix}", others)
 
-    def libm(self, name: str, *others: "Value") -> "Value":
+    def libm(self, name: str, *others: "Expression") -> "Expression":
         """A function of C's maths library, for scalars."""
         return self._call(f"{IMPORTED}c.{name}{'f' * isinstance(self.element, ir.FloatType)}", others)
 
-    def _call(self, name: str, others: Sequence["Value"]) -> "Value":
+    def _call(self, name: str, others: Sequence["Expression"]) -> "Expression":
         arguments = [value.raw for value in (self, *others)]
         function = declare(self.builder, name, self.type, [self.type] * len(arguments))
         return self.emitted(self.builder.call(function, arguments))
 
-    def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+    def shuffle(self, lanes: Sequence[int], other: "Expression | None" = None) -> "Expression":
         """The given lanes of this vector followed by `other`."""
         if len(lanes) == 1:
             return self.emitted(self.builder.extract_element(self.raw, WORD(lanes[0])))
         first, second = self._as_vector(), (other or self)._as_vector()
         return self.emitted(self.builder.shuffle_vector(first, second, _lane_numbers(lanes)))
 
-    def repeated(self, lanes: int) -> "Value":
+    def repeated(self, lanes: int) -> "Expression":
         return self if lanes == 1 else self.shuffle([0] * lanes)
 
     def _as_vector(self) -> Any:
@@ -120,7 +120,7 @@ class Value:
         return self.builder.insert_element(ir.Constant(ir.VectorType(self.type, 1), None), self.raw, WORD(0))
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def joined(parts: Sequence[Expression]) -> Expression:
     """One vector from a power of two of equally long ones."""
     if len(parts) == 1:
         return parts[0]
@@ -139,41 +139,41 @@ class Pointer:
     def __init__(self, builder: Any, raw: Any) -> None:
         self.builder, self.raw = builder, raw
 
-    def _moved(self, count: Value | int, unit: Any) -> "Pointer":
-        raw = count.raw if isinstance(count, Value) else WORD(count)
+    def _moved(self, count: Expression | int, unit: Any) -> "Pointer":
+        raw = count.raw if isinstance(count, Expression) else WORD(count)
         return Pointer(self.builder, self.builder.gep(self.raw, [raw], source_etype=unit))
 
-    def __add__(self, offset: Value | int) -> "Pointer":
+    def __add__(self, offset: Expression | int) -> "Pointer":
         return self._moved(offset, BYTE)
 
-    def after_words(self, count: Value | int) -> "Pointer":
+    def after_words(self, count: Expression | int) -> "Pointer":
         return self._moved(count, WORD)
 
-    def __getitem__(self, index: Value | int) -> Value:
+    def __getitem__(self, index: Expression | int) -> Expression:
         return self.after_words(index).load(WORD)
 
-    def pointer(self, index: Value | int) -> "Pointer":
+    def pointer(self, index: Expression | int) -> "Pointer":
         """The address that is the i-th word."""
         return Pointer(self.builder, self.builder.load(self.after_words(index).raw, typ=ADDRESS))
 
-    def load(self, element: Any, lanes: int = 1) -> Value:
-        return Value(self.builder, self.builder.load(self.raw, typ=vector_type(element, lanes), align=1))
+    def load(self, element: Any, lanes: int = 1) -> Expression:
+        return Expression(self.builder, self.builder.load(self.raw, typ=vector_type(element, lanes), align=1))
 
-    def store(self, value: Value) -> None:
+    def store(self, value: Expression) -> None:
         self.builder.store(value.raw, self.raw, align=1)
 
 
-class Variable:
+class Register:
     """A value that changes in a loop. It ends up in a register."""
 
-    def __init__(self, kernel: "Kernel", initial: Value) -> None:
+    def __init__(self, kernel: "Kernel", initial: Expression) -> None:
         self._place, self._initial = kernel.allocate(initial.type), initial
         self.set(initial)
 
-    def get(self) -> Value:
+    def get(self) -> Expression:
         return self._place.load(self._initial.element, self._initial.lanes)
 
-    def set(self, value: Value) -> None:
+    def set(self, value: Expression) -> None:
         self._place.store(value)
 
 
@@ -195,9 +195,9 @@ class Kernel:
         self.builder.ret_void()
         return str(self.module)
 
-    def constant(self, element: Any, *lanes: float) -> Value:
+    def constant(self, element: Any, *lanes: float) -> Expression:
         kind = vector_type(element, len(lanes))
-        return Value(self.builder, ir.Constant(kind, list(lanes) if len(lanes) > 1 else lanes[0]))
+        return Expression(self.builder, ir.Constant(kind, list(lanes) if len(lanes) > 1 else lanes[0]))
 
     def allocate(self, kind: Any, count: int = 1) -> Pointer:
         """Memory on the stack."""
@@ -205,14 +205,14 @@ class Kernel:
         place.type = ADDRESS  # llvmlite still gives it a typed pointer, which would admit only `kind`
         return Pointer(self.builder, place)
 
-    def loop(self, stop: Value, *, start: Value | int = 0, step: int = 1) -> Iterator[Value]:
+    def loop(self, stop: Expression, *, start: Expression | int = 0, step: int = 1) -> Iterator[Expression]:
         """Use in a `for` statement, whose body is emitted once."""
         first = stop.like(start)
         with self.when(first.compare("<", stop)):
             before, body = self.builder.block, self.builder.append_basic_block()
             self.builder.branch(body)
             self.builder.position_at_end(body)
-            index = Value(self.builder, self.builder.phi(WORD))
+            index = Expression(self.builder, self.builder.phi(WORD))
             yield index
             following, after = index + step, self.builder.append_basic_block()
             index.raw.add_incoming(first.raw, before)
@@ -221,7 +221,7 @@ class Kernel:
             self.builder.position_at_end(after)
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Expression) -> Iterator[None]:
         inside, after = self.builder.append_basic_block(), self.builder.append_basic_block()
         self.builder.cbranch(condition.raw, inside, after)
         self.builder.position_at_end(inside)
