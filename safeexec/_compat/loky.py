@@ -1,5 +1,6 @@
 """Private names of loky."""
 
+import multiprocessing
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +25,7 @@ def job_reducers(pool: object) -> Reducers:
 
 def result_reducers() -> Reducers:
     """On a worker, whose process has the queue of results as its second argument if it is loky's."""
-    process = sys.modules.get("multiprocessing.process")
-    args: tuple[object, ...] = getattr(process and process.current_process(), "_args", ())
+    args: tuple[object, ...] = getattr(multiprocessing.current_process(), "_args", ())
     return _reducers_of(args[1] if len(args) > 1 else None)
 
 

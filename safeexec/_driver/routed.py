@@ -47,7 +47,6 @@ class RoutedDispatcher(RemoteDispatcher):
         self._awake = threading.Lock()  # held by whoever changes the routing
         self._in_flight: dict[Future[Any], tuple[Hashable, Task]] = {}
         self._blocked: set[Task] = set()  # waiting for their dask futures
-        self._on_finished = self._finished
         self._aborted: BaseException | None = None
         self.batch_sizes: LRU[Hashable, int] = LRU(256)  # the latest for each function given to `map`
 
@@ -250,7 +249,7 @@ class RoutedDispatcher(RemoteDispatcher):
         hints = {**task.hints, "name": task.name, "repeats": repeats}
         inner = self._backend.submit_to(worker.name, _worker.run, *payloads, **hints)
         self._in_flight[inner] = worker.name, task
-        inner.add_done_callback(self._on_finished)
+        inner.add_done_callback(self._finished)
 
     def _await_inputs(self, task: Task) -> None:
         """A task that was pinned sooner would keep a worker idle."""
