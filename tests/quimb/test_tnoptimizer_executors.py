@@ -70,9 +70,10 @@ def test_a_raw_executor_is_wrapped_and_left_open():
         assert threads.submit(abs, -1).result() == 1
 
 
-def test_a_warm_step_sends_each_worker_one_vector(pool):
+def test_a_warm_step_sends_each_worker_one_vector(pool, tmp_path):
     optimizer = divisible(executor=pool)
     ising.step(optimizer)
+    on_every_worker(pool, os.getpid, tmp_path)  # The first step does not wait for the tasks that wake them.
     before = pool.stats()
     for _ in range(10):
         ising.step(optimizer)
