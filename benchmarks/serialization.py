@@ -20,9 +20,10 @@ import cloudpickle
 import jax
 import numpy as np
 
-from safeexec._serialize import blob_cache, blobs
-from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.serializer import Serializer
+from safeexec._serialize.loading import blob_cache
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.pickler import Purpose
+from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._worker import keeping
 
 SHAPES = {}

@@ -19,9 +19,9 @@ from safeexec._errors import (
     WorkerDiedError,
 )
 from safeexec._program import Program, freeze
-from safeexec._serialize.explain import explain
-from safeexec._serialize.fingerprint import fingerprint
-from safeexec._serialize.reducers import register_reducer
+from safeexec._serialize.inspecting.explain import explain
+from safeexec._serialize.inspecting.fingerprint import fingerprint
+from safeexec._serialize.reducers.objects import register_reducer
 from safeexec._serialize.spec import Spec, spec
 from safeexec._serialize.stored import dumps, loads
 from safeexec._system.version import __version__

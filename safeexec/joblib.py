@@ -10,7 +10,7 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from safeexec._driver.executor import SafeExecutor, pool, with_current_state, wrap
 from safeexec._errors import InputError, SendError, UnsupportedError
-from safeexec._serialize.fingerprint import fingerprint
+from safeexec._serialize.inspecting.fingerprint import fingerprint
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 

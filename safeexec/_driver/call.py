@@ -6,13 +6,17 @@ import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from safeexec import _state
 from safeexec._compat import dask, loky
-from safeexec._protocol import inputs, logs, plain, state
-from safeexec._serialize import anatomy, blobs, names, wrappers
-from safeexec._serialize.blobs import Blob
+from safeexec._protocol import inputs, logs, plain
+from safeexec._serialize import names
 from safeexec._serialize.initialized import InitializedGlobals, Path
-from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.serializer import Serializer
+from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.pickler import Purpose
+from safeexec._serialize.pickling.serializer import Serializer
+from safeexec._serialize.reducers import wrappers
 from safeexec._system.framing import Chunk
 
 # A longer stream is split, so that its middle can be shared with other tasks.
@@ -37,7 +41,7 @@ class Call:
         fn: Callable[..., Any],
         args: Any,
         kwargs: dict[str, Any],
-        given: state.DriverState | None,
+        given: _state.DriverState | None,
         initialized: InitializedGlobals | None = None,
         engine: object = None,
     ) -> None:
@@ -51,7 +55,7 @@ class Call:
             mentions: Mapping[Any, Any] = {(fn.__module__, fn.__qualname__): False}
         if not self.plain:
             mentions = self._pickle(fn, args, kwargs, initialized.untouched() if initialized else [], engine)
-        self.state = given or state.current()
+        self.state = given or _state.current()
         self.state_header, state_blobs = self.state.for_call(mentions)
         self.log_levels = logs.levels.blob()
         self.blobs += (*state_blobs, self.log_levels)

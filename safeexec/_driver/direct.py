@@ -13,7 +13,7 @@ from safeexec._driver.call import Call
 from safeexec._driver.dispatcher import RemoteDispatcher, refuse_inputs
 from safeexec._driver.task import Task
 from safeexec._errors import ShutdownError
-from safeexec._serialize import blobs
+from safeexec._serialize.pickling import blobs
 from safeexec._worker import run
 
 _BACKLOG_PER_WORKER, _MAX_PILE, _MAX_PILE_BYTES = 8, 32, 1 << 18

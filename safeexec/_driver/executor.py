@@ -35,6 +35,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from safeexec import _state
 from safeexec._driver import batching, choosing, map_results
 from safeexec._driver.call import Call
 from safeexec._driver.dispatcher import Dispatcher
@@ -44,7 +45,6 @@ from safeexec._driver.options import Options
 from safeexec._driver.routed import RoutedDispatcher
 from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._errors.arguments import whole_number
-from safeexec._protocol import state
 from safeexec._serialize.handles import Handle
 from safeexec._telemetry.progress import Progress
 from safeexec._telemetry.stats import Stats
@@ -212,7 +212,7 @@ class _View(SafeExecutor):
 
 def with_current_state(executor: SafeExecutor) -> SafeExecutor:
     """An executor whose tasks get this thread's state as it is now, whichever thread submits them."""
-    return _View(executor, executor._options._replace(state=state.current()))
+    return _View(executor, executor._options._replace(state=_state.current()))
 
 
 def _buffersize(given: Any) -> int:

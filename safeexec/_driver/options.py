@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from safeexec._errors import InputError, InputTypeError
 from safeexec._errors.arguments import whole_number
-from safeexec._protocol.state import DriverState
+from safeexec._state import DriverState
 
 _MAX_TIMEOUT = 1e9
 

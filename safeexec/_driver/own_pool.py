@@ -9,7 +9,7 @@ from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
 from safeexec._driver.routed import RoutedDispatcher
 from safeexec._driver.spool import Spool
-from safeexec._serialize import blobs
+from safeexec._serialize.pickling import blobs
 
 
 class PoolDispatcher(RoutedDispatcher):

@@ -29,7 +29,7 @@ from safeexec._driver.spool import Spool
 from safeexec._driver.task import Task
 from safeexec._errors import ShutdownError, TaskInterruptedError, TaskTimeoutError, WorkerDiedError, explained
 from safeexec._protocol import messages
-from safeexec._serialize import blobs
+from safeexec._serialize.pickling import blobs
 from safeexec._system.tables import LRU
 
 Event = tuple[Callable[..., object], tuple[Any, ...]]

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 
 from safeexec._errors import SendError
-from safeexec._serialize import blobs
-from safeexec._serialize.blobs import Blob
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.blobs import Blob
 from safeexec._system import framing, mapping, this_process
 from safeexec._system.files import write_atomically
 from safeexec._system.framing import Chunk

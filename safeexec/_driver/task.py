@@ -11,8 +11,10 @@ from safeexec._driver.options import Options
 from safeexec._driver.spool import Spooled
 from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError, explained
 from safeexec._protocol import logs, messages
-from safeexec._serialize import advice, blob_cache, blobs
-from safeexec._serialize.blobs import Blob
+from safeexec._serialize import advice
+from safeexec._serialize.loading import blob_cache
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.blobs import Blob
 from safeexec._system.framing import Chunk
 from safeexec._telemetry.ledger import Ledger, Receipt
 

@@ -6,13 +6,14 @@ import time
 from concurrent.futures import Executor, Future
 from typing import Any
 
+from safeexec import _state
 from safeexec._compat import jax_presence, stdlib
 from safeexec._driver.dispatcher import Dispatcher, Function
 from safeexec._driver.futures import TaskFuture, serving
 from safeexec._driver.options import Options
 from safeexec._driver.task import Outcome
-from safeexec._protocol import state
-from safeexec._serialize import handles, wrappers
+from safeexec._serialize import handles
+from safeexec._serialize.reducers import wrappers
 from safeexec._telemetry.ledger import Receipt
 from safeexec._telemetry.recording import Activity, activities
 
@@ -35,7 +36,7 @@ class ThreadDispatcher(Dispatcher):
         options: Options,
         several: bool,
     ) -> None:
-        job = future, (fn, args, kwargs), several, options.state or state.current(), time.time()
+        job = future, (fn, args, kwargs), several, options.state or _state.current(), time.time()
         # `_run` asks the future whether it was cancelled, so that need not know the inner one.
         self._executor.submit(self._run, *job).add_done_callback(functools.partial(_never_ran, future))
 
@@ -44,7 +45,7 @@ class ThreadDispatcher(Dispatcher):
         future: TaskFuture[Any],
         call: tuple[Any, ...],
         several: bool,
-        given: state.DriverState,
+        given: _state.DriverState,
         created: float,
     ) -> None:
         if not future.start():

@@ -15,7 +15,7 @@ import jax
 
 from safeexec._errors import InputError
 from safeexec._jax import compat, pytrees
-from safeexec._serialize.fingerprint import fingerprint
+from safeexec._serialize.inspecting.fingerprint import fingerprint
 
 # The class and static data of custom nodes met in this process, by the text that describes them.
 Samples = dict[str, tuple[type, Any]]

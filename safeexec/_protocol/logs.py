@@ -8,8 +8,8 @@ import warnings
 from typing import Any
 
 from safeexec._compat import stdlib
-from safeexec._serialize import blobs
-from safeexec._serialize.blobs import Blob
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.blobs import Blob
 from safeexec._system.tables import LRU
 
 #: The level of each logger that has one, the argument of `logging.disable`, and the loggers that have

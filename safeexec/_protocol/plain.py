@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from safeexec._serialize import blobs, reducers
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.reducers import objects
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -16,7 +17,7 @@ def is_plain(value: Any) -> bool:
     cls = type(value)
     if cls in ATOMS:
         return (cls is not str and cls is not bytes) or len(value) < blobs.LARGE_ARRAY_BYTES
-    if cls.__module__ != "numpy" or reducers.registered:
+    if cls.__module__ != "numpy" or objects.registered:
         return False
     numpy = sys.modules["numpy"]
     is_numeric = isinstance(value, numpy.generic) or cls is numpy.ndarray

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from safeexec._errors import SafeExecWarning
-from safeexec._serialize import anatomy, lost_updates
+from safeexec._serialize import lost_updates
+from safeexec._serialize.inspecting import anatomy
 from safeexec._system.tables import LRU
 
 #: Among a task's originals, the paths and objects from which its changeable objects are reached.

@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 
 from safeexec._compat import jax_presence
 from safeexec._errors import SendError
-from safeexec._serialize import anatomy, blob_cache, blobs, context, explain, substitution, wrappers
-from safeexec._serialize.blobs import Blob
-from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.prepickled import Prepickled
-from safeexec._serialize.serializer import Serializer
+from safeexec._serialize.inspecting import anatomy, explain, substitution
+from safeexec._serialize.loading import blob_cache, context
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.pickler import Purpose
+from safeexec._serialize.pickling.prepickled import Prepickled
+from safeexec._serialize.pickling.serializer import Serializer
+from safeexec._serialize.reducers import wrappers
 
 
 class Handle(Prepickled):

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeexec._compat import initializers
-from safeexec._serialize import code, functions, names, substitution
-from safeexec._serialize.digests import Digests, InThisProcess
+from safeexec._serialize import names
+from safeexec._serialize.inspecting import substitution
+from safeexec._serialize.inspecting.digests import Digests, InThisProcess
+from safeexec._serialize.reducers import code, functions
 
 #: A module, and in it a global or a class attribute such as `Model.table`. The same in every process.
 Path = tuple[str, str]

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from safeexec._serialize import blobs, context
+from safeexec._serialize.loading import context
+from safeexec._serialize.pickling import blobs
 
 # The key of a marked object, and a digest of a generator's state before the task drew from it.
 Change = tuple[bytes, bytes | None]

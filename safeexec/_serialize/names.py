@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from safeexec._serialize import stored_names
+from safeexec._serialize import migrations
 from safeexec._system.tables import LRU
 
 Name = tuple[str, str]
@@ -21,7 +21,7 @@ _searched: LRU[int, tuple[object, Name | None]] = LRU(1024)
 
 
 def resolve(module: str, qualname: str) -> Any:
-    module, qualname = stored_names.today(module, qualname)
+    module, qualname = migrations.today(module, qualname)
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 

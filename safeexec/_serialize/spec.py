@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from safeexec._errors import InputTypeError
-from safeexec._serialize import stored, wrappers
-from safeexec._serialize.fingerprint import fingerprint
+from safeexec._serialize import stored
+from safeexec._serialize.inspecting.fingerprint import fingerprint
+from safeexec._serialize.reducers import wrappers
 
 
 class Spec:

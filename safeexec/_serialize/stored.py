@@ -6,9 +6,11 @@ import sys
 from typing import Any
 
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError, VersionError
-from safeexec._serialize import anatomy, blob_cache, blobs
-from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.serializer import Serializer
+from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.loading import blob_cache
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.pickler import Purpose
+from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._system import envelope, framing
 
 _FORMAT = envelope.Format(b"\x93SXD", version=1, name="safeexec.dumps() data")

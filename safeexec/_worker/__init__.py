@@ -1,6 +1,7 @@
 """What runs on the far side. An engine sees only the functions of this module, and bytes."""
 
-from safeexec._serialize import blob_cache, blobs
+from safeexec._serialize.loading import blob_cache
+from safeexec._serialize.pickling import blobs
 from safeexec._worker import keeping
 from safeexec._worker.serving import serve
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 from safeexec._compat import cotengra, jax_presence, loky, registries
 from safeexec._errors import VersionError
 from safeexec._protocol import messages
-from safeexec._protocol.state import Header, values
-from safeexec._protocol.state.modules.manifest import Manifest
-from safeexec._protocol.state.surroundings import Surroundings, errstate
-from safeexec._serialize import shipped_reducers
-from safeexec._serialize.blob_cache import Entry
+from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.reducers import shipped_reducers
+from safeexec._state import Header, values
+from safeexec._state.modules.manifest import Manifest
+from safeexec._state.surroundings import Surroundings, errstate
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot

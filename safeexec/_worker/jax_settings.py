@@ -12,8 +12,8 @@ from typing import Any
 from safeexec._compat import jax_presence
 from safeexec._errors import SafeExecWarning
 from safeexec._protocol import messages
-from safeexec._protocol.state import values
-from safeexec._protocol.state.jax_settings import PLATFORMS_VARIABLE, Devices
+from safeexec._state import values
+from safeexec._state.jax_settings import PLATFORMS_VARIABLE, Devices
 from safeexec._telemetry.recording import Snapshot
 
 AS_THEY_ARE = contextlib.nullcontext()

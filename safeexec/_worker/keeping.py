@@ -4,8 +4,10 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from safeexec._serialize import blob_cache, context, lost_updates, reducers
-from safeexec._serialize.digests import Digests, InThisProcess
+from safeexec._serialize import lost_updates
+from safeexec._serialize.inspecting.digests import Digests, InThisProcess
+from safeexec._serialize.loading import blob_cache, context
+from safeexec._serialize.reducers import objects
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
@@ -146,7 +148,7 @@ class LoadedTask:
         count = max(1, len(load.keyed) + len(load.constants))
         sizes = self._size // count, retained_bytes // (count + len(load.wrappers))
         for key, obj in load.keyed.items():
-            if type(obj) is reducers.MEMOISED_TYPE or (self._traced and key in self._pristine):
+            if type(obj) is objects.MEMOISED_TYPE or (self._traced and key in self._pristine):
                 kept.keep(key, obj, *sizes)
             elif self._traced:
                 kept.discard(key)

@@ -12,9 +12,11 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from safeexec._compat import initializers, jax_presence
-from safeexec._serialize import classes, code, context, functions, initialized
-from safeexec._serialize.digests import Digests, InThisProcess
+from safeexec._serialize import initialized
 from safeexec._serialize.initialized import UNBOUND, Path, ScriptVariable
+from safeexec._serialize.inspecting.digests import Digests, InThisProcess
+from safeexec._serialize.loading import context
+from safeexec._serialize.reducers import classes, code, functions
 from safeexec._system.tables import LRU
 
 #: Functions that travelled by value, each with the globals that came for it.

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from safeexec._protocol.state.modules import text
-from safeexec._protocol.state.modules.manifest import Source
+from safeexec._state.modules import text
+from safeexec._state.modules.manifest import Source
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

@@ -16,13 +16,16 @@ from typing import Any
 
 from safeexec._compat import jax_presence
 from safeexec._errors import SafeExecWarning
-from safeexec._protocol.state import values
-from safeexec._protocol.state.modules import bytecode, manifest, sources, text
-from safeexec._protocol.state.modules.manifest import Manifest, Place, Source, Variable
-from safeexec._protocol.state.modules.variables import LOCKS
-from safeexec._protocol.state.values import ABSENT
-from safeexec._serialize import blob_cache, kinds, names, reducers
-from safeexec._serialize.blob_cache import Entry
+from safeexec._serialize import names
+from safeexec._serialize.loading import blob_cache
+from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.pickling import kinds
+from safeexec._serialize.reducers import objects
+from safeexec._state import values
+from safeexec._state.modules import bytecode, manifest, sources, text
+from safeexec._state.modules.manifest import Manifest, Place, Source, Variable
+from safeexec._state.modules.variables import LOCKS
+from safeexec._state.values import ABSENT
 from safeexec._worker import keeping
 from safeexec._worker.module_sources import Importer
 
@@ -265,7 +268,7 @@ class OwnModules:
             self._memoised.clear()
             self._in_force.clear()
             for record in self._records.values():
-                if type(record.obj) is reducers.MEMOISED_TYPE:
+                if type(record.obj) is objects.MEMOISED_TYPE:
                     record.obj.cache_clear()
         if not changed.isdisjoint(self._traced):
             self._traced.clear()

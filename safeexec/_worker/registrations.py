@@ -6,7 +6,7 @@ from typing import Any
 
 from safeexec._compat import registries
 from safeexec._errors import SafeExecWarning
-from safeexec._protocol.state import values
+from safeexec._state import values
 
 _Entry = tuple[str, bytes]
 

@@ -4,9 +4,11 @@ import traceback
 from typing import Any
 
 from safeexec._protocol import messages, plain
-from safeexec._serialize import anatomy, blobs, exceptions
-from safeexec._serialize.pickler import Purpose
-from safeexec._serialize.serializer import Serializer
+from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.pickler import Purpose
+from safeexec._serialize.pickling.serializer import Serializer
+from safeexec._serialize.reducers import exceptions
 from safeexec._system.framing import Chunk
 from safeexec._worker.keeping import LoadedTask
 

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError
 from safeexec._protocol import messages
-from safeexec._serialize import blob_cache, lost_updates
+from safeexec._serialize import lost_updates
+from safeexec._serialize.loading import blob_cache
 from safeexec._system import framing, this_process
 from safeexec._system.framing import Chunk
 from safeexec._telemetry.recording import Activity, activities

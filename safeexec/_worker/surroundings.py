@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from safeexec._errors import SafeExecWarning
-from safeexec._protocol.state.surroundings import Surroundings, directory_now
+from safeexec._state.surroundings import Surroundings, directory_now
 from safeexec._system import this_process
 
 

@@ -7,8 +7,10 @@ import operator
 import types
 from typing import Any, Self
 
-from safeexec._serialize import blobs, classes, digests, functions, kinds
-from safeexec._serialize.kinds import Kind
+from safeexec._serialize.inspecting import digests
+from safeexec._serialize.pickling import blobs, kinds
+from safeexec._serialize.pickling.kinds import Kind
+from safeexec._serialize.reducers import classes, functions
 
 _MOST_OBJECTS = 400
 # All the state of these is in their references to other objects.

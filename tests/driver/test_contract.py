@@ -210,7 +210,7 @@ def test_a_dask_client_stays_open_and_its_workers_are_freed():
     import jax
 
     def cached():
-        from safeexec._serialize import blob_cache
+        from safeexec._serialize.loading import blob_cache
 
         return len(blob_cache.shared())
 

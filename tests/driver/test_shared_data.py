@@ -104,7 +104,7 @@ def test_workers_share_a_handles_memory_until_it_is_dropped():
 
 def test_workers_on_another_host_get_data_once_and_free_a_dropped_handle():
     def held():
-        from safeexec._serialize import blob_cache
+        from safeexec._serialize.loading import blob_cache
 
         return blob_cache.shared()._bytes // MEGABYTE
 

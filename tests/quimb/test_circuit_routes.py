@@ -13,20 +13,20 @@ from hypothesis import strategies as st
 from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 
-from safeexec.quimb._circuits import routes
-from safeexec.quimb._circuits.ansatz import Ansatz
-from safeexec.quimb._circuits.cones import light_cones
-from safeexec.quimb._circuits.contraction import Contraction, network_of
-from safeexec.quimb._circuits.evaluation import CircuitLoss, Evaluator
-from safeexec.quimb._circuits.gates import family_of
-from safeexec.quimb._circuits.hamiltonian import read_hamiltonian
-from safeexec.quimb._circuits.native import NativeCode
-from safeexec.quimb._circuits.networks import movable_gates, sequence_of
-from safeexec.quimb._circuits.paths import TreeSearch, shape_of
-from safeexec.quimb._circuits.simulation import Simulation
-from safeexec.quimb._circuits.traced import values_of
-from safeexec.quimb._circuits.tree import Tree
-from safeexec.quimb._circuits.variables import Variables
+from safeexec.quimb._circuit.ansatz import Ansatz
+from safeexec.quimb._circuit.cones import light_cones
+from safeexec.quimb._circuit.gates import family_of
+from safeexec.quimb._circuit.networks import movable_gates, sequence_of
+from safeexec.quimb._circuit.variables import Variables
+from safeexec.quimb._energy import routes
+from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
+from safeexec.quimb._energy.traced import values_of
+from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
+from safeexec.quimb._network.contraction import Contraction, network_of
+from safeexec.quimb._network.paths import TreeSearch, shape_of
+from safeexec.quimb._network.tree import Tree
+from safeexec.quimb._statevector.native import NativeCode
+from safeexec.quimb._statevector.simulation import Simulation
 from safeexec.quimb._sweep.segments import into_rounds, into_segments
 
 ROUTES = ("simulated", "contracted", "sliced", "chosen")

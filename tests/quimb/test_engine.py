@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_losses import DTYPES, random_array
 
-from safeexec.quimb._engine import Graph, gradients, make_plan, ops, partition, read_function
-from safeexec.quimb._engine.graph import ancestors
-from safeexec.quimb._engine.native.memory import Allocator
-from safeexec.quimb._engine.xla import XlaFunction
+from safeexec.quimb._autodiff import Graph, gradients, make_plan, ops, partition, read_function
+from safeexec.quimb._autodiff.cpu.memory import Allocator
+from safeexec.quimb._autodiff.graph import ancestors
+from safeexec.quimb._autodiff.xla import XlaFunction
 
 
 def inputs_for(*arrays):

@@ -28,9 +28,10 @@ from quimb.tensor.array_ops import PArray
 
 import safeexec
 from safeexec import SafeExecError, SafeExecWarning
-from safeexec.quimb import TNOptimizer, expectation, sweep
-from safeexec.quimb._circuits import memory, paths, routes
-from safeexec.quimb._circuits.statevector import StateVector
+from safeexec.quimb import TNOptimizer, _memory_limit, expectation, sweep
+from safeexec.quimb._energy import routes
+from safeexec.quimb._network import paths
+from safeexec.quimb._statevector.statevector import StateVector
 
 TERMS = random_terms(1, (4, 0), (2, 0, 3))
 
@@ -314,7 +315,7 @@ def test_the_slices_of_a_users_optimiser_are_kept(capsys):
 def test_a_contraction_that_does_not_fit_is_sliced_across_the_workers(pool, monkeypatch, capsys):
     circuit, terms = grid(6, 3), [("XX", (14, 15), 1.0)]
     whole = quiet(circuit, terms)
-    for module in (memory, paths, routes):
+    for module in (_memory_limit, paths, routes):
         monkeypatch.setattr(module, "memory_limit", lambda: 16 << 20)
     before, sliced = pool.stats().tasks, TNOptimizer(circuit, expectation(terms), executor=pool)
     assert "slices" in capsys.readouterr().err

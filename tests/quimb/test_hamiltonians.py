@@ -18,8 +18,8 @@ from quimb.operator import (
 
 from safeexec import SafeExecError
 from safeexec.quimb import expectation, sweep
-from safeexec.quimb._circuits.hamiltonian import read_hamiltonian
-from safeexec.quimb._circuits.terms import PauliTerm
+from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
+from safeexec.quimb._hamiltonian.terms import PauliTerm
 
 QUBITS = 6
 RAISING = np.array([[0, 0], [1, 0]])

@@ -16,7 +16,7 @@ from random_losses import random_array
 
 import safeexec
 from safeexec._errors import SafeExecWarning
-from safeexec._serialize import blob_cache
+from safeexec._serialize.loading import blob_cache
 from safeexec.quimb import TNOptimizer
 from safeexec.quimb._optimizer.overhead import OverheadCheck
 from safeexec.quimb._optimizer.share import Evaluation

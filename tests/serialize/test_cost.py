@@ -10,7 +10,7 @@ import serialization
 from serialization import SHAPES, Node
 
 import safeexec
-from safeexec._serialize.nesting import MAX_DEPTH, SURE_DEPTH
+from safeexec._serialize.pickling.nesting import MAX_DEPTH, SURE_DEPTH
 
 
 def work(obj):

@@ -23,7 +23,7 @@ from stored_kinds import KINDS
 import safeexec
 import safeexec.quimb
 from safeexec import SafeExecError, _errors, dumps, fingerprint, loads, spec
-from safeexec._serialize.stored_names import STORED_NAMES
+from safeexec._serialize import migrations
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -233,9 +233,15 @@ def test_every_kind_stored_by_the_first_release_still_works(kind):
     assert_same(jax.tree.leaves(stored(*stored_args)), jax.tree.leaves(function(*args)))
 
 
+# Every name of safeexec's that stored bytes may hold. A line is never removed.
+STORED_NAMES = {
+    tuple(line.split()) for line in (GOLDEN.parent / "support" / "stored_names.txt").read_text().splitlines()
+}
+
+
 @pytest.mark.parametrize("kind", KINDS | SAMPLES)
 def test_stored_bytes_hold_only_names_from_the_table(kind):
-    assert _own_names(dumps((KINDS | SAMPLES)[kind]())) <= STORED_NAMES.keys()
+    assert _own_names(dumps((KINDS | SAMPLES)[kind]())) <= STORED_NAMES
 
 
 def test_the_table_has_every_public_name_and_error():
@@ -245,12 +251,12 @@ def test_the_table_has_every_public_name_and_error():
     found += [cls for cls in classes if cls.__module__ == _errors.__name__]
     names = _own_names(dumps(found))
     assert len(names) == len(set(found))
-    assert names <= STORED_NAMES.keys()
+    assert names <= STORED_NAMES
 
 
 def test_every_name_in_the_table_leads_to_code():
     assert [
-        name for name, today in STORED_NAMES.items() if not callable(pkgutil.resolve_name(":".join(today)))
+        name for name in STORED_NAMES if not callable(pkgutil.resolve_name(":".join(migrations.today(*name))))
     ] == []
 
 

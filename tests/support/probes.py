@@ -63,7 +63,7 @@ def die_once(folder):
 
 
 def evict():
-    from safeexec._serialize import blob_cache
+    from safeexec._serialize.loading import blob_cache
 
     blob_cache.shared().evict()
 

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from safeexec._protocol import inputs
-from safeexec._serialize import blob_cache
+from safeexec._serialize.loading import blob_cache
 from safeexec._system import framing
 from safeexec._system.tables import LRU
 from safeexec._worker import run

@@ -16,8 +16,8 @@ from safeexec._jax import config
 from safeexec._serialize.resident import Resident
 from safeexec._system.disk_cache import DiskCache
 from safeexec._telemetry.progress import Progress
-from safeexec.quimb._engine import partition
-from safeexec.quimb._engine.reader import UnreadableError
+from safeexec.quimb._autodiff import partition
+from safeexec.quimb._autodiff.reader import UnreadableError
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.overhead import OverheadCheck
 from safeexec.quimb._optimizer.parts import Part, Quantity, graph_parts, plain_parts

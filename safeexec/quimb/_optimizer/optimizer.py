@@ -13,8 +13,8 @@ from quimb.utils import tree_flatten, tree_map
 import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._system.disk_cache import DiskCache
-from safeexec.quimb._circuits.optimizing import CircuitOptimizer
 from safeexec.quimb._compat import OptimizerBase
+from safeexec.quimb._optimizer.circuits import CircuitOptimizer
 from safeexec.quimb._optimizer.handler import Handler
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.parts import Quantity

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeexec._system.disk_cache import DiskCache
-from safeexec.quimb._engine import Graph, Node, Plan, gradients, make_plan, ops, partition
-from safeexec.quimb._engine.graph import ancestors
-from safeexec.quimb._engine.native.plan import XlaStage
-from safeexec.quimb._engine.reader import Reader, UnreadableError
-from safeexec.quimb._engine.reverse import hessian_product, is_inexact
-from safeexec.quimb._engine.xla import XlaFunction
+from safeexec.quimb._autodiff import Graph, Node, Plan, gradients, make_plan, ops, partition
+from safeexec.quimb._autodiff.cpu.plan import XlaStage
+from safeexec.quimb._autodiff.graph import ancestors
+from safeexec.quimb._autodiff.reader import Reader, UnreadableError
+from safeexec.quimb._autodiff.reverse import hessian_product, is_inexact
+from safeexec.quimb._autodiff.xla import XlaFunction
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.tracing import TracedLosses
 from safeexec.quimb._optimizer.vectorizer import Vector, computed_dtype, to_arrays, to_nodes, to_vector

@@ -9,9 +9,10 @@ import jax
 
 from safeexec._serialize.resident import Resident
 from safeexec._system.disk_cache import DiskCache
-from safeexec.quimb._engine import Plan, partition, threads
-from safeexec.quimb._engine.native import linker
-from safeexec.quimb._engine.native.plan import Arena
+from safeexec.quimb import _threads
+from safeexec.quimb._autodiff import Plan, partition
+from safeexec.quimb._autodiff.cpu.plan import Arena
+from safeexec.quimb._llvm import linker
 from safeexec.quimb._optimizer.parts import Contribution, Evaluator, GraphPart, Part
 from safeexec.quimb._optimizer.vectorizer import Vector
 
@@ -42,7 +43,7 @@ class Share:
         linker.kernel_addresses(
             [name for plan in plans for name in plan.kernels], self._cache, progress=progress
         )
-        available = threads.available() if plans else 1
+        available = _threads.available() if plans else 1
         hands = partition.deal([part.nanoseconds for part in parts], available)
         loaded: list[list[tuple[int, Evaluator]]] = []
         for hand in hands:
@@ -64,7 +65,7 @@ class Share:
             contributions.update({number: evaluate(vector, tangent) for number, evaluate in hand})
 
         started = time.perf_counter(), time.process_time()
-        threads.run_all([partial(run, hand) for hand in self._loaded], len(self._loaded))
+        _threads.run_all([partial(run, hand) for hand in self._loaded], len(self._loaded))
         seconds = time.perf_counter() - started[0]
         if jax.default_backend() == "cpu":  # waiting for a core that another worker holds is not computing
             seconds = min(seconds, time.process_time() - started[1])

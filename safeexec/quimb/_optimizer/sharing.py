@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from safeexec.quimb._engine.reader import plain_tensordot
+from safeexec.quimb._autodiff.reader import plain_tensordot
 
 _SHARED_FUNCTIONS = ("conj", "einsum", "reshape", "tensordot", "transpose")
 _STATIC_TYPES = frozenset({int, str, type(None)})

@@ -19,8 +19,8 @@ from quimb.tensor.circuit import PARAM_GATES
 from quimb.utils import tree_flatten
 
 from safeexec.quimb import _compat
-from safeexec.quimb._engine import Node
-from safeexec.quimb._engine.reader import Reader
+from safeexec.quimb._autodiff import Node
+from safeexec.quimb._autodiff.reader import Reader
 from safeexec.quimb._optimizer import sharing
 from safeexec.quimb._optimizer.objective import Objective, copied
 from safeexec.quimb._optimizer.vectorizer import computed_dtype

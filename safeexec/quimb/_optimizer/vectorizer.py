@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from quimb.tensor import optimize
 
-from safeexec.quimb._engine import Node, ops
+from safeexec.quimb._autodiff import Node, ops
 
 Vector = NDArray[np.float64]
 

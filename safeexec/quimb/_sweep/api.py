@@ -13,11 +13,11 @@ import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._errors.arguments import whole_number
 from safeexec.quimb._blas import one_blas_thread
-from safeexec.quimb._circuits.ansatz import Ansatz, Tags
-from safeexec.quimb._circuits.native import NativeCode
-from safeexec.quimb._circuits.paths import checked_optimize
-from safeexec.quimb._circuits.routes import announce
-from safeexec.quimb._circuits.variables import Variables
+from safeexec.quimb._circuit.ansatz import Ansatz, Tags
+from safeexec.quimb._circuit.variables import Variables
+from safeexec.quimb._energy.routes import announce
+from safeexec.quimb._network.paths import checked_optimize
+from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.goal import read_goal
 from safeexec.quimb._sweep.groups import choose_gates, cut

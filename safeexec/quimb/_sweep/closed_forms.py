@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from safeexec.quimb._circuits.arrays import Array
-from safeexec.quimb._circuits.gates import Family
+from safeexec.quimb._arrays import Array
+from safeexec.quimb._circuit.gates import Family
 
 # Up to a phase, which no loss sees, a U3 gate is this matrix times a real unit vector.
 _QUATERNION = np.array([[1, -1j, 0, 0], [0, 0, -1, 1j], [0, 0, 1, 1j], [1, 1j, 0, 0]])

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeexec._errors import InputError
-from safeexec.quimb._circuits.ansatz import Ansatz
-from safeexec.quimb._circuits.arrays import TOLERANCE, Array, as_complex, isometry_defect
-from safeexec.quimb._circuits.evaluation import CircuitLoss
-from safeexec.quimb._circuits.gates import MovableGates
-from safeexec.quimb._circuits.hamiltonian import Hamiltonian, read_hamiltonian
-from safeexec.quimb._circuits.native import NativeCode
-from safeexec.quimb._circuits.networks import movable_gates, sequence_of
-from safeexec.quimb._circuits.routes import choose_route
-from safeexec.quimb._circuits.sequence import GateSequence
-from safeexec.quimb._circuits.states import norm_of
+from safeexec.quimb._arrays import TOLERANCE, Array, as_complex, isometry_defect
+from safeexec.quimb._circuit.ansatz import Ansatz
+from safeexec.quimb._circuit.gates import MovableGates
+from safeexec.quimb._circuit.networks import movable_gates, sequence_of
+from safeexec.quimb._circuit.sequence import GateSequence
+from safeexec.quimb._energy.evaluation import CircuitLoss
+from safeexec.quimb._energy.routes import choose_route
+from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, read_hamiltonian
+from safeexec.quimb._network.states import norm_of
+from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._sweep.target import on_entangled_pairs, read_target
 
 _NORM_TOLERANCE = 1e-5

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from safeexec.quimb._circuits.ansatz import Ansatz, listed
-from safeexec.quimb._circuits.evaluation import CircuitLoss
-from safeexec.quimb._circuits.memory import BYTES_PER_ENTRY, require_memory
+from safeexec.quimb._circuit.ansatz import Ansatz, listed
+from safeexec.quimb._energy.evaluation import CircuitLoss
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, require_memory
 from safeexec.quimb._sweep.segments import Group
 
 # 64 MiB. A larger environment takes longer to contract than its gates take to converge apart.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
-from safeexec.quimb._circuits.arrays import Array
+from safeexec.quimb._arrays import Array
 
 Objective = Callable[[Array], tuple[float, Array]]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safeexec.quimb._circuits.arrays import Array
-from safeexec.quimb._circuits.evaluation import fit_objective
-from safeexec.quimb._circuits.gates import Family
+from safeexec.quimb._arrays import Array
+from safeexec.quimb._circuit.gates import Family
+from safeexec.quimb._energy.evaluation import fit_objective
 from safeexec.quimb._sweep.closed_forms import best_angles
 from safeexec.quimb._sweep.lbfgs import Curvature, descend
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from safeexec._telemetry.progress import Progress
-from safeexec.quimb._circuits.variables import Variables
+from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._sweep.checkpoint import Checkpoint
 from safeexec.quimb._sweep.goal import Goal
 from safeexec.quimb._sweep.result import SweepResult

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from safeexec.quimb._circuits.variables import Variables
+from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._sweep.state import State
 
 

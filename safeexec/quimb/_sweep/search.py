@@ -13,10 +13,10 @@ import numpy as np
 
 from safeexec._errors import WorkerDiedError
 from safeexec._serialize.resident import Resident
+from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
-from safeexec.quimb._circuits.arrays import Array
-from safeexec.quimb._circuits.evaluation import Evaluator
-from safeexec.quimb._circuits.variables import Variables
+from safeexec.quimb._circuit.variables import Variables
+from safeexec.quimb._energy.evaluation import Evaluator
 from safeexec.quimb._sweep.goal import Goal
 from safeexec.quimb._sweep.lbfgs import Curvature, descend
 from safeexec.quimb._sweep.segments import Group, Segment, into_rounds, into_segments, update_round

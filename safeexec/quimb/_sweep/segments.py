@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from safeexec._serialize.resident import Resident
+from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
-from safeexec.quimb._circuits.arrays import Array
-from safeexec.quimb._circuits.evaluation import CircuitLoss, Evaluator
-from safeexec.quimb._circuits.memory import out_of_memory
+from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
+from safeexec.quimb._memory_limit import out_of_memory
 from safeexec.quimb._sweep.local import GroupLoss
 from safeexec.quimb._tasks import run_pure
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from safeexec.quimb._circuits.arrays import Array
+from safeexec.quimb._arrays import Array
 
 
 class State(NamedTuple):

@@ -7,11 +7,11 @@ import numpy as np
 import quimb.tensor as qtn
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._circuits.ansatz import Ansatz
-from safeexec.quimb._circuits.arrays import Operand, as_complex, is_isometry
-from safeexec.quimb._circuits.compat import network_in
-from safeexec.quimb._circuits.states import dense_state, norm_of, operand_of, scale_operands
-from safeexec.quimb._circuits.terms import Overlap
+from safeexec.quimb._arrays import Operand, as_complex, is_isometry
+from safeexec.quimb._circuit.ansatz import Ansatz
+from safeexec.quimb._circuit.compat import network_in
+from safeexec.quimb._hamiltonian.terms import Overlap
+from safeexec.quimb._network.states import dense_state, norm_of, operand_of, scale_operands
 
 _MOST_CHECKED_QUBITS = 8
 

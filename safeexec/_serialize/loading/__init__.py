@@ -1,0 +1,1 @@
+"""Rebuilding objects from streams and blobs."""

@@ -1,0 +1,74 @@
+"""What stored data needs from the releases that wrote it.
+
+A pickle names the functions and classes that rebuild its objects. When one of those moves, a row here leads
+from the stored name to today's. A row is never removed, and its target keeps taking the stored arguments.
+"""
+
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+from safeexec._system.framing import Chunk
+
+Name = tuple[str, str]
+
+# Each row: a module as it was stored, its module today, and the names in it, as `name` or `stored=today`.
+# Modules are relative to `safeexec`.
+_ROWS = (
+    ("_executor", "_driver.executor", "SafeExecutor pool wrap"),
+    ("_stats", "_telemetry.stats", "Compile Stats Usage"),
+    ("_resident", "_serialize.resident", "Resident"),
+    ("_backends.pool", "_backends.pool.backend", "BrokenPoolError"),
+    ("_jax.graph.store", "_system.disk_cache", "Store=DiskCache"),
+    (
+        "_serialize.annotations",
+        "_serialize.reducers.annotations",
+        "annotate fill_alias forward_reference type_alias type_parameter",
+    ),
+    ("_serialize.blobs", "_serialize.pickling.blobs", "from_buffer"),
+    ("_serialize.classes", "_serialize.reducers.classes", "fill make register"),
+    ("_serialize.context", "_serialize.loading.context", "blank fetch replace_attributes"),
+    ("_serialize.enums", "_serialize.reducers.enums", "leave_member new_member"),
+    ("_serialize.exceptions", "_serialize.reducers.exceptions", "fill make"),
+    ("_serialize.explain", "_serialize.inspecting.explain", "Explanation explain"),
+    ("_serialize.fingerprint", "_serialize.inspecting.fingerprint", "fingerprint"),
+    ("_serialize.functions", "_serialize.reducers.functions", "fill make namespace"),
+    (
+        "_serialize.reducers",
+        "_serialize.reducers.objects",
+        "descriptor memoised module reference register_reducer sentinel",
+    ),
+    ("_serialize.wrappers", "_serialize.reducers.wrappers", "resident set_attributes"),
+    ("quimb._optimizer.problem", "quimb._optimizer.objective", "Problem=Objective"),
+    ("quimb._circuits.ansatz", "quimb._circuit.ansatz", "Ansatz"),
+    ("quimb._circuits.expectation", "quimb._energy.expectation", "Expectation expectation"),
+    ("quimb._circuits.optimizing", "quimb._optimizer.circuits", "CircuitVector NetworkVector"),
+    ("quimb._circuits.shortcut", "quimb._energy.shortcut", "Shortcut"),
+    ("quimb._circuits.variables", "quimb._circuit.variables", "Variables"),
+    ("quimb._sweep.ansatz", "quimb._circuit.ansatz", "Ansatz"),
+    ("quimb._sweep.variables", "quimb._circuit.variables", "Variables"),
+)
+
+_MOVED: dict[Name, Name] = {
+    (f"safeexec.{stored}", name.partition("=")[0]): (f"safeexec.{module}", name.rpartition("=")[2])
+    for stored, module, names in _ROWS
+    for name in names.split()
+}
+
+
+def today(module: str, qualname: str) -> Name:
+    """Where the object that was stored under this name is now."""
+    name, dot, attributes = qualname.partition(".")
+    module, name = _MOVED.get((module, name), (module, name))
+    return module, name + dot + attributes
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, qualname: str) -> Any:
+        return super().find_class(*today(module, qualname))
+
+
+def unpickle(stream: Chunk, *, buffers: Iterable[Any] = ()) -> Any:
+    """`pickle.loads` for a stream that an earlier release may have written."""
+    return _Unpickler(io.BytesIO(stream), buffers=buffers).load()

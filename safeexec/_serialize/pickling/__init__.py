@@ -1,0 +1,1 @@
+"""Turning an object into a stream and the blobs that travel beside it."""

@@ -1,0 +1,41 @@
+"""What the pickler notes about a stream, besides its bytes."""
+
+import dataclasses
+import types
+from typing import Any, NamedTuple
+
+from safeexec._serialize import names
+from safeexec._serialize.loading import context
+from safeexec._serialize.pickling.blobs import Blob
+
+
+class Address(NamedTuple):
+    """Where a wrapper is. Those that lead to each other share a blob, which then holds a tuple of them."""
+
+    blob: Blob
+    position: int | None = None
+    label: str = ""
+
+    @property
+    def key(self) -> bytes:
+        return context.member_key(self.blob.key, self.position)
+
+
+# A module and a name in it, or the package and code of a function that travels by value.
+Mention = tuple[str | None, str | types.CodeType]
+
+
+@dataclasses.dataclass(slots=True)
+class StreamContents:
+    """The user's definitions in one stream, not counting those inside its wrappers."""
+
+    functions: list[types.FunctionType] = dataclasses.field(default_factory=list)
+    classes: list[type] = dataclasses.field(default_factory=list)
+    named: list[tuple[names.Name, Any]] = dataclasses.field(default_factory=list)
+    handles: list[Any] = dataclasses.field(default_factory=list)
+    held: dict[bytes, Any] = dataclasses.field(default_factory=dict)  # what must outlive the stream's use
+
+    def mentions(self) -> list[Mention]:
+        own = (each for each in self.functions if not names.is_library(each.__globals__.get("__name__")))
+        by_value = {id(each.__code__): (each.__globals__.get("__package__"), each.__code__) for each in own}
+        return [*by_value.values(), *(name for name, _ in self.named)]

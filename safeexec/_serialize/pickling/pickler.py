@@ -1,0 +1,271 @@
+"""The pickler: replaces each compiled wrapper by a key, and collects the blobs behind the keys."""
+
+import enum
+import functools
+import pickle
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
+
+import cloudpickle
+
+from safeexec._errors import SendError
+from safeexec._serialize import lost_updates, names
+from safeexec._serialize.loading import context
+from safeexec._serialize.pickling import blobs, kinds
+from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.contents import Address, StreamContents
+from safeexec._serialize.pickling.kinds import Kind
+from safeexec._serialize.pickling.prepickled import Prepickled
+from safeexec._serialize.pickling.returning import ResultIdentities, TaskObjects
+from safeexec._serialize.pickling.serials import serials
+from safeexec._serialize.reducers import classes, code, connections, functions, objects, wrappers
+from safeexec._system import this_process
+
+PROTOCOL = 5
+
+
+class Purpose(enum.Enum):
+    TASK = enum.auto()
+    HANDLE = enum.auto()
+    RESULT = enum.auto()
+    STORAGE = enum.auto()
+
+
+class BlobSource(Protocol):
+    purpose: Purpose
+
+    def blob(self, wrapper: object) -> Address | None:
+        """Where `wrapper` travels, or None if it belongs in this stream."""
+
+
+class KeySource(Protocol):
+    def function_key(self, function: types.FunctionType) -> tuple[bytes | None, bool]:
+        """The key under which workers keep `function`, and whether nothing in its reach can change."""
+
+    def captures(self, function: types.FunctionType) -> functions.Captures: ...
+
+    def object_key(self, obj: object) -> bytes | None: ...
+
+    def constant(self, array: Any) -> Blob | None: ...
+
+
+class _Namespace:
+    """Stands for a dict of globals, so that the functions which share one still do when loaded."""
+
+    def __init__(self, *args: Any) -> None:
+        self.args = args
+
+
+class _Sink:
+    def __init__(self, write: Callable[[Any], object]) -> None:
+        self.write = write
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one stream."""
+
+    def __init__(
+        self,
+        source: BlobSource,
+        keys: KeySource | None = None,
+        *,
+        out_of_band: bool = False,
+        known_classes: Collection[type] = (),
+        extra_reducers: Mapping[tuple[str, str], Callable[[], objects.Reducer]] | None = None,
+        received: TaskObjects | None = None,
+        write: Callable[[Any], object] | None = None,
+        annotated: bool = True,
+        in_wrapper: bool = False,
+    ) -> None:
+        self._chunks: list[bytes] = []
+        self.buffers: list[memoryview] = []
+        # Callbacks must not refer to the pickler: a cycle would keep its memo, and every argument, alive.
+        collect = functools.partial(_collect_buffer, self.buffers) if out_of_band else None
+        super().__init__(_Sink(write or self._chunks.append), PROTOCOL, collect)
+        self.blobs: dict[bytes, Blob] = {}
+        self.arrays: dict[bytes, Blob] = {}  # those of the blobs that are large arrays
+        self.contents = StreamContents()
+        self.wrappers: dict[bytes, str] = {}  # the label of each, by key
+        self.has_code = False
+        self.mutable = False
+        self._source = source
+        self._keys = keys
+        self._annotated, self._in_wrapper = annotated, in_wrapper
+        self._ordinary: set[type] = set()
+        self._live_types: tuple[type, ...] | None = None
+        self._known_classes = known_classes
+        self._extra_reducers = extra_reducers
+        self._returning = received and ResultIdentities(received)
+        self._namespaces: dict[int, _Namespace] = {}
+        self._cells: dict[int, tuple[types.FunctionType, int]] = {}
+
+    # cloudpickle's would hide a RecursionError, after which there is a second try with more room.
+    dump = pickle.Pickler.dump
+
+    def stream(self, obj: object) -> bytes:
+        self.dump(self._returning.enclose(obj) if self._returning else obj)
+        return b"".join(self._chunks)
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in self._ordinary:
+            return self._reduce_ordinary(obj)
+        if cls is _Namespace:
+            return functions.namespace, obj.args
+        if self._extra_reducers and (load := self._extra_reducers.get((cls.__module__, cls.__qualname__))):
+            return load()(obj)
+        if self._returning and (reduction := self._returning.reduce(obj)):
+            return reduction
+        kind, name = kinds.classify(obj)
+        if name:
+            return self._reduce_by_name(obj, kind, name)
+        if kind is Kind.OBJECT:
+            return self._reduce_object(obj)
+        if kind is Kind.ARRAY:
+            return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
+        if kind is Kind.FUNCTION:
+            return self.reduce_function(obj)
+        if kind is Kind.CLASS:
+            return self.reduce_class(obj)
+        if kind is Kind.WRAPPER:
+            return self._reduce_wrapper(obj)
+        return self._reduce_handle(obj) if kind is Kind.HANDLE else NotImplemented
+
+    def _reduce_by_name(self, obj: Any, kind: Kind, name: names.Name) -> Any:
+        if names.is_users(name[0]):
+            self.contents.named.append((name, obj))
+        if kind is Kind.MODULE:
+            return objects.module, name[:1]
+        if kind is Kind.WRAPPER:
+            if not names.is_jax(obj.__module__):
+                self.wrappers[".".join(name).encode()] = wrappers.label(obj)
+            return names.resolve, name
+        if kind is Kind.CLASS:
+            if not classes.is_written_in_python(obj) and names.library_name_of(obj) is None:
+                return super().reducer_override(obj)  # It knows where to find the interpreter's own.
+            if registration := classes.pytree_registration(obj):
+                return names.resolve, name, registration, None, None, classes.register
+        return NotImplemented if name[1] == obj.__qualname__ else (names.resolve, name)
+
+    def _reduce_object(self, obj: Any) -> Any:
+        reduction = objects.reduce(obj)
+        if self._live_types is None:
+            stored = self._source.purpose is Purpose.STORAGE
+            self._live_types = () if stored else (*connections.types(), *lost_updates.types())
+        if reduction is None and issubclass(type(obj), self._live_types):
+            return self.reduce_live(obj)
+        if reduction and reduction[0] is names.resolve and names.is_users(reduction[1][0]):
+            self.contents.named.append((reduction[1], obj))
+        if self._keys and (key := self._keys.object_key(obj)):
+            return _reduce_keyed(obj, key, reduction)
+        cls = type(obj)
+        if cls is types.CodeType:
+            self.has_code = True
+        if (
+            reduction is None
+            and not self._returning
+            and objects.never_apply(cls)
+            and cls not in self.dispatch_table
+        ):
+            self._ordinary.add(cls)
+        return reduction or NotImplemented
+
+    def _reduce_ordinary(self, obj: Any) -> Any:
+        """The short way, for the many further instances of a class that needs nothing special."""
+        key = self._keys and self._keys.object_key(obj)
+        return _reduce_keyed(obj, key, None) if key else obj.__reduce_ex__(PROTOCOL)
+
+    def reduce_live(self, obj: Any) -> Any:
+        """For an object whose copy must stay connected to the original, or be compared with it."""
+        is_result = self._source.purpose is Purpose.RESULT
+        if isinstance(obj, connections.types()):
+            reduction, holder = connections.reduce(obj, is_held=not is_result)
+            self.contents.held[b"connection %x" % id(holder)] = holder
+            return reduction
+        if is_result or self._in_wrapper:
+            return NotImplemented
+        self.contents.held[lost_updates.key_of(obj)] = obj
+        self.mutable = True
+        return lost_updates.mark(obj)
+
+    def _reduce_wrapper(self, obj: Any) -> Any:
+        kind = str(wrappers.kind_of(obj))
+        if kind == "executable" and self._source.purpose is Purpose.STORAGE:
+            raise SendError("machine code runs only where it was compiled. Send the jit, or freeze() it")
+        address = self._source.blob(obj)
+        if address is None:
+            return wrappers.take_apart(obj, kind).reduce()
+        key = address.blob.key
+        self.blobs[key], self.wrappers[address.key] = address.blob, address.label
+        return context.fetch, (key,) if address.position is None else (key, address.position)
+
+    def _reduce_handle(self, handle: Prepickled) -> Any:
+        if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE):
+            return NotImplemented  # Its own reduction explains.
+        self.contents.handles.append(handle)
+        self.blobs.update((blob.key, blob) for blob in (handle.stream, *handle.needs))
+        self.wrappers.update(handle.wrappers)
+        return handle.reduction()
+
+    def reduce_class(self, cls: type) -> Any:
+        if cls in self._known_classes:
+            return classes.known, (classes.token(cls), cls.__qualname__)
+        self.contents.classes.append(cls)
+        return classes.reduce(cls, annotated=self._annotated)
+
+    def reduce_function(self, function: types.FunctionType) -> Any:
+        self.contents.functions.append(function)
+        key, constant = self._keys.function_key(function) if self._keys else (None, False)
+        held = self._keys.captures(function) if self._keys else functions.captures(function)
+        body, scope = self._code(function, held), function.__globals__
+        place = scope.get("__name__"), scope.get("__package__")
+        tail = functions.state(function, held, annotated=self._annotated), None, None, functions.fill
+        if constant:
+            return functions.make_constant, (body, held.library or place, key), *tail
+        if not held.library and id(scope) not in self._namespaces:
+            # A function that came back from a worker has new globals each time.
+            name = key if key and serials.is_inherited(function) else b"%x" % id(scope)
+            kept_as = (this_process.token() + name,) if key else ()
+            self._namespaces[id(scope)] = _Namespace(*place, *kept_as)
+        shared = []
+        for index, cell in enumerate(function.__closure__ or ()):
+            owner, position = self._cells.setdefault(id(cell), (function, index))
+            if owner is not function:
+                shared.append((index, owner, position))
+        home = held.library or self._namespaces[id(scope)]
+        return functions.make, (body, home, tuple(shared), key) if shared or key else (body, home), *tail
+
+    def _code(self, function: types.FunctionType, held: functions.Captures) -> bytes | tuple[str, int]:
+        self.has_code = True
+        body = function.__code__
+        if held.library and names.is_jax(held.library) and (name := code.reference(held.library, body)):
+            return name
+        if self._source.purpose is Purpose.STORAGE:
+            return code.marshal_code(code.without_folders(body))
+        return code.facts(body).marshalled
+
+    def reduce_large_array(self, array: Any) -> Any:
+        blob = self._keys.constant(array) if self._keys else None
+        if blob is None:
+            return blobs.reduce_array(array)
+        self.blobs[blob.key] = self.arrays[blob.key] = blob
+        return blobs.reduce_constant(array, blob.key)
+
+
+def _collect_buffer(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    """Leave large buffers out of the stream, so that they are copied once, into the message."""
+    raw = buffer.raw()
+    if len(raw) < blobs.LARGE_ARRAY_BYTES:
+        return True
+    buffers.append(raw)
+    return False
+
+
+def _reduce_keyed(obj: Any, key: bytes, reduction: Any) -> Any:
+    if type(obj) is objects.MEMOISED_TYPE:
+        return objects.kept_memoised, (key, *reduction[1])
+    if type(obj) is functools.partial:
+        return context.kept, (key, functools.partial, obj.func), obj.__reduce__()[2]
+    attributes = functions.own_attributes(obj)
+    return context.kept, (key, context.blank, type(obj)), attributes, None, None, context.replace_attributes

@@ -1,0 +1,250 @@
+"""Turning each wrapper into a blob, once, and again only after something that it reads is rebound."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from safeexec._serialize import advice
+from safeexec._serialize.inspecting import anatomy, graphs
+from safeexec._serialize.inspecting.bindings import Bindings, clears_so_far
+from safeexec._serialize.inspecting.digests import NestedWrapperError
+from safeexec._serialize.pickling import blobs, kinds, nesting
+from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.contents import Address, Mention
+from safeexec._serialize.pickling.identity import IdentityKeys
+from safeexec._serialize.pickling.kinds import Kind
+from safeexec._serialize.pickling.pickler import Pickler, Purpose
+from safeexec._serialize.reducers import wrappers
+from safeexec._system.tables import IdentityTable
+
+# Each blob has its own copy of what its wrapper captures. Once sizeable blobs have repeated this much of each
+# other, the remaining wrappers of the stream share one.
+_SIZEABLE, _MOST_REPEATED_BYTES = 1 << 12, 1 << 19
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _PickledWrappers:
+    """The blob of one wrapper, or of several that lead to each other. It keeps none of them alive."""
+
+    blob: Blob
+    inner: list["_PickledWrappers"]
+    depth: int
+    bindings: Bindings
+    classes: weakref.WeakSet[type]
+    keyed: dict[bytes, Any]
+    mentions: list[Mention]
+    has_code: bool
+
+
+_Record = tuple[Address, _PickledWrappers]
+
+
+class _PickledEarlier:
+    """What this process has pickled for earlier tasks."""
+
+    def __init__(self) -> None:
+        self.wrappers: IdentityTable[_Record] = IdentityTable(4096, 2**31)
+        self.arrays: weakref.WeakValueDictionary[bytes, Blob] = weakref.WeakValueDictionary()
+
+
+_earlier = _PickledEarlier()
+
+
+class Serializer:
+    """Serves one top-level stream and the streams of all the wrappers inside it."""
+
+    def __init__(self, purpose: Purpose) -> None:
+        self.purpose = purpose
+        self.has_code = False
+        self.classes: list[type] = []
+        self.handles: list[Any] = []
+        self.keyed: dict[bytes, Any] = {}  # what has an identity key in the top-level stream
+        self.originals: dict[bytes, Any] = {}  # all that a result may name by key
+        self.mentions: dict[Mention, bool] = {}  # the user's code in reach, and whether it is under a wrapper
+        self._for_workers = purpose in (Purpose.TASK, Purpose.HANDLE)
+        self._arrays: dict[tuple[Any, ...], tuple[Any, Blob]] = {}
+        self._records: dict[int, tuple[object, _Record]] = {}
+        self._is_current: dict[_PickledWrappers, bool] = {}
+        self._root: object = None
+        self._last_data, self._repeated_bytes = b"", 0.0
+        self._included: set[_PickledWrappers] = set()
+        # While wrappers are pickled: their ids, the blobs that they name, and whether those were sought.
+        self._open: tuple[set[int], dict[_PickledWrappers, None], bool] | None = None
+
+    def pickle(self, obj: Any, **options: Any) -> tuple[Pickler, bytes]:
+        """Pickle the top-level stream. Returns the pickler too, for what it collected."""
+        self._root = obj
+        pickler, data, self.keyed = nesting.with_room(lambda: self._stream(obj, options))
+        self.classes += pickler.contents.classes
+        self.handles += pickler.contents.handles
+        for handle in pickler.contents.handles:
+            self.originals.update(handle.originals)
+            self.mentions.update(
+                {m: under for m, under in handle.mentions.items() if not self.mentions.get(m)}
+            )
+        if self._for_workers:
+            self.originals.update(self.keyed)
+            if pickler.contents.held:
+                self.originals.update(pickler.contents.held)
+                is_call = self.purpose is Purpose.TASK
+                self.originals[advice.ROOTS] = (
+                    [*zip(("fn", "args", "kwargs"), obj, strict=False)] if is_call else [("obj", obj)]
+                )
+            for mention in pickler.contents.mentions():
+                self.mentions.setdefault(mention, False)
+        return pickler, data
+
+    def _stream(self, obj: object, options: dict[str, Any]) -> tuple[Pickler, bytes, dict[bytes, Any]]:
+        try:
+            return self._attempt(obj, options)
+        except (NestedWrapperError, RecursionError, MemoryError):
+            raise
+        except Exception:  # A type that only an annotation names may be all that cannot be pickled.
+            return self._attempt(obj, options | {"annotated": False})
+
+    def _attempt(self, obj: object, options: dict[str, Any]) -> tuple[Pickler, bytes, dict[bytes, Any]]:
+        in_wrapper = self._open is not None
+        if not self._for_workers:
+            pickler = Pickler(self, **options)
+            return pickler, pickler.stream(obj), {}
+        keys = IdentityKeys(self, obj, in_wrapper=in_wrapper)
+        pickler = Pickler(self, keys, in_wrapper=in_wrapper, **options)
+        data = pickler.stream(obj)
+        if keys.constants_may_change():
+            pickler = Pickler(self, keys.without_constants(), in_wrapper=in_wrapper, **options)
+            data = pickler.stream(obj)
+        pickler.mutable = pickler.mutable or keys.saw_mutable or bool(pickler.contents.handles)
+        return pickler, data, keys.by_key()
+
+    def blob(self, wrapper: object) -> Address | None:
+        if self._open is None:
+            address, pickled = self._find(wrapper) or self._pickle_outermost(wrapper)
+            self.originals.setdefault(address.key, wrapper)
+            self._include(pickled)
+            return address
+        members, inner, searched = self._open
+        if id(wrapper) in members:
+            return None
+        record = self._find(wrapper)
+        if record is None:
+            if searched:  # It is held in a way that only pickling shows, so it stays with its holder.
+                return None
+            raise NestedWrapperError
+        inner[record[1]] = None
+        return record[0]
+
+    def _find(self, wrapper: object) -> _Record | None:
+        if id(wrapper) in self._records:
+            return self._records[id(wrapper)][1]
+        record = _earlier.wrappers.get(wrapper) if self._for_workers else None
+        if record is None or not self._check(record[1]):
+            return None
+        self._records[id(wrapper)] = wrapper, record
+        return record
+
+    def _check(self, outermost: _PickledWrappers) -> bool:
+        """Whether nothing that these wrappers read has been rebound, nor have JAX's caches been cleared."""
+        known, pending = self._is_current, [outermost]
+        clears = clears_so_far()
+        while pending:
+            pickled = pending[-1]
+            if unknown := [inner for inner in pickled.inner if inner not in known]:
+                pending += unknown
+            elif pending.pop() not in known:
+                known[pickled] = all(map(known.get, pickled.inner)) and pickled.bindings.still_hold(clears)
+        return known[outermost]
+
+    def _include(self, outermost: _PickledWrappers) -> None:
+        pending = [outermost]
+        for pickled in pending:
+            if pickled not in self._included:
+                self._included.add(pickled)
+                pending += pickled.inner
+                self.has_code = self.has_code or pickled.has_code
+                if pickled.classes:
+                    self.classes += pickled.classes
+                for key, function in pickled.keyed.items():
+                    self.originals.setdefault(key, function)
+                self.mentions.update(dict.fromkeys(pickled.mentions, True))
+
+    def _pickle_outermost(self, wrapper: object) -> _Record:
+        """A blob names those inside it by their content, so the innermost are pickled first."""
+        try:
+            self._pickle_unless_done([wrapper], searched=False)
+        except NestedWrapperError:
+            for group in self._groups(wrapper):
+                self._pickle_unless_done(group, searched=True)
+        return self._records[id(wrapper)][1]
+
+    def _pickle_unless_done(self, group: list[Any], *, searched: bool) -> None:
+        if self._repeated_bytes > _MOST_REPEATED_BYTES:
+            self._repeated_bytes = -math.inf
+            if rest := [wrapper for each in self._groups(self._root) for wrapper in each]:
+                self._pickle_together(rest, searched=True)
+        if id(group[0]) not in self._records:
+            self._pickle_together(group, searched=searched)
+
+    def _groups(self, outermost: object) -> list[list[Any]]:
+        """The wrappers in reach that have no blob yet, innermost first. A cycle makes one group."""
+        unsent: set[int] = set()
+
+        def successors(obj: Any) -> Iterable[Any]:
+            if kinds.classify(obj) == (Kind.WRAPPER, None):
+                if self._find(obj):
+                    return ()
+                unsent.add(id(obj))
+            return anatomy.referents(obj)
+
+        finished: dict[int, object] = {}
+        groups = []
+        for members in graphs.components(outermost, successors, finished):
+            finished.update((id(member), member) for member in members)
+            groups.append([member for member in members if id(member) in unsent])
+        return list(filter(None, groups))
+
+    def _pickle_together(self, group: list[Any], *, searched: bool) -> None:
+        inner: dict[_PickledWrappers, None] = {}
+        self._open = set(map(id, group)), inner, searched
+        try:
+            pickler, data, keyed = self._stream(tuple(group) if group[1:] else group[0], {})
+        finally:
+            self._open = None
+        depth = 1 + max((each.depth for each in inner), default=0)
+        if depth > nesting.MAX_DEPTH:
+            raise nesting.too_deep()
+        if len(data) > _SIZEABLE:
+            middle = len(data) // 2
+            self._repeated_bytes += len(data) * (data[middle : middle + 64] in self._last_data)
+            self._last_data = data
+        contents = pickler.contents
+        blob = Blob(blobs.digest(data), data, tuple(pickler.blobs.values()), wrappers.label(group[0]))
+        mentions = [*contents.mentions(), *(each for handle in contents.handles for each in handle.mentions)]
+        classes = weakref.WeakSet(contents.classes)
+        pickled = _PickledWrappers(
+            blob,
+            list(inner),
+            depth,
+            Bindings(contents),
+            classes,
+            keyed | contents.held,
+            mentions,
+            pickler.has_code,
+        )
+        self._is_current[pickled] = True
+        for position, wrapper in enumerate(group):
+            record = Address(blob, position if group[1:] else None, wrappers.label(wrapper)), pickled
+            self._records[id(wrapper)] = wrapper, record
+            if self._for_workers:
+                _earlier.wrappers.put(wrapper, record, len(data) // len(group))
+
+    def constant(self, array: Any) -> Blob:
+        """One blob for a large captured array, however many wrappers and submits share it."""
+        address = blobs.address(array)
+        if address not in self._arrays:
+            data = blobs.array_bytes(array)
+            key = blobs.data_key(data)
+            blob = _earlier.arrays[key] = _earlier.arrays.get(key) or Blob(key, bytes(data))
+            self._arrays[address] = array, blob
+        return self._arrays[address][1]

@@ -1,0 +1,131 @@
+"""A quimb circuit's parametrised gates, and writing angles back into a copy of it."""
+
+import copy
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import quimb.tensor as qtn
+
+from safeexec._errors import InputError, InputTypeError
+from safeexec.quimb._arrays import Array
+from safeexec.quimb._circuit.compat import network_in
+from safeexec.quimb._circuit.networks import sites_of
+
+Tags = str | int | Iterable[str | int]
+
+
+def no_free_parameter() -> InputError:
+    return InputError(
+        "The circuit has no free parameter to optimise. Apply some gates with parametrize=True, or "
+        "free all that have angles with: qtn.Circuit.from_gates([gate.copy_with(parametrize="
+        "len(gate.params) > 0 and not gate.controls) for gate in circuit.gates], circuit.N)"
+    )
+
+
+class Ansatz:
+    """A checked, private copy of the circuit. `tensors` maps gate numbers to parametrised tensors."""
+
+    def __init__(self, circuit: Any) -> None:
+        if not isinstance(circuit, qtn.Circuit):
+            raise InputTypeError(
+                f"circuit must be a quimb.tensor.Circuit, not {type(circuit).__name__}. "
+                "For a bare tensor network, use safeexec.quimb.TNOptimizer."
+            )
+        if not circuit.tag_gate_numbers:
+            raise InputError(
+                "quimb cannot set this circuit's parameters: build it with tag_gate_numbers=True."
+            )
+        self.circuit, self.gates = circuit.copy(), circuit.gates
+        self._state = network_in(self.circuit)
+        self.sites = sites_of(self._state)
+
+        # The gates' tensors come last, after any that psi0 has from an earlier circuit.
+        parametrised = [tensor for tensor in self._state if isinstance(tensor, qtn.PTensor)]
+        free = [number for number, gate in enumerate(self.gates) if gate.parametrize]
+        self.tensors = dict(
+            reversed([(number, self._claim(number, parametrised)) for number in reversed(free)])
+        )
+        if not free:
+            raise no_free_parameter()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """quimb pickles a network with copies of its tensors."""
+        vars(self).update(state)
+        self.tensors = {number: self._state[self.circuit.gate_tag(number)] for number in self.tensors}
+
+    @property
+    def network(self) -> Any:
+        return self._state
+
+    @property
+    def _number_of(self) -> dict[int, int]:
+        return {id(tensor): number for number, tensor in self.tensors.items()}
+
+    def tagged(self, tags: Any, option: str, *, may_miss: bool = False) -> list[set[int]]:
+        """For each tag or gate number given in `option`, the numbers of the free gates that have it."""
+        number_of, found = self._number_of, []
+        for tag in listed(tags, option):
+            name = self.circuit.gate_tag(tag) if isinstance(tag, numbers.Integral) else tag
+            if not isinstance(name, str):
+                raise InputTypeError(f"{option} takes tags and gate numbers, not {tag!r}.")
+            holders = (id(self._state.tensor_map[key]) for key in self._state.tag_map.get(name, ()))
+            found.append({number_of[holder] for holder in holders if holder in number_of})
+            if not found[-1] and not may_miss:
+                raise InputError(
+                    f"No free parameter has the tag {name!r}, named in {option}. "
+                    "Check its spelling, and that its gates were applied with parametrize=True."
+                )
+        return found
+
+    def angles(self, number: int) -> Array:
+        return np.array(self.tensors[number].params, dtype=float)
+
+    def rebuilt(self, values: dict[Any, Array]) -> Any:
+        """A new circuit, with the values of these gate numbers and parameter names."""
+        raw = {n: values[n] for n in values if isinstance(n, int) and isinstance(self.gates[n].params, str)}
+        circuit = copy.deepcopy(self.circuit) if raw else self.circuit.copy()
+        circuit.set_params({key: value for key, value in values.items() if key not in raw})
+        if raw:  # `set_params` fails on a gate that was given as a bare PArray.
+            in_order = iter([raw.get(number) for number in self._numbers_in_order()])
+            circuit.apply_to_arrays(lambda old: old if (new := next(in_order, None)) is None else new)
+            for number, angles in raw.items():
+                circuit.gates[number].array.params = angles
+        return circuit
+
+    def _numbers_in_order(self) -> list[int]:
+        number_of = self._number_of
+        return [number_of.get(id(tensor), -1) for tensor in self._state]
+
+    def describe(self, number: int) -> str:
+        gate = self.gates[number]
+        return f"Gate {number} ({gate.tag or 'raw'} on qubits {gate.qubits})"
+
+    def _claim(self, number: int, parametrised: list[Any]) -> Any:
+        """Take a gate's tensor from the end of the list, and leave its tag on no other, as quimb needs."""
+        tag = self.circuit.gate_tag(number)
+        if not parametrised or tag not in parametrised[-1].tags:
+            raise InputError(
+                f"{self.describe(number)} lost its parameters when quimb contracted it with another gate. "
+                "Apply it and its neighbours with contract=False."
+            )
+        tensor = parametrised.pop()
+        for other in [self._state.tensor_map[key] for key in self._state.tag_map[tag]]:
+            if other is not tensor:
+                other.drop_tags(tag)
+        angles = np.asarray(tensor.params)
+        if angles.dtype.kind not in "iuf" or not np.isfinite(angles).all():
+            raise InputError(
+                f"{self.describe(number)} has the parameters {angles}. "
+                "Give it finite real values with circuit.set_params."
+            )
+        return tensor
+
+
+def listed(value: Any, option: str) -> Iterable[Any]:
+    if isinstance(value, str | numbers.Integral):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise InputTypeError(f"{option} must be a tag or a list of tags, not {value!r}.")
+    return value

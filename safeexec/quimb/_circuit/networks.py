@@ -1,0 +1,58 @@
+"""Reading a quimb network, of which some tensors move, into a sequence of gates."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from autoray import to_numpy
+
+from safeexec._errors import InputError, InputTypeError
+from safeexec.quimb._arrays import as_complex
+from safeexec.quimb._circuit.gates import Family, MovableGates, consecutive, family_of
+from safeexec.quimb._circuit.sequence import GateSequence, read_sequence
+from safeexec.quimb._network.states import operand_of, scale_operands
+
+
+def sites_of(network: Any) -> tuple[Hashable, ...]:
+    """Qubit `q` is the `q`th of these."""
+    if not hasattr(network, "site_ind"):
+        raise InputTypeError(
+            f"The state must be a quimb Circuit, or a network with sites such as circuit.psi, "
+            f"not {type(network).__name__}."
+        )
+    sites = tuple(network.sites)
+    indices = set(map(network.site_ind, sites))
+    if any(index not in network.ind_map or network.ind_size(index) != 2 for index in indices):
+        raise InputError("psi0 has a site that is not a qubit: every physical index must have size 2.")
+    if loose := [
+        index for index in network.outer_inds() if index not in indices and network.ind_size(index) > 1
+    ]:
+        raise InputError(f"The state has the open index {loose[0]!r}, which belongs to no qubit. Remove it.")
+    return sites
+
+
+def movable_gates(tensors: Sequence[Any]) -> MovableGates:
+    """From parametrised tensors whose angles are numbers."""
+    known: dict[Hashable, Family] = {}
+    families = []
+    for tensor in tensors:
+        if (key := (id(tensor.fn), tensor.params.shape)) not in known:
+            known[key] = family_of(tensor.fn, np.array(tensor.params, dtype=float))
+        families.append(known[key])
+    return MovableGates(families)
+
+
+def sequence_of(network: Any, movable: Sequence[Any], families: Sequence[Family | None]) -> GateSequence:
+    """The entries of the `movable` tensors follow each other in one vector. All others are constant."""
+    slots = consecutive([math.prod(tensor.shape) for tensor in movable])
+    positions, gate_of = np.arange(slots[-1].stop if slots else 0), {id(t): g for g, t in enumerate(movable)}
+    operands = []
+    for tensor in network:
+        gate = gate_of.get(id(tensor), -1)
+        array = (
+            as_complex(to_numpy(tensor.data)) if gate < 0 else positions[slots[gate]].reshape(tensor.shape)
+        )
+        operands.append(operand_of(tensor.inds, array, gate))
+    outputs = list(map(network.site_ind, network.sites))
+    return read_sequence(operands + scale_operands(network), outputs, families)

@@ -1,0 +1,209 @@
+"""Reading a state's tensor network as an initial state and a sequence of unitary gates.
+
+Gates are peeled off the open indices for as long as what is found there is unitary. Tags play no part, so
+this finds split and controlled gates, swaps, and the gates of an earlier circuit in `psi0`. What quimb has
+merged beyond recognition stays in the initial state, which costs time but changes no result.
+"""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeexec._errors import InputError
+from safeexec.quimb._arrays import TOLERANCE, Array, Operand, is_isometry
+from safeexec.quimb._circuit.gates import Family
+from safeexec.quimb._hamiltonian.paulis import axes_of
+from safeexec.quimb._network.states import norm_of
+
+_MOST_GATE_QUBITS = 8
+
+
+class UnitaryGate(NamedTuple):
+    """`matrix` and `movable` are as an `Operand`'s `array` and `gate`. `axes` are as in `paulis`."""
+
+    qubits: tuple[int, ...]
+    matrix: Array
+    movable: int
+    axes: tuple[int, ...]
+
+
+class Factor(NamedTuple):
+    """A part of the initial state that is entangled with no other. Its open indices are its qubits."""
+
+    qubits: tuple[int, ...]
+    operands: list[Operand]
+
+    @property
+    def varies(self) -> bool:
+        return any(operand.gate >= 0 for operand in self.operands)
+
+
+class GateSequence(NamedTuple):
+    """A wire is numbered by the qubit on which it ends. `factors[q]` is the factor in which wire `q` starts.
+
+    Constant factors are normalised, and `norm` is what the state's norm was. If the initial state holds a
+    movable tensor, it is one factor, left as it is, and `norm` is None.
+    """
+
+    factors: list[Factor]
+    gates: list[UnitaryGate]
+    norm: float | None
+
+
+def read_sequence(
+    operands: Sequence[Operand], outputs: Sequence[Hashable], families: Sequence[Family | None]
+) -> GateSequence:
+    """`families[g]` is the family of movable tensor `g`, or None if it can take any values."""
+    peeler = _Peeler(operands, outputs, families)
+    gates = peeler.peel()
+    ends = peeler.frontier
+    rest = [one.renamed(ends.get(i, ("start", i)) for i in one.indices) for one in peeler.remaining.values()]
+    if any(operand.gate >= 0 for operand in rest):
+        return GateSequence([Factor(tuple(range(len(outputs))), rest)] * len(outputs), gates, None)
+
+    factors, total = {}, 1.0
+    for members in _connected(rest):
+        qubits = tuple(sorted({index for one in members for index in one.indices if isinstance(index, int)}))
+        norm = norm_of(members, qubits, "the initial state")
+        if not 0 < norm < np.inf:
+            raise InputError(f"The initial state has the norm {norm}: give finite entries, not all zero.")
+        if abs(norm - 1) > TOLERANCE:
+            members[0] = members[0]._replace(array=members[0].array / norm)
+        factors.update(dict.fromkeys(qubits, Factor(qubits, members)))
+        total *= norm
+    return GateSequence([factors[qubit] for qubit in range(len(outputs))], gates, total)
+
+
+def _connected(operands: Sequence[Operand]) -> list[list[Operand]]:
+    holders = _holders(operands)
+    unseen, components = set(range(len(operands))), []
+    for first in range(len(operands)):
+        found = [first] if first in unseen else []
+        unseen.discard(first)
+        for number in found:
+            new = unseen.intersection(other for index in operands[number].indices for other in holders[index])
+            unseen -= new
+            found += new
+        if found:
+            components.append([operands[number] for number in sorted(found)])
+    return components
+
+
+def _holders(operands: Sequence[Operand]) -> dict[Hashable, list[int]]:
+    holders = defaultdict(list)
+    for number, operand in enumerate(operands):
+        for index in operand.indices:
+            holders[index].append(number)
+    return holders
+
+
+class _Form(NamedTuple):
+    """A block as a gate. Its wire `w` leads from its input number `order[w]` to its output number `w`."""
+
+    matrix: Array
+    order: Sequence[int]
+    axes: tuple[int, ...]
+
+
+class _Peeler:
+    def __init__(
+        self, operands: Sequence[Operand], outputs: Sequence[Hashable], families: Sequence[Family | None]
+    ) -> None:
+        self.remaining = dict(enumerate(operands))
+        #: The open indices of the remaining tensors, with their wires.
+        self.frontier: dict[Hashable, Any] = {index: qubit for qubit, index in enumerate(outputs)}
+        self._holders = _holders(operands)
+        self._families = families
+        self._forms: dict[Hashable, _Form | None] = {}
+
+    def peel(self) -> list[UnitaryGate]:
+        gates = []
+        latest_first = sorted(-number for index in self.frontier for number in self._holders[index])
+        while latest_first:
+            number = -heapq.heappop(latest_first)
+            if number not in self.remaining:
+                continue
+            for block in self._blocks(number):
+                if found := self._take(block):
+                    gates.append(found[0])
+                    for earlier in (other for index in found[1] for other in self._holders[index]):
+                        heapq.heappush(latest_first, -earlier)
+                    break
+        return gates[::-1]
+
+    def _blocks(self, number: int) -> Iterator[list[int]]:
+        """The tensor alone, then with the other pieces of a gate that quimb may have split."""
+        yield [number]
+        for index in self.remaining[number].indices:
+            pieces = [self.remaining[other] for other in self._holders[index]]
+            if len(pieces) > 1 and all(
+                piece.gate < 0 and any(own in self.frontier for own in piece.indices) for piece in pieces
+            ):
+                yield list(self._holders[index])
+
+    def _take(self, block: list[int]) -> tuple[UnitaryGate, list[Hashable]] | None:
+        """If the block is a gate at the frontier, remove it, and return it with its input indices."""
+        pieces = [self.remaining[number] for number in block]
+        outputs: list[Hashable] = []
+        inputs: list[Hashable] = []
+        inner: list[Hashable] = []
+        for index in dict.fromkeys(index for piece in pieces for index in piece.indices):
+            is_inside = all(holder in block for holder in self._holders[index])
+            if index not in self.frontier:
+                (inner if is_inside else inputs).append(index)
+            elif is_inside:
+                outputs.append(index)
+            else:
+                return None
+        if not 0 < len(outputs) == len(inputs) <= _MOST_GATE_QUBITS or len(inner) > _MOST_GATE_QUBITS:
+            return None
+
+        labels = {index: label for label, index in enumerate(outputs + inputs + inner)}
+        pattern = tuple(tuple(map(labels.__getitem__, piece.indices)) for piece in pieces)
+        movable = pieces[0].gate
+        content = self._families[movable] if movable >= 0 else tuple(one.array.tobytes() for one in pieces)
+        key = content, pattern, tuple(piece.array.shape for piece in pieces), len(outputs)
+        if key not in self._forms:
+            self._forms[key] = self._form(pieces, pattern, len(outputs))
+        if (form := self._forms[key]) is None:
+            return None
+
+        qubits = tuple(map(self.frontier.pop, outputs))
+        for qubit, at in zip(qubits, form.order, strict=True):
+            self.frontier[inputs[at]] = qubit
+        for index in inputs:
+            self._holders[index] = [holder for holder in self._holders[index] if holder not in block]
+        for number in block:
+            del self.remaining[number]
+        matrix = form.matrix + pieces[0].array.item(0) if movable >= 0 else form.matrix
+        return UnitaryGate(qubits, matrix, movable, form.axes), inputs
+
+    def _form(self, pieces: Sequence[Operand], pattern: Sequence[Sequence[int]], count: int) -> _Form | None:
+        arguments: list[Any] = [x for one, own in zip(pieces, pattern, strict=True) for x in (one.array, own)]
+        tensor, side = np.einsum(*arguments, range(2 * count)), 2**count
+        if tensor.shape != (2,) * 2 * count:
+            return None
+        family = None
+        if pieces[0].gate >= 0:
+            family, tensor = self._families[pieces[0].gate], tensor - pieces[0].array.item(0)
+            if family is None:
+                return None
+        is_single = all((piece.array == piece.array.astype(np.complex64)).all() for piece in pieces)
+        noise = family.noise if family else 1e-6 if is_single else 1e-14
+
+        def values(matrix: Array) -> Array:
+            return family.samples[:, matrix] if family else matrix
+
+        def form(order: Sequence[int]) -> _Form:
+            matrix = tensor.transpose(*range(count), *(count + at for at in order)).reshape(side, side)
+            return _Form(matrix, order, axes_of(values(matrix), noise))
+
+        if not is_isometry(values(tensor.reshape(side, side))):
+            return None
+        # Any pairing of inputs with outputs is right, and the one that shows what commutes is best.
+        orders = itertools.permutations(range(count)) if count <= 3 else [tuple(range(count))]
+        return min(map(form, orders), key=lambda one: sum(axes.bit_count() > 1 for axes in one.axes))

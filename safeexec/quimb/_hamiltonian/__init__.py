@@ -1,0 +1,1 @@
+"""What a Hamiltonian means: any form in, Hermitian terms on numbered qubits out."""
