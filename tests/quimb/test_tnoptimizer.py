@@ -3,7 +3,6 @@
 import copy
 import inspect
 import pickle
-import warnings
 from functools import partial
 
 import cotengra
@@ -24,7 +23,6 @@ from safeexec.quimb import TNOptimizer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:dtype mismatch",
-    "ignore:The parameters have 64 bits",
     "ignore:A step takes",
     "error:.*term by term:safeexec._errors.SafeExecWarning",
 )
@@ -257,7 +255,7 @@ def test_device_option(executor):
 
 
 def test_settings_that_change_between_steps_are_followed():
-    optimizer = Ours([np.array([1 + 1e-12])], lambda arrays: arrays[0].sum() - 1)
+    optimizer = Ours([np.ones(1, "float32")], lambda arrays: (arrays[0] * np.array([1 + 1e-12])).sum() - 1)
     assert ising.step(optimizer)[0] == 0
     with jax.enable_x64(True):
         assert ising.step(optimizer)[0] == pytest.approx(1e-12, rel=1e-3, abs=0)
@@ -326,15 +324,15 @@ def test_progress_in_a_log_file(progbar, executor, capfd):
     assert ("Loading the gradient: 1/1" in log) == bool(progbar and executor)
 
 
-def test_computing_64_bit_parameters_in_32_bits_warns_once():
-    optimizer = fit(Ours, "float64")
-    with pytest.warns(safeexec._errors.SafeExecWarning, match="jax_enable_x64.*float32") as caught:
-        optimizer.optimize(3), optimizer.reset(), optimizer.optimize(3, jac=False)
-    assert [each.category for each in caught].count(safeexec.SafeExecWarning) == 1
-    with warnings.catch_warnings(action="error"):
-        ising.step(fit(Ours, "float32"))
-        with jax.enable_x64(True):
-            ising.step(fit(Ours, "float64"))
+@pytest.mark.parametrize("jit_fn", [True, False])
+def test_64_bit_parameters_are_computed_in_64_bits(jit_fn, executor):
+    point, weights = np.array([0.1, 0.7]), np.array([1 / 3, 1 / 7])
+    optimizer = Ours([point], lambda a: jnp.tan(a[0]) @ weights, jit_fn=jit_fn, executor=executor)
+    slopes = weights / np.cos(point) ** 2
+    np.testing.assert_allclose(np.append(*ising.step(optimizer)), [np.tan(point) @ weights, *slopes], 1e-14)
+    product = optimizer.vectorized_hessp(point, np.ones(2))
+    np.testing.assert_allclose(product, 2 * slopes * np.tan(point), 1e-14)
+    assert not jax.config.jax_enable_x64
 
 
 @pytest.mark.parametrize(

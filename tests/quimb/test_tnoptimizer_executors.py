@@ -22,7 +22,7 @@ from safeexec.quimb._optimizer.overhead import OverheadCheck
 from safeexec.quimb._optimizer.share import Evaluation
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:A step takes", "ignore:The parameters have", "error:.*term by term"),
+    pytest.mark.filterwarnings("ignore:A step takes", "error:.*term by term"),
     pytest.mark.slow_on("spawn"),
 ]
 small = partial(ising.optimizer, TNOptimizer, qubits=3, depth=1, cache=False)

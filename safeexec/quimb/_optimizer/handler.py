@@ -1,6 +1,7 @@
 """The object that the optimiser asks for losses and derivatives."""
 
 import contextlib
+import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from safeexec.quimb._optimizer.overhead import OverheadCheck
 from safeexec.quimb._optimizer.parts import Part, Quantity, graph_parts, plain_parts
 from safeexec.quimb._optimizer.share import Evaluation, Share, evaluate_resident, worker_platform
 from safeexec.quimb._optimizer.tracing import TracedLosses, without_garbage_collection
-from safeexec.quimb._optimizer.vectorizer import Vector, computed_dtype, to_arrays, to_vector
+from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_vector
 from safeexec.quimb._tasks import map_pure
 
 #: The attributes that the first release stored under other names.
@@ -35,7 +36,6 @@ class Handler:
 
     #: A quicker way to the loss and gradient, for use where the native engine would run.
     shortcut: Callable[[Vector], tuple[float, Vector]] | None = None
-    _has_warned_of_precision = False
     to_constant = staticmethod(jax.numpy.asarray)
 
     def __init__(
@@ -57,11 +57,21 @@ class Handler:
         self._overhead = OverheadCheck()
 
     def set_objective(self, objective: Objective) -> None:
-        self._objective = objective
+        self._given = objective
+        self._is_wide = any(np.dtype(info.dtype).char in "dD" for info in objective.infos)
         self._forget()
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Within it, JAX computes in 64 bits on this thread if any parameter has 64 bits."""
+        return jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _objective(self) -> Objective:
+        return self._given.with_jax_constants()
 
     def _forget(self) -> None:
         self._settings = config.raw_values()
+        vars(self).pop("_objective", None)
         self._traced: TracedLosses | None = None
         self._shares: dict[Quantity, list[Resident[Share]]] = {}
 
@@ -71,6 +81,7 @@ class Handler:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({_RENAMED.get(name, name): value for name, value in state.items()})
+        self.set_objective(vars(self).get("_given") or self._objective)
 
     # quimb's interface for handlers, which takes and gives the variables' pytree.
 
@@ -86,8 +97,8 @@ class Handler:
         return self._tree(self.evaluate(Quantity.HESSP, *vectors)[1])
 
     def _tree(self, vector: Vector) -> Any:
-        arrays = to_arrays(vector, self._objective.infos)
-        return tree_unflatten(arrays, self._objective.layout, lambda leaf: isinstance(leaf, ArrayInfo))
+        arrays = to_arrays(vector, self._given.infos)
+        return tree_unflatten(arrays, self._given.layout, lambda leaf: isinstance(leaf, ArrayInfo))
 
     def evaluate(
         self, quantity: Quantity, vector: Vector, tangent: Vector | None = None
@@ -95,7 +106,8 @@ class Handler:
         """The loss, and the derivative that `quantity` names."""
         self.failure = None
         try:
-            with jax.default_device(jax.devices(self.device)[0]) if self.device else contextlib.nullcontext():
+            device = jax.default_device(jax.devices(self.device)[0]) if self.device else None
+            with device or contextlib.nullcontext(), self.precision():
                 if config.raw_values() != self._settings:
                     self._forget()
                 if self.shortcut and quantity is not Quantity.HESSP and self._may_take_shortcut():
@@ -147,7 +159,6 @@ class Handler:
     def _first_evaluations(
         self, quantity: Quantity, vector: Vector, tangent: Vector | None
     ) -> list[Evaluation]:
-        self._warn_of_precision()
         with without_garbage_collection():
             planned = self._planned(quantity) if self._may_trace() else None
         is_planned = isinstance(planned, list)
@@ -194,19 +205,6 @@ class Handler:
         except Exception as error:  # such as a custom rule that holds on to the trace that it came from
             return f"planning it raised {type(error).__name__}: {error}"
         return list(parts)
-
-    def _warn_of_precision(self) -> None:
-        if not self._has_warned_of_precision and any(
-            computed_dtype(i) != i.dtype for i in self._objective.infos
-        ):
-            self._has_warned_of_precision = True
-            warnings.warn(
-                "The parameters have 64 bits, but JAX computes in 32. For full precision, call "
-                'jax.config.update("jax_enable_x64", True) before making the optimiser. To keep 32 bits '
-                "without this warning, make the parameters float32 or complex64.",
-                SafeExecWarning,
-                stacklevel=6,
-            )
 
 
 def _is_checking_numbers() -> bool:

@@ -6,13 +6,19 @@ from typing import Any
 
 import jax
 import quimb.tensor as qtn
-from quimb.tensor.optimize import ArrayInfo, inject_variables
+from quimb.tensor.optimize import ArrayInfo, convert_raw_arrays, inject_variables, variable_finder
 from quimb.utils import tree_flatten, tree_map, tree_unflatten
 
 
 def copied(target: Any) -> Any:
     """A copy that shares only the arrays."""
     return tree_map(lambda part: part.copy() if hasattr(part, "set_params") else part, target)
+
+
+def _in_jax(value: Any) -> Any:
+    if value is None or isinstance(value, jax.Array):
+        return value
+    return convert_raw_arrays(value, jax.numpy.asarray)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,17 @@ class Objective:
     @property
     def infos(self) -> list[Any]:
         return list(tree_flatten(self.layout))
+
+    def with_jax_constants(self) -> "Objective":
+        """The constants as JAX's arrays. That rounds them to the precision in force, so it is done late."""
+        if isinstance(self.target, qtn.TensorNetwork):
+            target = self.target.copy()
+            for tensor in target:
+                if not any(map(variable_finder.match, tensor.tags)):
+                    tensor.modify(apply=jax.numpy.asarray)
+        else:
+            target = tree_map(lambda x: _in_jax(x) if hasattr(x, "apply_to_arrays") else x, self.target)
+        return replace(self, target=target, constants=tree_map(_in_jax, self.constants))
 
     def inject(self, arrays: Sequence[Any]) -> Any:
         variables = tree_unflatten(arrays, self.layout, lambda leaf: isinstance(leaf, ArrayInfo))

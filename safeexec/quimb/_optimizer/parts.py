@@ -18,7 +18,7 @@ from safeexec.quimb._autodiff.reverse import hessian_product, is_inexact
 from safeexec.quimb._autodiff.xla import XlaFunction
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.tracing import TracedLosses
-from safeexec.quimb._optimizer.vectorizer import Vector, computed_dtype, to_arrays, to_nodes, to_vector
+from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_nodes, to_vector
 
 #: A part's loss, and its gradient or Hessian product if one was asked for.
 Contribution = tuple[float, NDArray[Any] | None]
@@ -84,8 +84,7 @@ class PlainPart:
         infos = self.objective.infos
 
         def arrays(vector: Vector | None) -> list[Any]:
-            unpacked = () if vector is None else to_arrays(vector, infos)
-            return [array.astype(computed_dtype(info)) for array, info in zip(unpacked, infos, strict=False)]
+            return [] if vector is None else to_arrays(vector.copy(), infos)
 
         def evaluate(vector: Vector, tangent: Vector | None) -> Contribution:
             loss, cotangents = function(arrays(vector), arrays(tangent))
@@ -106,7 +105,7 @@ def graph_parts(
     traced: TracedLosses, infos: Sequence[Any], quantity: Quantity, cache: DiskCache | None, *, native: bool
 ) -> list[GraphPart]:
     graph = Graph()
-    dtype = np.result_type(*{ops.real_dtype(computed_dtype(info)) for info in infos})
+    dtype = np.result_type(*{ops.real_dtype(np.dtype(info.dtype)) for info in infos})
     vector = graph.input([int(sum(info.real_size for info in infos))], dtype)
     inputs = [vector, graph.input((), np.float32)]
     inputs += [graph.input(vector.shape, dtype)] if quantity is Quantity.HESSP else []

@@ -23,7 +23,6 @@ from safeexec.quimb._autodiff import Node
 from safeexec.quimb._autodiff.reader import Reader
 from safeexec.quimb._optimizer import sharing
 from safeexec.quimb._optimizer.objective import Objective, copied
-from safeexec.quimb._optimizer.vectorizer import computed_dtype
 
 
 class _EvaluatedGate:
@@ -125,7 +124,7 @@ class _Body(NamedTuple):
 class TracedLosses:
     def __init__(self, objective: Objective, on_loss: Callable[[], object]) -> None:
         sharing.register()
-        types = [jax.ShapeDtypeStruct(info.shape, computed_dtype(info)) for info in objective.infos]
+        types = [jax.ShapeDtypeStruct(info.shape, info.dtype) for info in objective.infos]
         self._inner: list[tuple[Any, list[Any]]] = []
         self._outer: Any = None
         with contextlib.suppress(jax.errors.UnexpectedTracerError):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 from quimb.tensor import optimize
@@ -11,11 +10,6 @@ from quimb.tensor import optimize
 from safeexec.quimb._autodiff import Node, ops
 
 Vector = NDArray[np.float64]
-
-
-def computed_dtype(info: Any) -> np.dtype[Any]:
-    """The dtype that JAX gives a variable under its present settings."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(info.dtype)))
 
 
 def to_vector(arrays: Iterable[Any]) -> Vector:
@@ -38,7 +32,7 @@ def to_nodes(vector: Node, infos: Sequence[Any]) -> list[Node]:
     nodes, start = [], 0
     for info in infos:
         stop = start + int(info.real_size)
-        reals = ops.convert(vector, ops.real_dtype(computed_dtype(info)))
+        reals = ops.convert(vector, ops.real_dtype(np.dtype(info.dtype)))
         numbers = (
             ops.make_complex(reals[start:stop:2], reals[start + 1 : stop : 2])
             if info.iscomplex
