@@ -9,17 +9,21 @@ from safeexec._errors import (
     LoadError,
     MissingModuleError,
     RemoteError,
+    ResourceError,
     SafeExecError,
     SafeExecWarning,
     SendError,
     ShutdownError,
+    TaskInterruptedError,
+    TaskTimeoutError,
     UnsupportedError,
     UnsupportedTransformError,
     VersionError,
     WorkerDiedError,
 )
 from safeexec._program import Program, freeze
-from safeexec._serialize.inspecting.explain import explain
+from safeexec._serialize.handles import Handle
+from safeexec._serialize.inspecting.explain import Explanation, explain
 from safeexec._serialize.inspecting.fingerprint import fingerprint
 from safeexec._serialize.reducers.objects import register_reducer
 from safeexec._serialize.spec import Spec, spec
@@ -29,13 +33,16 @@ from safeexec._telemetry.stats import Stats
 
 __all__ = [
     "Backend",
+    "Explanation",
     "FormatError",
+    "Handle",
     "InputError",
     "InputTypeError",
     "LoadError",
     "MissingModuleError",
     "Program",
     "RemoteError",
+    "ResourceError",
     "SafeExecError",
     "SafeExecWarning",
     "SafeExecutor",
@@ -43,6 +50,8 @@ __all__ = [
     "ShutdownError",
     "Spec",
     "Stats",
+    "TaskInterruptedError",
+    "TaskTimeoutError",
     "UnsupportedError",
     "UnsupportedTransformError",
     "VersionError",

@@ -44,6 +44,9 @@ class Call:
         given: _state.DriverState | None,
         initialized: InitializedGlobals | None = None,
         engine: object = None,
+        *,
+        count: int = 1,
+        is_initializer: bool = False,
     ) -> None:
         self.plain = _is_plain(fn, args, kwargs)
         if self.plain:
@@ -90,6 +93,10 @@ class Call:
         if self.jits:
             self.label = f"{next(iter(pickler.wrappers.values()))} {blobs.digest(*self.jits).hex()[:6]}"
         return serializer.mentions
+
+    def spare_blob(self, key: bytes) -> Blob:
+        """One that a worker has asked for: the contents of a mapped file that it cannot see."""
+        raise KeyError(key)
 
     @property
     def route(self) -> Hashable:

@@ -9,11 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._compat import registries
+from safeexec._serialize import advice
+from safeexec._serialize.initialized import InitializedGlobals
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.reducers import shipped_reducers
 from safeexec._state import jax_settings, modules, registrations, surroundings, threads
 from safeexec._telemetry.recording import Snapshot
+
+PoolInitializer = InitializedGlobals
+report_lost_updates = advice.review
 
 
 class Header(NamedTuple):
