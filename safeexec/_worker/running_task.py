@@ -91,3 +91,6 @@ class RunningTask:
                 self.changes += loaded.finish(self._activity.retained_bytes - self._retained)
             finally:
                 loaded.close()
+
+
+LoadedTask, forget = keeping.LoadedTask, keeping.forget
