@@ -20,7 +20,6 @@ _ROWS = (
     ("_stats", "_telemetry.stats", "Compile Stats Usage"),
     ("_resident", "_serialize.resident", "Resident"),
     ("_backends.pool", "_backends.pool.backend", "BrokenPoolError"),
-    ("_jax.graph.store", "_system.disk_cache", "Store=DiskCache"),
     (
         "_serialize.annotations",
         "_serialize.reducers.annotations",
@@ -40,14 +39,21 @@ _ROWS = (
         "descriptor memoised module reference register_reducer sentinel",
     ),
     ("_serialize.wrappers", "_serialize.reducers.wrappers", "resident set_attributes"),
-    ("quimb._optimizer.problem", "quimb._optimizer.objective", "Problem=Objective"),
-    ("quimb._circuits.ansatz", "quimb._circuit.ansatz", "Ansatz"),
     ("quimb._circuits.expectation", "quimb._energy.expectation", "Expectation expectation"),
-    ("quimb._circuits.optimizing", "quimb._optimizer.circuits", "CircuitVector NetworkVector"),
-    ("quimb._circuits.shortcut", "quimb._energy.shortcut", "Shortcut"),
-    ("quimb._circuits.variables", "quimb._circuit.variables", "Variables"),
-    ("quimb._sweep.ansatz", "quimb._circuit.ansatz", "Ansatz"),
-    ("quimb._sweep.variables", "quimb._circuit.variables", "Variables"),
+    # The insides of optimisers and results, which `quimb/_migrations.py` only takes values from
+    ("_jax.graph.store", "quimb._migrations", "Store=Fields"),
+    ("_system.disk_cache", "quimb._migrations", "DiskCache=Fields"),
+    ("quimb._circuits.ansatz", "quimb._migrations", "Ansatz=Fields"),
+    ("quimb._circuits.optimizing", "quimb._migrations", "CircuitVector=Fields NetworkVector=Fields"),
+    ("quimb._circuits.shortcut", "quimb._migrations", "Shortcut=Fields"),
+    ("quimb._circuits.variables", "quimb._migrations", "Variables=Fields"),
+    ("quimb._optimizer.handler", "quimb._migrations", "Handler=Fields"),
+    ("quimb._optimizer.objective", "quimb._migrations", "Objective=Fields"),
+    ("quimb._optimizer.overhead", "quimb._migrations", "OverheadCheck=Fields"),
+    ("quimb._optimizer.problem", "quimb._migrations", "Problem=Fields"),
+    ("quimb._optimizer.vectorizer", "quimb._migrations", "Vectorizer"),
+    ("quimb._sweep.ansatz", "quimb._migrations", "Ansatz=Fields"),
+    ("quimb._sweep.variables", "quimb._migrations", "Variables=Fields"),
 )
 
 _MOVED: dict[Name, Name] = {
