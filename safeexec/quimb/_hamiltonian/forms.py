@@ -14,9 +14,12 @@ from quimb.operator import SparseOperatorBuilder, get_mat
 
 from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb._arrays import Array, as_complex
-from safeexec.quimb._hamiltonian.paulis import pauli_weights
+from safeexec.quimb._hamiltonian.libraries import OnSites, translated
+from safeexec.quimb._hamiltonian.paulis import DOUBLE, pauli_weights
+from safeexec.quimb._hamiltonian.terms import is_traced
 
-ALL_SITES = object()
+#: Stands for all of a state's sites. Unlike a new object, it is itself again after pickling.
+ALL_SITES = ...
 _WEIGHTS = dict(zip("IXYZ", np.eye(4), strict=True))
 
 
@@ -24,7 +27,7 @@ class Product(NamedTuple):
     """One-qubit matrices, each as its weights of I, X, Y and Z, times a number."""
 
     factors: list[Array]
-    coefficient: complex
+    coefficient: Any
 
 
 class Chain(NamedTuple):
@@ -36,40 +39,90 @@ class Chain(NamedTuple):
 class Summand(NamedTuple):
     """One term as it was given. `name` follows "The" in an error.
 
-    `where` is a tuple of sites. For a matrix it may be one site, or `ALL_SITES`.
+    `where` is a tuple of sites. For a matrix it may be one site, or `ALL_SITES`. `epsilon` is the rounding
+    unit of the numbers that were given. A product's coefficient, or a matrix, may be traced.
     """
 
     name: str
     where: Any
     operator: Product | Chain | Any
+    epsilon: float = DOUBLE
+
+    @property
+    def is_traced(self) -> bool:
+        return is_traced(self.operator.coefficient if isinstance(self.operator, Product) else self.operator)
 
 
-def read_summands(terms: Any) -> list[Summand]:
-    """Check all that can be checked without the circuit."""
-    if isinstance(terms, qtn.LocalHamGen):
-        terms = terms.terms
-    if isinstance(terms, Mapping):
-        summands = [_matrix(f"term at {_short(where)}", where, matrix) for where, matrix in terms.items()]
+class GivenTerms(NamedTuple):
+    """A copy of a Hamiltonian, checked as far as it can be without a state.
+
+    Sites whose labels the state does not have are numbered in `order`, or else sorted. Unless the form
+    `has_labels`, only coordinates count as labels.
+    """
+
+    summands: list[Summand]
+    order: list[Hashable] | None = None
+    has_labels: bool = False
+
+
+def read_terms(terms: Any) -> GivenTerms:
+    if isinstance(terms, GivenTerms):
+        return terms
+    if (translation := translated(terms)) is not None:
+        summands = [
+            _matrix(f"term {number}", *term) if isinstance(term, OnSites) else _string(number, term)
+            for number, term in enumerate(translation.terms)
+        ]
+        given = GivenTerms(summands, translation.order, has_labels=True)
     elif isinstance(terms, SparseOperatorBuilder):
-        summands = list(_built(terms))
-    elif isinstance(terms, qtn.MatrixProductOperator):
-        summands = [_chain(terms)]
-    elif _is_square_matrix(terms):
-        summands = [_matrix("matrix", ALL_SITES, terms)]
-    elif isinstance(terms, Iterable) and not isinstance(terms, str) and not hasattr(terms, "shape"):
-        summands = [_string(number, term) for number, term in enumerate(terms)]
+        order = [terms.reg_to_site(register) for register in range(terms.nsites)]
+        given = GivenTerms(list(_built(terms)), order, has_labels=True)
+    elif isinstance(terms, qtn.LocalHamGen):
+        given = GivenTerms(_summands(terms.terms), has_labels=True)
     else:
-        raise _unknown_form(f"not {type(terms).__name__}")
-    if not summands:
+        given = GivenTerms(_summands(terms))
+    if not given.summands:
         raise InputError("terms is empty: give at least one operator.")
-    return summands
+    return given
 
 
-def site_order(terms: Any) -> list[Hashable] | None:
-    """The sites in the order of the rows of the Hamiltonian's own matrix, if its form defines one."""
-    if not isinstance(terms, SparseOperatorBuilder):
-        return None
-    return [terms.reg_to_site(register) for register in range(terms.nsites)]
+def _summands(terms: Any) -> list[Summand]:
+    if isinstance(terms, Mapping):
+        for number, term in enumerate(terms.items()):
+            _refuse_bare_label(f"its term {number} is", term)
+        return [_matrix(f"term at {_short(where)}", where, matrix) for where, matrix in terms.items()]
+    if isinstance(terms, qtn.MatrixProductOperator):
+        return [_chain(terms)]
+    if _is_square_matrix(terms):
+        return [_matrix("matrix", ALL_SITES, terms)]
+    if isinstance(terms, Iterable) and not isinstance(terms, str) and not hasattr(terms, "shape"):
+        return [_string(number, term) for number, term in enumerate(terms)]
+    _refuse_bare_label("it is", terms)
+    raise _unknown_form(f"not {type(terms).__name__}")
+
+
+def _refuse_bare_label(subject: str, term: Any) -> None:
+    """Refuse "XZI", alone or in a pair with a number."""
+    parts = term if isinstance(term, tuple | list) and len(term) == 2 else (term, 1)
+    for label, other in (parts, parts[::-1]):
+        if isinstance(label, str) and label and not label.strip("IXYZixyz") and _is_number(other):
+            raise InputTypeError(
+                f"terms holds a label without its qubits: {subject} {reprlib.repr(term)}. That leaves their "
+                "order open, since Qiskit writes qubit 0 last and most libraries write it first. Give a "
+                'list of Pauli strings with their qubits, such as [("XZ", (0, 1), 0.5)], or pass the '
+                "library's operator itself."
+            )
+
+
+def _is_number(value: Any) -> bool:
+    if getattr(value, "shape", None) == ():
+        return is_traced(value) or np.asarray(value).dtype.kind in "iufc"
+    return isinstance(value, numbers.Number)
+
+
+def _epsilon(*given: Any) -> float:
+    dtypes = (np.asarray(one.data if scipy.sparse.issparse(one) else one).dtype for one in given)
+    return max(DOUBLE, *(float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0 for dtype in dtypes))
 
 
 def _is_square_matrix(terms: Any) -> bool:
@@ -80,8 +133,8 @@ def _is_square_matrix(terms: Any) -> bool:
 def _unknown_form(found: str) -> InputTypeError:
     return InputTypeError(
         "terms must be a {where: operator} dict or a quimb LocalHam, a list of Pauli strings such as "
-        f'("XZ", (0, 1), 0.5), a SparseOperatorBuilder, an MPO or a square matrix, {found}. '
-        "To fit a state, pass it to sweep as target=."
+        f'("XZ", (0, 1), 0.5), a SparseOperatorBuilder, an MPO, a square matrix, or an operator of '
+        f"Qiskit, OpenFermion or PennyLane, {found}. To fit a state, pass it to sweep as target=."
     )
 
 
@@ -96,8 +149,11 @@ def _require_finite(name: str, is_finite: Any) -> None:
 
 
 def _matrix(name: str, where: Any, given: Any) -> Summand:
+    if is_traced(given):
+        return Summand(name, where, given)
     try:
         if scipy.sparse.issparse(given):
+            given = given.tocsr()
             matrix = scipy.sparse.csr_array(given, dtype=complex, copy=True)
             matrix.sum_duplicates()
         else:
@@ -105,11 +161,12 @@ def _matrix(name: str, where: Any, given: Any) -> Summand:
     except (TypeError, ValueError):
         raise InputTypeError(f"The {name} must be an array of numbers, not {type(given).__name__}.") from None
     _require_finite(name, np.isfinite(matrix.data if scipy.sparse.issparse(matrix) else matrix).all())
-    return Summand(name, where, matrix)
+    return Summand(name, where, matrix, _epsilon(given))
 
 
 def _string(number: int, term: Any) -> Summand:
     if not (isinstance(term, tuple | list) and len(term) == 3 and isinstance(term[0], str)):
+        _refuse_bare_label(f"its term {number} is", term)
         raise _unknown_form(f"but its term {number} is {reprlib.repr(term)}")
     letters, where, coefficient = term
     name = f"term {number}, {_short(tuple(term))},"
@@ -124,15 +181,13 @@ def _string(number: int, term: Any) -> Summand:
         raise InputError(f"The {name} has {len(letters)} letters for {len(sites)} qubits. Give one for each.")
     if not all(isinstance(site, Hashable) for site in sites):
         raise InputTypeError(f"The {name} must name its qubits by number.")
-    is_number = isinstance(coefficient, numbers.Number) or (
-        getattr(coefficient, "shape", None) == () and np.dtype(coefficient.dtype).kind in "iufc"
-    )
-    if not is_number:
+    if not _is_number(coefficient):
         raise InputTypeError(f"The {name} must end with a number, not {type(coefficient).__name__}.")
+    factors = [_WEIGHTS[letter] for letter in letters.upper()]
+    if is_traced(coefficient):
+        return Summand(name, sites, Product(factors, coefficient))
     _require_finite(name, cmath.isfinite(complex(coefficient)))
-    return Summand(
-        name, sites, Product([_WEIGHTS[letter] for letter in letters.upper()], complex(coefficient))
-    )
+    return Summand(name, sites, Product(factors, complex(coefficient)), _epsilon(coefficient))
 
 
 @functools.cache
@@ -149,6 +204,14 @@ def _built(builder: Any) -> Iterator[Summand]:
 
 
 def _chain(operator: Any) -> Summand:
+    if any(map(is_traced, operator.arrays)):
+        raise InputTypeError(
+            "The MPO's arrays are traced. Keep the MPO constant and scale its energy, as in "
+            "j * expectation(mpo)(state), or give Pauli strings or matrices, which may be traced."
+        )
+    operator = operator.copy()
+    epsilon = _epsilon(*operator.arrays)
+    operator.apply_to_arrays(as_complex)
     sites = tuple(operator.gen_sites_present())
     tensors = [operator.select(operator.site_tag(site)).contract(all, preserve_tensor=True) for site in sites]
     arrays: list[Array] = []
@@ -161,7 +224,7 @@ def _chain(operator: Any) -> Summand:
         own = [index for index in tensor.inds if index not in physical]
         passing = [index for index in left if index not in own]
         right = passing + [index for index in own if index not in left]
-        whole = qtn.Tensor(as_complex(tensor.data), tensor.inds)
+        whole = tensor
         for index in passing:
             whole = qtn.tensor_contract(
                 whole, qtn.Tensor(np.eye(operator.ind_size(index)), (index, f"{index}'"))
@@ -175,4 +238,4 @@ def _chain(operator: Any) -> Summand:
     if arrays[-1].shape[1] > 1:
         raise InputError(f"The MPO has the open indices {left} besides those of its sites. Remove them.")
     _require_finite("MPO", all(np.isfinite(array).all() for array in arrays))
-    return Summand("MPO", sites, Chain(arrays))
+    return Summand("MPO", sites, Chain(arrays), epsilon)

@@ -1,179 +1,219 @@
 """The one reader of Hamiltonians: any form in, Hermitian terms on numbered qubits out."""
 
-import numbers
+import hashlib
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import quimb.tensor as qtn
 import scipy.sparse
+from autoray import do, get_dtype_name
 
-from safeexec._errors import InputError
-from safeexec.quimb._arrays import TOLERANCE
-from safeexec.quimb._hamiltonian import paulis
-from safeexec.quimb._hamiltonian.forms import ALL_SITES, Chain, Product, Summand, read_summands, site_order
-from safeexec.quimb._hamiltonian.paulis import String, Strings
-from safeexec.quimb._hamiltonian.terms import MOST_SUMMED_QUBITS, ChainTerm, MatrixTerm, PauliTerm, Term
+from safeexec._errors import InputError, InputTypeError
+from safeexec.quimb._hamiltonian import conjugates, paulis
+from safeexec.quimb._hamiltonian.forms import Chain, Product, Summand, read_terms
+from safeexec.quimb._hamiltonian.paulis import DOUBLE, String, Strings
+from safeexec.quimb._hamiltonian.sites import qubits_of
+from safeexec.quimb._hamiltonian.terms import (
+    MOST_SUMMED_QUBITS,
+    ChainTerm,
+    MatrixTerm,
+    PauliTerm,
+    Term,
+    constant_like,
+)
 
 _MOST_STRINGS_OF_PRODUCT = 64
 _MOST_DENSE_QUBITS = 8
+_MOST_TRACED_QUBITS = 5
 
 
 class Hamiltonian(NamedTuple):
-    """`constant` plus the terms. `mean` is its mean over all states, and `scale` is about its size."""
+    """`constant` plus the terms. `mean` is its mean over all states, and `scale` is about its size.
+
+    If it was given as an MPO, that is `whole`.
+    """
 
     terms: list[Term]
     constant: float
     mean: float
     scale: float
+    whole: ChainTerm | None = None
+
+    @property
+    def digest(self) -> str:
+        """A hash of its exact content, whatever the order in which the terms were given."""
+        parts = sorted(part for term in self.terms for part in _contents(term))
+        return hashlib.sha256(repr((self.constant + 0.0, parts)).encode()).hexdigest()
+
+
+class TracedTerms(NamedTuple):
+    """The sum over k of `weights[k]` times `observables[k]`. The weights are real, and traced."""
+
+    weights: Any
+    observables: list[dict[String, float]]
 
 
 def read_hamiltonian(given: Any, sites: Sequence[Hashable]) -> Hamiltonian:
-    """Qubit `q` is the circuit's site `sites[q]`."""
-    summands = read_summands(given)
-    strings: Strings = defaultdict(complex)
-    origins: dict[String, Summand] = {}
-    wide: list[tuple[Summand, MatrixTerm | ChainTerm]] = []
-    known: dict[Hashable, Strings | None] = {}
-    for summand, qubits in zip(summands, _place(given, summands, sites), strict=True):
-        found = _expand(summand, qubits, known)
-        if not isinstance(found, dict):
-            wide.append((summand, found))
-            continue
-        for string, value in found.items():
-            strings[string] += value
-            if value.imag:
-                origins[string] = summand
-
-    hermitian = _hermitian_parts(strings, origins, wide, len(sites))
-    constant = strings.pop((), 0).real
-    return Hamiltonian(
-        [*_gathered({string: value.real for string, value in strings.items()}), *hermitian],
-        constant,
-        mean=constant + sum(term.mean for term in hermitian),
-        scale=abs(constant) + sum(map(abs, strings.values())) + sum(term.bound for term in hermitian),
-    )
+    """Qubit `q` is the state's site `sites[q]`."""
+    hamiltonian, traced = read_with_traced(given, sites)
+    if traced:
+        raise InputTypeError(
+            "The terms hold a traced coefficient, which only a call of expectation(terms) within the same "
+            "trace can take. Give numbers here."
+        )
+    return hamiltonian
 
 
-def _place(given: Any, summands: Sequence[Summand], sites: Sequence[Hashable]) -> list[tuple[int, ...]]:
-    """The qubits of each summand."""
-    qubit_at = {site: qubit for qubit, site in enumerate(sites)}
-
-    def listed(summand: Summand) -> tuple[Any, ...]:
-        where = summand.where
-        if isinstance(summand.operator, Product | Chain):
-            return tuple(where)
-        if where is ALL_SITES:
-            return tuple(sites)
-        return where if isinstance(where, tuple) and where not in qubit_at else (where,)
-
-    wheres = list(map(listed, summands))
-    order = site_order(given)
-    named: set[Any] = {site for where in wheres for site in where} if order is None else set(order)
-    takes_any_label = order is not None or isinstance(given, qtn.LocalHamGen)
-    labelled = all(
-        isinstance(s, tuple) or (takes_any_label and not isinstance(s, numbers.Number)) for s in named
-    )
-    if named and labelled and named.isdisjoint(qubit_at):
-        if len(named) != len(sites):
-            raise InputError(
-                f"The terms name {len(named)} sites by label and the circuit has {len(sites)} qubits, so "
-                "some lie outside it or cannot be placed. Key the terms by qubit number."
-            )
-        qubit_at = {label: qubit for qubit, label in enumerate(order or sorted(named))}
-    elif order and named == set(qubit_at):
-        qubit_at = {site: qubit for qubit, site in enumerate(order)}
-
-    for summand, where in zip(summands, wheres, strict=True):
-        if len(set(where)) < len(where) or not (where or isinstance(summand.operator, Product)):
-            raise InputError(f"The {summand.name} must name one or more qubits, each once.")
-        if any(site not in qubit_at for site in where):
-            raise InputError(
-                f"The {summand.name} lies outside the circuit, whose qubits are {sites[0]} to {sites[-1]}."
-            )
-    return [tuple(qubit_at[site] for site in where) for where in wheres]
+def read_with_traced(given: Any, sites: Sequence[Hashable]) -> tuple[Hamiltonian, list[TracedTerms]]:
+    """The terms whose values are known, and the Hermitian parts of those that are traced."""
+    given = read_terms(given)
+    total, traced = _Sum(), dict[Hashable, TracedTerms]()
+    for number, (summand, qubits) in enumerate(zip(given.summands, qubits_of(given, sites), strict=True)):
+        operator = summand.operator
+        if not summand.is_traced:
+            total.add(summand, qubits)
+        elif isinstance(operator, Product):
+            # Strings with one coefficient, such as a uniform field, are measured as one observable.
+            if (key := id(operator.coefficient)) not in traced:
+                weights = do("reshape", _real(operator.coefficient), (1,))
+                traced[key] = TracedTerms(weights, [defaultdict(float)])
+            (string,) = paulis.strings_of_product(_by_qubit(qubits, operator), 1)
+            traced[key].observables[0][string] += 1
+        else:
+            traced["matrix", number] = _traced_matrix(summand, qubits)
+    return total.hamiltonian(), list(traced.values())
 
 
-def _expand(
-    summand: Summand, qubits: tuple[int, ...], known: dict[Hashable, Strings | None]
-) -> Strings | MatrixTerm | ChainTerm:
-    """The summand's strings, if they are few enough to be the cheaper form."""
-    operator, count = summand.operator, len(qubits)
-    if isinstance(operator, Product):
-        factors = sorted(zip(qubits, operator.factors, strict=True), key=lambda factor: factor[0])
-        weights = np.array([one for _, one in factors]).reshape(-1, 4)
-        if np.log2(np.count_nonzero(weights, axis=1)).sum() <= np.log2(_MOST_STRINGS_OF_PRODUCT):
-            return paulis.strings_of_product(factors, operator.coefficient)
-        first, *others = np.tensordot(weights, paulis.MATRICES, 1)[:, None, None]
-        return ChainTerm(tuple(sorted(qubits)), [operator.coefficient * first, *others])
-    if isinstance(operator, Chain):
-        found = paulis.strings_of_chain(operator.arrays, qubits, 16 * count + 256)
-        return ChainTerm(qubits, operator.arrays) if found is None else found
+def _real(array: Any) -> Any:
+    return do("real", array) if "complex" in get_dtype_name(array) else array * 1.0
 
-    side = 2**count
-    if operator.shape not in ((side, side), (2,) * 2 * count):
+
+def _by_qubit(qubits: Sequence[int], product: Product) -> list[tuple[int, Any]]:
+    return sorted(zip(qubits, product.factors, strict=True), key=lambda factor: factor[0])
+
+
+def _square(summand: Summand, count: int) -> Any:
+    side, shape = 2**count, tuple(summand.operator.shape)
+    if shape not in ((side, side), (2,) * 2 * count):
         raise InputError(
-            f"The {summand.name} has the shape {operator.shape}, but an operator on {count} "
+            f"The {summand.name} has the shape {shape}, but an operator on {count} "
             f"qubit{'s' * (count > 1)} needs {(side, side)}."
         )
-    if count > _MOST_DENSE_QUBITS:
-        matrix = operator.reshape(side, side)
-        found = paulis.strings_of_matrix(matrix, qubits, min(side, 32 * count**2))
-        return MatrixTerm(qubits, matrix) if found is None else found
-    matrix = operator.toarray() if scipy.sparse.issparse(operator) else operator.reshape(side, side)
-    # A lattice repeats a few matrices many times.
-    if (key := matrix.tobytes()) not in known:
-        known[key] = paulis.strings_of_matrix(matrix, range(count), max(16, 4 * count))
-    if (found := known[key]) is None:
-        return MatrixTerm(qubits, matrix)
-    return {tuple(sorted((qubits[at], letter) for at, letter in own)): value for own, value in found.items()}
+    return summand.operator if len(shape) == 2 else do("reshape", summand.operator, (side, side))
 
 
-def _hermitian_parts(
-    strings: Strings,
-    origins: dict[String, Summand],
-    wide: Sequence[tuple[Summand, MatrixTerm | ChainTerm]],
-    qubits: int,
-) -> list[MatrixTerm | ChainTerm]:
-    """Require the sum to be Hermitian, and return the Hermitian part of each wide term.
-
-    The sum's trace with a product of random Hermitian matrices must be real. Their weights are near 1, so a
-    long string counts as much as a short one, which it would not in a random state.
-    """
-    largest = max(map(abs, strings.values()), default=0.0)
-    odd = [string for string in origins if abs(strings[string].imag) > TOLERANCE * largest]
-    if not odd and not wide:
-        return []
-    random, spread = np.random.default_rng(0), 0.5 / qubits**0.5
-    weights = random.choice([-1, 1], (3, qubits, 4)) * np.exp(random.uniform(-spread, spread, (3, qubits, 4)))
-    weights[..., 0] = 1
-    probes = np.tensordot(weights, paulis.MATRICES / 2, 1)
-
-    def trace(string: String) -> Any:
-        chosen = weights[:, [qubit for qubit, _ in string], [letter.bit_length() for _, letter in string]]
-        return 1j * strings[string].imag * chosen.prod(axis=1)
-
-    suspects, parts = [(origins[string], trace(string)) for string in odd], []
-    for summand, term in wide:
-        traces = np.array([term.trace_with(probe) for probe in probes])
-        if np.abs(traces.imag).max() > TOLERANCE * np.abs(traces).max():
-            suspects.append((summand, traces))
-        is_real = np.abs(traces.imag).max() <= 1e-14 * np.abs(traces).max()
-        parts.append(term if is_real and isinstance(term, ChainTerm) else term.hermitian_part())
-    if suspects:
-        traces = np.array([own for _, own in suspects])
-        noise = TOLERANCE * np.abs(traces).max()
-        if np.abs(traces.imag.sum(axis=0)).max() > noise:
-            lone = (one for one, own in suspects if np.abs((traces + own).imag).max(axis=1).min() > noise)
-            raise InputError(
-                f"The {next(lone, suspects[0][0]).name} is not Hermitian, and no other term makes the sum "
-                "Hermitian, so the energy is not real. Add its conjugate transpose."
-            )
-    return parts
+def _traced_matrix(summand: Summand, qubits: Sequence[int]) -> TracedTerms:
+    """Any of its strings may have a weight."""
+    matrix, count = _square(summand, len(qubits)) * 1.0, len(qubits)
+    if count > _MOST_TRACED_QUBITS:
+        raise InputError(
+            f"The {summand.name} is traced and acts on {count} qubits, more than {_MOST_TRACED_QUBITS}. Keep "
+            "it constant and scale its energy, or give it as Pauli strings with traced coefficients."
+        )
+    basis = np.ones((1, 1, 1))
+    for _ in qubits:
+        basis = np.kron(basis, paulis.MATRICES.conj() / 2)
+    basis, entries = basis.reshape(4**count, -1), do("reshape", matrix, (-1,))
+    weights = _real(
+        constant_like(basis if "complex" in get_dtype_name(matrix) else basis.real, matrix) @ entries
+    )
+    words = (zip(qubits, word, strict=True) for word in itertools.product(paulis.LETTERS, repeat=count))
+    return TracedTerms(weights, [{tuple(sorted(pair for pair in word if pair[1])): 1.0} for word in words])
 
 
-def _gathered(strings: dict[String, float]) -> list[PauliTerm]:
+class _Sum:
+    """Each summand becomes its Pauli strings if they are few enough to be the cheaper form."""
+
+    def __init__(self) -> None:
+        self._strings: dict[String, list[float]] = defaultdict(list)
+        self._wide: list[MatrixTerm | ChainTerm] = []
+        self._whole: ChainTerm | None = None
+        self._conjugates = conjugates.Conjugates()
+        # A lattice repeats a few matrices many times.
+        self._known: dict[Hashable, tuple[Strings | None, float | None]] = {}
+
+    def add(self, summand: Summand, qubits: tuple[int, ...]) -> None:
+        if isinstance(summand.operator, Product):
+            self._add_product(summand, qubits)
+        elif isinstance(summand.operator, Chain):
+            self._add_chain(summand, qubits)
+        else:
+            self._add_matrix(summand, qubits)
+
+    def hamiltonian(self) -> Hamiltonian:
+        self._conjugates.require_all()
+        # Exact sums, which do not depend on the order of the terms.
+        strings = {string: math.fsum(values) for string, values in self._strings.items()}
+        constant = strings.pop((), 0.0)
+        mean = math.fsum([constant, *(term.mean for term in self._wide)])
+        scale = math.fsum([abs(constant), *map(abs, strings.values()), *(term.bound for term in self._wide)])
+        return Hamiltonian([*gathered(strings), *self._wide], constant, mean, scale, self._whole)
+
+    def _add_real_parts(self, strings: Strings) -> None:
+        for string, value in strings.items():
+            self._strings[string].append(value.real)
+
+    def _add_product(self, summand: Summand, qubits: tuple[int, ...]) -> None:
+        factors, coefficient = _by_qubit(qubits, summand.operator), summand.operator.coefficient
+        weights = np.array([one for _, one in factors]).reshape(-1, 4)
+        if np.log2(np.count_nonzero(weights, axis=1)).sum() <= np.log2(_MOST_STRINGS_OF_PRODUCT):
+            strings = paulis.strings_of_product(factors, coefficient)
+            self._conjugates.add_strings(summand, strings)
+            return self._add_real_parts(strings)
+        self._conjugates.add_product(summand, factors, coefficient)
+        first, *others = np.tensordot(weights, paulis.MATRICES, 1)[:, None, None]
+        term = ChainTerm(tuple(sorted(qubits)), [coefficient * first, *others])
+        self._wide.append(term.hermitian_part() if coefficient.imag or weights.imag.any() else term)
+
+    def _add_chain(self, summand: Summand, qubits: tuple[int, ...]) -> None:
+        """An MPO is always the only summand."""
+        term = ChainTerm(qubits, summand.operator.arrays)
+        if not all(np.array_equal(array, array.conj().mT) for array in term.arrays):
+            defect = conjugates.chain_defect(term.arrays)
+            if defect > conjugates.chain_rounding(term.arrays, DOUBLE):
+                if defect > conjugates.chain_rounding(term.arrays, summand.epsilon):
+                    raise conjugates.not_hermitian(summand)
+                term = term.hermitian_part()
+        self._whole = term
+        strings = paulis.strings_of_chain(summand.operator.arrays, qubits, 16 * len(qubits) + 256)
+        if strings is None:
+            self._wide.append(term)
+        else:
+            self._add_real_parts(strings)
+
+    def _add_matrix(self, summand: Summand, qubits: tuple[int, ...]) -> None:
+        count = len(qubits)
+        matrix = _square(summand, count)
+        if count > _MOST_DENSE_QUBITS:
+            found, noise = _expanded(matrix, summand.epsilon, min(2**count, 32 * count**2))
+        else:
+            matrix = matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
+            if (key := (matrix.tobytes(), summand.epsilon)) not in self._known:
+                self._known[key] = _expanded(matrix, summand.epsilon, max(16, 4 * count))
+            found, noise = self._known[key]
+        if found is None:
+            term = MatrixTerm(qubits, matrix)
+            if noise is not None:
+                self._conjugates.add_matrix(summand, term, noise)
+            return self._wide.append(term.hermitian_part())
+        strings = {tuple(sorted((qubits[at], letter) for at, letter in own)): c for own, c in found.items()}
+        if noise is not None:
+            self._conjugates.add_strings(summand, strings, noise)
+        return self._add_real_parts(strings)
+
+
+def _expanded(matrix: Any, epsilon: float, most: int) -> tuple[Strings | None, float | None]:
+    """Its strings, if it has at most `most`; and its rounding error, if it needs a conjugate."""
+    strings = paulis.strings_of_matrix(matrix, range(matrix.shape[0].bit_length() - 1), most)
+    defect = conjugates.matrix_defect(matrix)
+    noise = conjugates.matrix_rounding(matrix, epsilon) if defect else 0.0
+    return strings, noise if defect > noise else None
+
+
+def gathered(strings: dict[String, float]) -> list[PauliTerm]:
     """Short strings join a term that already covers their qubits, and so share its light cone."""
     terms: list[PauliTerm] = []
     hosts: dict[int, list[PauliTerm]] = defaultdict(list)
@@ -188,3 +228,21 @@ def _gathered(strings: dict[String, float]) -> list[PauliTerm]:
                 hosts[qubit].append(host)
         host.strings[string] = strings[string]
     return sorted(terms, key=lambda term: term.qubits)
+
+
+def _contents(term: Term) -> list[str]:
+    """Texts that are equal only for equal terms."""
+    if isinstance(term, PauliTerm):
+        return list(map(repr, term.strings.items()))
+    if isinstance(term, MatrixTerm):
+        term = term.on_rising_qubits()
+        matrix = scipy.sparse.csr_array(term.matrix)
+        matrix.eliminate_zeros()
+        matrix.sort_indices()
+        arrays = [matrix.indptr, matrix.indices, matrix.data]
+    else:
+        assert isinstance(term, ChainTerm)
+        arrays = term.arrays
+    # Adding zero turns -0.0 into 0.0.
+    hashes = [hashlib.sha256((array + 0j).astype("<c16").tobytes()).hexdigest() for array in arrays]
+    return [repr((term.qubits, [array.shape for array in arrays], hashes))]

@@ -22,11 +22,17 @@ MATRIX_OF = dict(zip(LETTERS, MATRICES, strict=True))
 String = tuple[tuple[int, int], ...]
 Strings = dict[String, complex]
 
-_ROUNDING = 1e-15
+#: The rounding unit of 64-bit numbers.
+DOUBLE = 2.0**-52
+_ROUNDING = 4 * DOUBLE
 
 
-def axes_of(matrices: Array, noise: float) -> tuple[int, ...]:
-    """For each qubit, the letters that any of a stack of matrices holds there, by more than `noise`."""
+def axes_of(matrices: Array, rounding: float = _ROUNDING) -> tuple[int, ...]:
+    """For each qubit, the letters that any of a stack of matrices holds there.
+
+    A part below `rounding` times the largest entry does not count.
+    """
+    noise = rounding * np.abs(matrices).max()
     side, found = matrices.shape[-1], []
     for qubit in range(side.bit_length() - 1):
         split = (2**qubit, 2, side >> qubit + 1)
@@ -74,11 +80,16 @@ def strings_of_matrix(matrix: Any, qubits: Sequence[int], most: int) -> Strings 
         # The entries that flip these bits are a diagonal times X's, and its Hadamard transform gives the Z's.
         diagonal, chosen = np.zeros(side, complex), flipped == flip
         diagonal[columns[chosen]] = values[chosen] / side
+        # A constant is taken out first, so that a large one does not drown the strings beside it.
+        mean = diagonal.mean() if flip == 0 else 0
+        diagonal -= mean
         for bit in range(count):
             low, high = diagonal.reshape(-1, 2, 1 << bit).swapaxes(0, 1)
             low[:], high[:] = low + high, low - high
         sizes = np.abs(diagonal)
-        signs = np.flatnonzero(sizes > _ROUNDING * sizes.max())
+        noise = _ROUNDING * max(sizes.max(), abs(mean) * side / 8)
+        diagonal[0] += mean * side
+        signs = np.flatnonzero(np.abs(diagonal) > noise)
         if len(strings) + len(signs) > most:
             return None
         for sign, value in zip(signs.tolist(), diagonal[signs].tolist(), strict=True):

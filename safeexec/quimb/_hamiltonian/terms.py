@@ -1,17 +1,18 @@
 """The kinds of term that a loss is made of. Each is measured at the end of one light cone."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse
-from autoray import do
+from autoray import do, infer_backend
 
 from safeexec.quimb._arrays import Array, Operand, as_complex
+from safeexec.quimb._hamiltonian import chains
 from safeexec.quimb._hamiltonian.paulis import ALL_AXES, MATRIX_OF, String, X, Y, Z, axes_of, pauli_weights
 
 #: The most qubits on which several strings are added up into one matrix.
@@ -87,13 +88,11 @@ class MatrixTerm:
     def hermitian_part(self) -> "MatrixTerm":
         return MatrixTerm(self.qubits, (self.matrix + self.matrix.conj().T) / 2)
 
-    def trace_with(self, factors: Array) -> complex:
-        """The trace of its product with `factors[qubit]` on each qubit."""
-        listed = scipy.sparse.coo_array(self.matrix)
-        values = listed.data
-        for bit, qubit in enumerate(reversed(self.qubits)):
-            values = values * factors[qubit][listed.col >> bit & 1, listed.row >> bit & 1]
-        return complex(values.sum())
+    def on_rising_qubits(self) -> "MatrixTerm":
+        """The same operator with its qubits sorted."""
+        order = np.argsort(self.qubits)
+        rows = np.arange(self.matrix.shape[0]).reshape((2,) * len(order)).transpose(order).ravel()
+        return MatrixTerm(tuple(sorted(self.qubits)), self.matrix[rows][:, rows])
 
     def operands(self, rows: Indices, columns: Indices) -> list[Operand]:
         tensor = as_complex(self.matrix).reshape((2,) * 2 * len(rows))
@@ -135,34 +134,15 @@ class ChainTerm:
 
     @property
     def mean(self) -> float:
-        return self.trace_with(np.broadcast_to(np.eye(2) / 2, (max(self.qubits) + 1, 2, 2))).real
+        return chains.mean(self.arrays).real
 
     @property
     def bound(self) -> float:
         """Its root mean square over all states: a bound from its entries can be too large to be of use."""
-        square = np.ones((1, 1))
-        for array in self.arrays:
-            square = (
-                np.tensordot(np.tensordot(square, array, (0, 0)), array.conj(), ((0, 2, 3), (0, 2, 3))) / 2
-            )
-        return math.sqrt(abs(square.item()))
+        return chains.root_mean_square(self.arrays)
 
     def hermitian_part(self) -> "ChainTerm":
-        doubled = []
-        for array in self.arrays:
-            left, right = array.shape[:2]
-            both = np.zeros((2 * left, 2 * right, 2, 2), complex)
-            both[:left, :right], both[left:, right:] = array, array.conj().mT
-            doubled.append(both)
-        doubled[0] = doubled[0].mean(axis=0, keepdims=True)
-        doubled[-1] = doubled[-1].sum(axis=1, keepdims=True)
-        return ChainTerm(self.qubits, doubled)
-
-    def trace_with(self, factors: Array) -> complex:
-        row = np.ones(1, complex)
-        for qubit, array in zip(self.qubits, self.arrays, strict=True):
-            row = row @ np.einsum("lrij,ji->lr", array, factors[qubit])
-        return complex(row.item())
+        return ChainTerm(self.qubits, chains.added(0.5, self.arrays, 0.5, chains.adjoint(self.arrays)))
 
     def operands(self, rows: Indices, columns: Indices) -> list[Operand]:
         operands = []
@@ -199,3 +179,11 @@ Term = PauliTerm | MatrixTerm | ChainTerm | Overlap
 def constant_like(array: Array, like: Any) -> Any:
     """`array` in the back end and dtype of `like`, and on its device."""
     return do("asarray", np.ascontiguousarray(array), dtype=like.dtype, like=like)
+
+
+def is_traced(array: Any) -> bool:
+    """Whether JAX or another back end follows this array, so that its values cannot be read."""
+    if isinstance(array, np.ndarray | np.generic | float | complex | int):
+        return False
+    is_followed = getattr(array, "requires_grad", False) or infer_backend(array) in ("autograd", "tensorflow")
+    return isinstance(array, jax.core.Tracer) or bool(is_followed)
