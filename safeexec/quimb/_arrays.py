@@ -10,6 +10,8 @@ Array = NDArray[Any]
 
 # Single-precision gates and operators are good to about 1e-7.
 TOLERANCE = 2e-6
+#: What rounding leaves in a matrix with entries of about 1 that quimb has split, and that is joined again.
+ROUNDING, SINGLE_ROUNDING = 32 * 2.0**-52, 8 * 2.0**-23
 
 
 class Operand(NamedTuple):
@@ -48,6 +50,22 @@ class Operand(NamedTuple):
 def as_complex(value: Any) -> Array:
     """A dense double-precision copy of a NumPy, JAX or sparse array."""
     return np.array(value.toarray() if hasattr(value, "toarray") else value, dtype=complex)
+
+
+def as_reals(params: Any) -> Array:
+    """Parameters as a new vector of doubles, in which a complex number takes two entries."""
+    return np.array(params, complex if np.iscomplexobj(params) else float).ravel().view(float)
+
+
+def from_reals(reals: Any, like: Any) -> Any:
+    """The inverse of `as_reals`, for a vector of any back end."""
+    return (reals[::2] + 1j * reals[1::2] if np.iscomplexobj(like) else reals).reshape(np.shape(like))
+
+
+def are_single(arrays: Iterable[Any]) -> bool:
+    """Whether parameters ask for 32 bits. Integers go with the others, and by themselves have 64."""
+    names = {str(getattr(array, "dtype", "float64")).rpartition(".")[2] for array in arrays}
+    return not names.isdisjoint(("float32", "complex64")) and names.isdisjoint(("float64", "complex128"))
 
 
 def isometry_defect(matrix: Array) -> float:

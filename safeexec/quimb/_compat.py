@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import quimb.tensor as qtn
+from quimb.tensor.optimize import Vectorizer, parse_network_to_backend
 
 from safeexec._telemetry.progress import Progress
 
@@ -12,11 +13,17 @@ from safeexec._telemetry.progress import Progress
 class _StepProgress(Progress):
     """In place of quimb's bar, which fills a log file with carriage returns."""
 
+    def __init__(self, total: int) -> None:
+        super().__init__("Optimising", total)
+        self._left = total
+
     def update(self) -> None:
         """quimb always sets the description next, which counts the step."""
 
     def set_description(self, description: str) -> None:
-        self.advance(note=description.strip())
+        # The total counts a minimiser's iterations, each of which may take several evaluations.
+        self.advance(int(self._left > 0), description.strip())
+        self._left -= 1
 
 
 class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
@@ -24,6 +31,45 @@ class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
 
     loss: float
     loss_best: float
+    tags: Any
+    shared_tags: Any
+    constant_tags: Any
+
+    #: The attributes that hold the parsed target.
+    _TARGET = "_tn_opt", "vectorizer"
+    #: What a run leaves on the optimiser, by a public name and quimb's.
+    _PROGRESS = (
+        *((name, name) for name in ("loss", "loss_best", "losses", "loss_diffs", "lgrdm", "res", "bounds")),
+        ("evaluations", "_n"),
+        ("minimiser", "_method"),
+    )
+
+    def _progress(self) -> dict[str, Any]:
+        return {name: getattr(self, own) for name, own in self._PROGRESS if hasattr(self, own)}
+
+    def _restore_progress(self, progress: dict[str, Any]) -> None:
+        own_name = dict(self._PROGRESS) | {"bounds": "_bounds"}
+        vars(self).update({own_name[name]: value for name, value in progress.items()})
+
+    @property
+    def _backend_name(self) -> str:
+        return str(self._autodiff_backend)
+
+    def _substitute(self, tn: Any) -> tuple[Any, bool]:
+        """What to optimise in the place of `tn`, and whether quimb is to apply the tags to it."""
+        raise NotImplementedError
+
+    def _set_tn(self, tn: Any) -> None:
+        target, is_tagged = self._substitute(tn)
+        tags = (self.tags, self.shared_tags, self.constant_tags) if is_tagged else ()
+        # JAX's conversion would round to 32 bits. Our handler converts later, at the right precision.
+        to_constant = (lambda array: array) if self._uses_jax else self.handler.to_constant
+        self._tn_opt, variables = parse_network_to_backend(target, to_constant, *tags)
+        self.vectorizer = Vectorizer(variables)
+        if self._uses_jax and isinstance(target, qtn.TensorNetwork):
+            for parsed, given in zip(self._tn_opt, target, strict=True):
+                if isinstance(given, qtn.PTensor) and parsed.fn is not given.fn:
+                    parsed.fn = given.fn  # quimb composed it with the conversion.
 
     @property
     def _uses_jax(self) -> bool:
@@ -36,7 +82,7 @@ class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
 
     def _maybe_init_pbar(self, n: int) -> None:
         if self.progbar and self._uses_jax:
-            self._pbar = _StepProgress("Optimising", n)
+            self._pbar = _StepProgress(n)
         else:
             super()._maybe_init_pbar(n)
 
@@ -56,6 +102,21 @@ class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
         if is_new:
             self._check_loss_target()
             self._maybe_call_callback()
+
+
+def network_in(state: Any) -> Any:
+    """A circuit's own network, without the copy, the cast and the reshaping that `psi` makes."""
+    return state._psi if isinstance(state, qtn.Circuit) else state
+
+
+def replace_gate(circuit: Any, number: int, gate: Any) -> None:
+    """In the circuit's list only."""
+    circuit._gates[number] = gate
+
+
+def evaluate_expression(expression: Any, values: Any) -> Any:
+    """An expression in named parameters, just as `Circuit.set_params` evaluates it."""
+    return qtn.circuit.qasm._openqasm_eval_expr(expression, values)
 
 
 def network_inside(target: Any) -> Any:

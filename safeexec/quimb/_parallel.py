@@ -18,7 +18,7 @@ from safeexec.quimb import _threads
 
 # What sharing out a step costs: a round trip to a worker, or waking a thread and, for each part, waiting for
 # the interpreter's lock.
-_ROUND_TRIP_NANOSECONDS = 500_000
+_ROUND_TRIP_NANOSECONDS = 300_000
 _WAKE_NANOSECONDS, _LOCK_NANOSECONDS = 50_000, 30_000
 _RERUNS = 3
 

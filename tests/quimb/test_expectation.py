@@ -234,20 +234,17 @@ QASM = 'OPENQASM 2.0;\ninclude "qelib1.inc";\nqreg q[2];\nh q[0];\nrx(0.3) q[1];
     [qtn.circ_qaoa({(0, 1): 1.0}, 1, [0.3], [0.4]), qtn.Circuit.from_openqasm2_str(QASM)],
     ids=["QAOA", "QASM"],
 )
-def test_the_advice_for_a_circuit_without_free_parameters_works(circuit):
+def test_a_circuit_without_free_parameters_has_its_angles_freed(circuit):
     terms = [("ZZ", (0, 1), 1)]
     for run in (
-        lambda: quiet(circuit, terms),
         lambda: quiet(circuit.psi, terms, tags="RX"),
         lambda: quiet(circuit.copy(), terms, qtn.TNOptimizer).optimize(1),
-        lambda: sweep(circuit, terms),
     ):
-        with pytest.raises(SafeExecError, match="no free parameter") as caught:
+        with pytest.raises(SafeExecError, match="no free parameter"):
             run()
     assert expectation(terms)(circuit) == pytest.approx(energy(circuit, terms))
-    freed = eval(str(caught.value).partition("with: ")[2], {"qtn": qtn, "circuit": circuit})
-    assert energy(freed, terms) == pytest.approx(energy(circuit, terms))
-    assert sweep(freed, terms).loss == pytest.approx(-1)
+    assert energy(quiet(circuit, terms).optimize(50), terms) == pytest.approx(-1)
+    assert sweep(circuit, terms).loss == pytest.approx(-1)
 
 
 @functools.cache

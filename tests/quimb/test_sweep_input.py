@@ -6,7 +6,6 @@ import pytest
 import quimb
 import quimb.tensor as qtn
 from circuit_samples import too_wide
-from quimb.tensor.array_ops import PArray
 
 from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb import sweep
@@ -56,7 +55,7 @@ CASES = {
     "shape": ({"terms": {(0, 1): Z}}, InputError, r"shape \(2, 2\).*needs \(4, 4\)"),
     "not Hermitian": ({"terms": {0: [[0, 1e-9], [0, 0]]}}, InputError, "not Hermitian"),
     "infinite": ({"terms": {0: np.diag([1, np.inf])}}, InputError, "finite"),
-    "not an array": ({"terms": {0: "Z"}}, InputTypeError, "array of numbers"),
+    "not an array": ({"terms": {0: object()}}, InputTypeError, "array of numbers"),
     "not a dict": ({"terms": [Z]}, InputTypeError, "dict or a quimb LocalHam"),
     "empty": ({"terms": {}}, InputError, "empty"),
     "neither": ({"terms": None}, InputError, "either terms"),
@@ -68,12 +67,7 @@ CASES = {
     "target zero": ({"terms": None, "target": np.zeros(8)}, InputError, "norm 0"),
     "target type": ({"terms": None, "target": {0: Z}}, InputTypeError, "must be a vector"),
     "not a circuit": ({"circuit": lambda: small().psi}, InputTypeError, "Circuit"),
-    "not unitary": ({"circuit": lambda: small((np.diag([1, 0.5]), [2]))}, InputError, "Gate 2.*not unitary"),
-    "unitary only here": (
-        {"circuit": lambda: small((PArray(np.diag, [1.0, 1.0]), [2]))},
-        InputError,
-        "Gate 2.*not unitary",
-    ),
+    "zero state": ({"circuit": lambda: small((np.zeros((2, 2)), [1]))}, InputError, "not finite"),
     "constant": ({"circuit": lambda: qtn.Circuit.from_gates([("H", 0)])}, InputError, "no free parameter"),
     "NaN angle": ({"circuit": with_nan}, InputError, "Gate 1.*finite"),
     "swallowed": ({"circuit": with_swallowed_gate}, InputError, "contract=False"),
@@ -90,7 +84,6 @@ CASES = {
     "shared tag": ({"shared_tags": "U3"}, InputError, "'U3', named in shared_tags"),
     "optimize": ({"optimize": "quickest"}, InputError, "not a preset"),
     "untagged": ({"circuit": lambda: small(tag_gate_numbers=False)}, InputError, "tag_gate_numbers"),
-    "norm": ({"circuit": lambda: small(psi0=2 * qtn.MPS_rand_state(3, 2))}, InputError, "norm 2,"),
     "half a name": ({"circuit": with_shared_name, "tags": "RX"}, InputError, "no free parameter"),
     "memory": ({"circuit": too_wide}, InputError, r"term at \(0,\) needs \S+ GiB"),
     "tag": ({"tags": ["U3"]}, InputError, "No free parameter has the tag 'U3'"),

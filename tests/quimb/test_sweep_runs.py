@@ -133,7 +133,7 @@ def test_the_golden_checkpoint_resumes_from_any_starting_angles(tmp_path):
         (lambda data: data.replace(b'"sweeps": 0', b'"sweeps": 1'), "corrupt.*values have changed"),
         (lambda data: b"\x80\x04\x95\xff", "not a sweep checkpoint"),
         (lambda data: b"[1, 2]", "not a sweep checkpoint"),
-        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "version 2.*Upgrade"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 3'), "version 3.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused_and_kept(damage, message, tmp_path):
@@ -164,10 +164,10 @@ def test_the_checkpoint_of_another_problem_is_refused_and_kept(other, tmp_path):
 def wide(callback=lambda run: None, **options):
     """Several segments in a round and a gradient in several parts, stopped among the global steps."""
     terms = {site: quimb.pauli("X") for site in range(0, 40, 2)}
-    terms[tuple(range(30, 38))] = quimb.rand_herm(2**8, seed=1)
+    terms[tuple(range(30, 37))] = terms[tuple(range(7))] = quimb.rand_herm(2**7, seed=1)
     terms[3, 26] = quimb.ham_heis(2)
     return sweep(
-        ising.ansatz(40, 1), terms, callback=lambda run: callback(run) or len(run.losses) > 120, **options
+        ising.ansatz(40, 2), terms, callback=lambda run: callback(run) or len(run.losses) > 250, **options
     )
 
 

@@ -1,31 +1,35 @@
 """A quimb circuit's parametrised gates, and writing angles back into a copy of it."""
 
-import copy
+import contextlib
 import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 import quimb.tensor as qtn
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._arrays import Array
-from safeexec.quimb._circuit.compat import network_in
+from safeexec.quimb._arrays import Array, as_reals, from_reals
 from safeexec.quimb._circuit.networks import sites_of
+from safeexec.quimb._circuit.placement import describe, with_angles_freed
+from safeexec.quimb._compat import network_in, replace_gate
 
 Tags = str | int | Iterable[str | int]
 
 
 def no_free_parameter() -> InputError:
     return InputError(
-        "The circuit has no free parameter to optimise. Apply some gates with parametrize=True, or "
-        "free all that have angles with: qtn.Circuit.from_gates([gate.copy_with(parametrize="
-        "len(gate.params) > 0 and not gate.controls) for gate in circuit.gates], circuit.N)"
+        "The circuit has no free parameter to optimise, and no gate with an angle to free. "
+        "Apply some gates such as RY or RZZ."
     )
 
 
 class Ansatz:
-    """A checked, private copy of the circuit. `tensors` maps gate numbers to parametrised tensors."""
+    """A checked, private copy of the circuit. `tensors` maps gate numbers to parametrised tensors.
+
+    If no gate of the circuit is free, all that have angles are freed.
+    """
 
     def __init__(self, circuit: Any) -> None:
         if not isinstance(circuit, qtn.Circuit):
@@ -37,7 +41,9 @@ class Ansatz:
             raise InputError(
                 "quimb cannot set this circuit's parameters: build it with tag_gate_numbers=True."
             )
-        self.circuit, self.gates = circuit.copy(), circuit.gates
+        is_free = any(gate.parametrize for gate in circuit.gates)
+        self.circuit = circuit.copy() if is_free else with_angles_freed(circuit)
+        self.gates = self.circuit.gates
         self._state = network_in(self.circuit)
         self.sites = sites_of(self._state)
 
@@ -80,27 +86,30 @@ class Ansatz:
         return found
 
     def angles(self, number: int) -> Array:
-        return np.array(self.tensors[number].params, dtype=float)
+        return as_reals(self.tensors[number].params)
 
-    def rebuilt(self, values: dict[Any, Array]) -> Any:
-        """A new circuit, with the values of these gate numbers and parameter names."""
-        raw = {n: values[n] for n in values if isinstance(n, int) and isinstance(self.gates[n].params, str)}
-        circuit = copy.deepcopy(self.circuit) if raw else self.circuit.copy()
-        circuit.set_params({key: value for key, value in values.items() if key not in raw})
-        if raw:  # `set_params` fails on a gate that was given as a bare PArray.
-            in_order = iter([raw.get(number) for number in self._numbers_in_order()])
-            circuit.apply_to_arrays(lambda old: old if (new := next(in_order, None)) is None else new)
-            for number, angles in raw.items():
-                circuit.gates[number].array.params = angles
+    def rebuilt(self, values: dict[Any, Any]) -> Any:
+        """A new circuit, with the `angles` of these gate numbers and the values of these names."""
+        circuit, others = self.circuit.copy(), {}
+        for key, value in values.items():
+            params = value if isinstance(key, str) else from_reals(value, self.tensors[key].params)
+            if isinstance(key, str) or not isinstance(self.gates[key].params, str):
+                others[key] = params
+                continue
+            # `set_params` fails on a gate that was given as a bare PArray.
+            gate = self.gates[key]
+            array = gate.array.copy()
+            array.params = network_in(circuit)[circuit.gate_tag(key)].params = params
+            replace_gate(circuit, key, qtn.Gate.from_raw(array, gate.qubits, gate.controls, gate.round))
+        is_double = any(
+            isinstance(one, np.ndarray | np.generic) and one.dtype == float for one in others.values()
+        )
+        with jax.enable_x64(True) if is_double else contextlib.nullcontext():  # An expression may use JAX.
+            circuit.set_params(others)
         return circuit
 
-    def _numbers_in_order(self) -> list[int]:
-        number_of = self._number_of
-        return [number_of.get(id(tensor), -1) for tensor in self._state]
-
     def describe(self, number: int) -> str:
-        gate = self.gates[number]
-        return f"Gate {number} ({gate.tag or 'raw'} on qubits {gate.qubits})"
+        return describe(number, self.gates[number])
 
     def _claim(self, number: int, parametrised: list[Any]) -> Any:
         """Take a gate's tensor from the end of the list, and leave its tag on no other, as quimb needs."""
@@ -115,10 +124,10 @@ class Ansatz:
             if other is not tensor:
                 other.drop_tags(tag)
         angles = np.asarray(tensor.params)
-        if angles.dtype.kind not in "iuf" or not np.isfinite(angles).all():
+        if angles.dtype.kind not in "iufc" or not np.isfinite(angles).all():
             raise InputError(
                 f"{self.describe(number)} has the parameters {angles}. "
-                "Give it finite real values with circuit.set_params."
+                "Give it finite values with circuit.set_params."
             )
         return tensor
 

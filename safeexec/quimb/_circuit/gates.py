@@ -1,110 +1,102 @@
-"""The movable gates: their entries, and the derivatives of those, from one vector of angles."""
+"""The movable gates: their entries, and the exact derivatives of those, from one vector of angles."""
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import autoray
 import numpy as np
 from autoray import do
-from quimb.tensor.circuit import (
-    PARAM_GATES,
-    ry_gate_param_gen,
-    rz_gate_param_gen,
-    su4_gate_param_gen,
-    u3_gate_param_gen,
-)
+from quimb.tensor.circuit import PARAM_GATES
 
-from safeexec.quimb._arrays import Array
+from safeexec.quimb._arrays import ROUNDING, Array, as_reals, from_reals, isometry_defect
+from safeexec.quimb._circuit.derivatives import Differentiable
+from safeexec.quimb._circuit.gate_table import GATES, Product, Rotation, controlled_product
 from safeexec.quimb._hamiltonian.terms import constant_like
 
-# Central differences with this step are good to about 1e-11, and need nothing compiled.
-STEP = 2.0**-17
+#: Maps rows `e` to the gradient of each `Re(e . entries)` by its gate's angles.
+PullBack = Callable[[Array], Array]
 
-_QUIMBS = {id(function) for function in PARAM_GATES.values() if function.__module__.startswith("quimb.")}
+_LABELS = {
+    id(PARAM_GATES[label]): label
+    for label in GATES
+    if getattr(PARAM_GATES.get(label), "__module__", "").startswith("quimb.")
+}
+# A gate with more angles has too many waves to list.
+_MOST_FOURIER_ANGLES = 5
+
+
+class NotUnitaryError(Exception):
+    """A user's gate was taken to be unitary and is not. Whoever planned on that must plan again."""
 
 
 class Family:
-    """The gates that one function builds, evaluated at many points in one call.
+    """The gates that one function builds, with `angles` real parameters and `size` entries each."""
 
-    `samples` holds their entries at a few arbitrary angles, which show what all of them have in common.
-    `noise` is the rounding error in those.
-    """
+    angles: int
+    size: int
+    #: Rows of entries whose real combinations hold the gate at all angles, if it is one of quimb's.
+    span: Array | None = None
+    #: Whether a route may rely on the gate being unitary.
+    is_unitary = True
+    is_u3 = False
 
-    def __init__(self, function: Callable[[Any], Any], example: Array) -> None:
-        self.function = function
-        self.is_u3 = function is u3_gate_param_gen and example.shape == (3,)
-        self.is_quimbs = function is su4_gate_param_gen or isinstance(self, FourierFamily)
-        self.angles = example.size
-        self._shape = example.shape
-        steps = STEP * np.eye(self.angles)
-        self._stencil = np.concatenate([np.zeros((1, self.angles)), steps, -steps])
-        self._stacked = _stacked_su4 if function is su4_gate_param_gen else function
-        self._broadcasts = self.is_quimbs
+    @property
+    def has_slopes(self) -> bool:
+        return True
 
-        near = example.ravel() + np.linspace(0.1, 0.9, 7 * self.angles).reshape(7, -1)
-        self.samples = self.entries(near)
-        self.size = self.samples.shape[1]
-        self.noise = 1e-14
-        if not self.is_quimbs:
-            self._inspect(near)
-        #: The entries that are not always zero.
-        self.support = np.flatnonzero(np.abs(self.samples).max(axis=0) > self.noise)
-
-    def _inspect(self, near: Array) -> None:
-        """Learn a user's function, which may fail in any way on a stack of points or far from its angles."""
-        if np.asarray(self.function(near[0].reshape(self._shape))).dtype.char in "fF":
-            self.noise = 1e-6
-        try:
-            self._broadcasts = True
-            self._broadcasts = np.allclose(self.entries(near), self.samples, rtol=0, atol=1e-13)
-        except Exception:
-            self._broadcasts = False
-        for point in near[:4] + np.array([[-1.7], [2.9], [-4.3], [7.1]]):
-            try:
-                with np.errstate(all="ignore"):
-                    far = self.entries(point[None])
-            except Exception:
-                continue
-            if np.isfinite(far).all():
-                self.samples = np.concatenate([self.samples, far])
+    @functools.cached_property
+    def support(self) -> Array:
+        """The entries that may differ from zero."""
+        return np.arange(self.size) if self.span is None else np.flatnonzero(self.span.any(axis=0))
 
     def entries(self, points: Array) -> Array:
         """A row of entries for each row of angles."""
-        if self._broadcasts:
-            stacked = self._stacked(points.T.reshape(*self._shape, -1))
-            return np.asarray(stacked, complex).reshape(-1, len(points)).T
-        return np.array([np.ravel(self.function(point.reshape(self._shape))) for point in points], complex)
+        return self.linearise(points)[0]
 
-    def linearise(self, points: Array) -> tuple[Array, Callable[[Array], Array]]:
-        """The entries, and a map from rows `e` to the gradient of each `Re(e . entries)` by its angles."""
-        nearby = (points[:, None] + self._stencil).reshape(-1, self.angles)
-        values = self.entries(nearby).reshape(len(points), -1, self.size)
-        slopes = (values[:, 1 : 1 + self.angles] - values[:, 1 + self.angles :]) / (2 * STEP)
-        return values[:, 0], lambda rows: (slopes @ rows[:, :, None])[..., 0].real
+    def linearise(self, points: Array) -> tuple[Array, PullBack]:
+        raise NotImplementedError
+
+    def speeds(self, points: Array) -> Array:
+        """About how many radians a gate turns for a unit of each of its parameters."""
+        return np.ones(points.shape)
 
 
 class FourierFamily(Family):
-    """One of quimb's gates. Its entries are sums of a few waves, so they are quick and have exact slopes."""
+    """One of quimb's gates, multiplied out into a sum of a few waves."""
 
-    def __init__(self, function: Callable[[Any], Any], angles: int) -> None:
-        # In half turns, no frequency lies outside -2 to 2, but for -4 in FSIMG.
-        count = 9 if angles > 3 else 5
-        grid = np.indices((count,) * angles).reshape(angles, -1)
-        values = np.asarray(function(grid * (4 * np.pi / count))).reshape(-1, *(count,) * angles)
-        spectrum = np.fft.fftn(values, axes=range(1, angles + 1), norm="forward").reshape(len(values), -1).T
-        parts = np.stack([spectrum.real, spectrum.imag])
-        tidy = np.where(np.abs(parts - parts.round(3)) < 1e-14, parts.round(3), parts)
-        waves = np.flatnonzero(tidy.any(axis=(0, 2)))
-        self._amplitudes = tidy[0, waves] + 1j * tidy[1, waves]
-        self._frequencies = ((grid[:, waves] + count // 2) % count - count // 2) / 2
-        super().__init__(function, np.zeros(angles))
+    def __init__(self, product: Product, angles: int) -> None:
+        waves: dict[tuple[float, ...], Any] = {(0.0,) * angles: 1}
+        for factor in product:
+            angle, own = (
+                (factor.angle, factor.waves()) if isinstance(factor, Rotation) else (0, [(0, factor)])
+            )
+            earlier, waves = waves, {}
+            for (known, left), (frequency, right) in itertools.product(earlier.items(), own):
+                key = *known[:angle], known[angle] + frequency, *known[angle + 1 :]
+                waves[key] = waves.get(key, 0) + np.dot(left, right)
+            waves = {key: matrix for key, matrix in waves.items() if matrix.any()}
+        self._frequencies = np.array(list(waves)).T
+        self._amplitudes = np.array([matrix.ravel() for matrix in waves.values()], complex)
+        self.angles, self.size = angles, self._amplitudes.shape[1]
+        self.span = self._amplitudes[:0]
+        for key, matrix in waves.items():
+            opposite = waves.get(tuple(-frequency for frequency in key), 0)
+            for row in (
+                matrix + opposite,
+                1j * (matrix - opposite),
+            ):  # What the cosine and the sine multiply.
+                longer = np.vstack([self.span, row.ravel()])
+                if np.linalg.matrix_rank(longer.view(float)) == len(longer):
+                    self.span = longer
 
     def entries(self, points: Array) -> Array:
         entries: Array = np.exp(1j * (points @ self._frequencies)) @ self._amplitudes
         return entries
 
-    def linearise(self, points: Array) -> tuple[Array, Callable[[Array], Array]]:
+    def linearise(self, points: Array) -> tuple[Array, PullBack]:
         waves = np.exp(1j * (points @ self._frequencies))
         return (
             waves @ self._amplitudes,
@@ -118,39 +110,138 @@ class FourierFamily(Family):
         return waves @ constant_like(self._amplitudes, waves)
 
 
+class ProductFamily(Family):
+    """One of quimb's gates with many angles, whose factors are multiplied at each point."""
+
+    def __init__(self, product: Product, angles: int) -> None:
+        side = len(next(one.generator for one in product if isinstance(one, Rotation)))
+        # A fixed factor is a rotation by nothing, with one wave.
+        waves = [
+            one.waves() if isinstance(one, Rotation) else [(0, one), (0, 0 * one), (0, 0 * one)]
+            for one in product
+        ]
+        self._sources = np.array([one.angle if isinstance(one, Rotation) else 0 for one in product])
+        self._frequencies = np.array([[[frequency for frequency, _ in own]] for own in waves])
+        self._amplitudes = np.array([[matrix.ravel() for _, matrix in own] for own in waves], complex)
+        self.angles, self.size, self._side = angles, side**2, side
+        self.span = np.concatenate([np.eye(self.size), 1j * np.eye(self.size)])
+
+    def linearise(self, points: Array) -> tuple[Array, PullBack]:
+        shape = len(self._sources), len(points), self._side, self._side
+        waves = np.exp(1j * points.T[self._sources, :, None] * self._frequencies)
+        products = np.array(list(itertools.accumulate((waves @ self._amplitudes).reshape(shape), np.matmul)))
+
+        def pull_back(rows: Array) -> Array:
+            # With P the product up to factor F, the gate U changes by P (F^-1 dF) P^-1 U.
+            generators = (1j * self._frequencies @ self._amplitudes).reshape(shape[0], 1, *shape[2:])
+            turned = products.conj().mT @ (products[-1] @ rows.reshape(shape[1:]).mT) @ products
+            by_factor = (generators * turned.mT).sum(axis=(2, 3)).real
+            gradient: Array = by_factor.T @ np.eye(self.angles)[self._sources]
+            return gradient
+
+        return products[-1].reshape(len(points), -1), pull_back
+
+
+class UserFamily(Family):
+    """Any other function. If it `is_unitary`, that is an assumption, and each evaluation checks it."""
+
+    def __init__(self, function: Callable[[Any], Any], example: Array, *, is_unitary: bool) -> None:
+        start = as_reals(example)
+        self._function = Differentiable(functools.partial(_built, function, example), start)
+        self.angles, self.size, self.is_unitary = len(start), self._function.size, is_unitary
+
+    @property
+    def has_slopes(self) -> bool:
+        return self._function.has_slopes
+
+    def entries(self, points: Array) -> Array:
+        entries = np.array([self._function(point) for point in points])
+        if self.is_unitary and any(isometry_defect(matrix) > ROUNDING for matrix in self._square(entries)):
+            raise NotUnitaryError
+        return entries
+
+    def linearise(self, points: Array) -> tuple[Array, PullBack]:
+        entries, slopes = self.entries(points), self._slopes(points)
+        if self.is_unitary:
+            # Unitary to first order too, or a route's gradient would miss the change of the norm.
+            turns = self._square(entries[:, None]).conj().mT @ self._square(slopes)
+            stretch = np.abs(turns + turns.conj().mT).max(axis=(2, 3))
+            if (stretch > 16 * ROUNDING * np.abs(turns).max(axis=(2, 3))).any():
+                raise NotUnitaryError
+        return entries, lambda rows: (slopes @ rows[:, :, None])[..., 0].real
+
+    def speeds(self, points: Array) -> Array:
+        speeds: Array = 2 * np.abs(self._slopes(points)).max(axis=2)
+        return speeds
+
+    def _slopes(self, points: Array) -> Array:
+        """Zero for a function without slopes, whose parameters a gradient then leaves alone."""
+        slopes = np.zeros((len(points), self.angles, self.size), complex)
+        for own, point in zip(slopes, points, strict=True) if self.has_slopes else ():
+            outputs, inputs, values = self._function.slopes(point)
+            own[inputs, outputs] = values
+        return slopes
+
+    def _square(self, entries: Array) -> Array:
+        side = round(self.size**0.5)
+        if side**2 != self.size:
+            raise NotUnitaryError
+        return entries.reshape(*entries.shape[:-1], side, side)
+
+
+def _built(function: Callable[[Any], Any], example: Array, reals: Any) -> list[Any]:
+    return [function(from_reals(reals, example))]
+
+
+@dataclass(frozen=True)
+class Controlled:
+    """A gate's function after control qubits, which quimb itself cannot parametrise."""
+
+    function: Callable[[Any], Any]
+    controls: int
+
+    def __call__(self, params: Any) -> Any:
+        gate = self.function(params)
+        side, blocks = 2 ** (gate.ndim // 2), 2**self.controls
+        last = np.eye(side * blocks)[:, -side:]
+        rest, last = (constant_like(one, gate) for one in (np.eye(len(last)) - last @ last.T, last))
+        whole = rest + last @ do("reshape", gate, (side, side)) @ last.T
+        return do("reshape", whole, (2,) * (gate.ndim + 2 * self.controls))
+
+
+def table_row(function: Any) -> tuple[str, int, bool] | None:
+    """For one of quimb's gates: its label, its number of controls, and whether it is conjugated."""
+    if label := _LABELS.get(id(function)):
+        return label, 0, False
+    if isinstance(function, Controlled):
+        row = table_row(function.function)
+        return row and (row[0], row[1] + function.controls, row[2])
+    # quimb applies a dagger by composing the function with `conj`.
+    outer = getattr(function, "funcs", None) if type(function).__name__ == "Compose" else None
+    if outer and all(one is autoray.conj for one in outer) and (row := table_row(function.first)):
+        return row[0], row[1], row[2] ^ bool(len(outer) % 2)
+    return None
+
+
 @functools.cache
-def _quimbs_family(function: Callable[[Any], Any], angles: int) -> Family:
-    if function is su4_gate_param_gen:
-        return Family(function, np.zeros(angles))
-    return FourierFamily(function, angles)
+def _tabulated(label: str, controls: int, is_conjugated: bool, angles: int) -> Family:
+    product = controlled_product(GATES[label], controls)
+    if is_conjugated:
+        product = [
+            one._replace(generator=-one.generator.conj()) if isinstance(one, Rotation) else one.conj()
+            for one in product
+        ]
+    family = (FourierFamily if angles <= _MOST_FOURIER_ANGLES else ProductFamily)(product, angles)
+    family.is_u3 = (label, controls, is_conjugated, angles) == ("U3", 0, False, 3)
+    return family
 
 
-def is_quimbs(function: Any, angles: Any) -> bool:
-    """Whether this is one of quimb's gates with real angles, and not many more than it takes."""
-    most = 15 if function is su4_gate_param_gen else 5
-    return id(function) in _QUIMBS and angles.ndim == 1 and angles.size <= most and np.isrealobj(angles)
-
-
-def family_of(function: Callable[[Any], Any], example: Array) -> Family:
-    """`example` is a point at which the function is defined."""
-    return (
-        _quimbs_family(function, example.size) if is_quimbs(function, example) else Family(function, example)
-    )
-
-
-def _stacked_su4(angles: Array) -> Array:
-    """quimb's SU4 gate, whose own function takes one point at a time and a millisecond for it."""
-
-    def pair(first: Array, second: Array) -> Array:
-        product: Array = np.einsum("ijn,kln->nikjl", first, second).reshape(-1, 4, 4)
-        return product
-
-    a, b, c, d = (u3_gate_param_gen(angles[at : at + 3]) for at in (0, 3, 6, 9))
-    cnot, reversed_cnot = [0, 1, 3, 2], [0, 3, 2, 1]
-    gate = pair(a, b)[:, reversed_cnot]
-    gate = (pair(rz_gate_param_gen(angles[12:13]), ry_gate_param_gen(angles[13:14])) @ gate)[:, cnot]
-    gate = (pair(np.eye(2)[:, :, None], ry_gate_param_gen(angles[14:15])) @ gate)[:, reversed_cnot]
-    return np.moveaxis(pair(c, d) @ gate, 0, -1)
+def known_family(function: Any, params: Any) -> Family | None:
+    """The family of one of quimb's gates with real angles, which may be traced. None for any other gate."""
+    row = table_row(function)
+    if row is None or len(params.shape) != 1 or "complex" in str(params.dtype):
+        return None
+    return _tabulated(*row, params.shape[0])
 
 
 class MovableGates:
@@ -173,6 +264,24 @@ class MovableGates:
             for family, gates in members.items()
         ]
 
+    @classmethod
+    def of(cls, tensors: Sequence[Any], *, assume_unitary: bool) -> "MovableGates":
+        """From parametrised tensors whose parameters are numbers."""
+        users: dict[Hashable, Family] = {}
+        families = []
+        for tensor in tensors:
+            function, params = tensor.fn, tensor.params
+            if (family := known_family(function, params)) is None:
+                if (key := (id(function), params.shape, np.iscomplexobj(params))) not in users:
+                    users[key] = UserFamily(function, np.asarray(params), is_unitary=assume_unitary)
+                family = users[key]
+            families.append(family)
+        return cls(families)
+
+    @property
+    def has_slopes(self) -> bool:
+        return all(family.has_slopes for family, _, _ in self._members)
+
     def linearise(self, angles: Array) -> tuple[Array, Callable[[Array], Array]]:
         """The entries, and a map from `e` to the gradient of `Re(e . entries)` by the angles."""
         entries, maps = np.empty(self.size, complex), []
@@ -187,6 +296,12 @@ class MovableGates:
             return gradient
 
         return entries, pull_back
+
+    def speeds(self, angles: Array) -> Array:
+        speeds = np.empty(len(angles))
+        for family, own, _ in self._members:
+            speeds[own] = family.speeds(angles[own])
+        return speeds
 
 
 def consecutive(lengths: Sequence[int]) -> list[slice]:

@@ -8,8 +8,8 @@ import numpy as np
 from autoray import to_numpy
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._arrays import as_complex
-from safeexec.quimb._circuit.gates import Family, MovableGates, consecutive, family_of
+from safeexec.quimb._arrays import are_single, as_complex
+from safeexec.quimb._circuit.gates import Family, consecutive
 from safeexec.quimb._circuit.sequence import GateSequence, read_sequence
 from safeexec.quimb._network.states import operand_of, scale_operands
 
@@ -32,19 +32,14 @@ def sites_of(network: Any) -> tuple[Hashable, ...]:
     return sites
 
 
-def movable_gates(tensors: Sequence[Any]) -> MovableGates:
-    """From parametrised tensors whose angles are numbers."""
-    known: dict[Hashable, Family] = {}
-    families = []
-    for tensor in tensors:
-        if (key := (id(tensor.fn), tensor.params.shape)) not in known:
-            known[key] = family_of(tensor.fn, np.array(tensor.params, dtype=float))
-        families.append(known[key])
-    return MovableGates(families)
+def sequence_of(
+    network: Any, movable: Sequence[Any], families: Sequence[Family | None], dtype: Any = None
+) -> GateSequence:
+    """The entries of the `movable` tensors follow each other in one vector. All others are constant.
 
-
-def sequence_of(network: Any, movable: Sequence[Any], families: Sequence[Family | None]) -> GateSequence:
-    """The entries of the `movable` tensors follow each other in one vector. All others are constant."""
+    Without a `dtype`, the precision is that of the movable tensors' parameters.
+    """
+    dtype = dtype or (np.complex64 if are_single(t.get_params() for t in movable) else np.complex128)
     slots = consecutive([math.prod(tensor.shape) for tensor in movable])
     positions, gate_of = np.arange(slots[-1].stop if slots else 0), {id(t): g for g, t in enumerate(movable)}
     operands = []
@@ -55,4 +50,4 @@ def sequence_of(network: Any, movable: Sequence[Any], families: Sequence[Family 
         )
         operands.append(operand_of(tensor.inds, array, gate))
     outputs = list(map(network.site_ind, network.sites))
-    return read_sequence(operands + scale_operands(network), outputs, families)
+    return read_sequence(operands + scale_operands(network), outputs, families, dtype)

@@ -1,6 +1,7 @@
 """Reading a state's tensor network as an initial state and a sequence of unitary gates.
 
-Gates are peeled off the open indices for as long as what is found there is unitary. Tags play no part, so
+Gates are peeled off the open indices for as long as what is found there is unitary, to rounding and but for
+a constant factor. Tags play no part, so
 this finds split and controlled gates, swaps, and the gates of an earlier circuit in `psi0`. What quimb has
 merged beyond recognition stays in the initial state, which costs time but changes no result.
 """
@@ -9,26 +10,35 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from safeexec._errors import InputError
-from safeexec.quimb._arrays import TOLERANCE, Array, Operand, is_isometry
+from safeexec.quimb._arrays import ROUNDING, SINGLE_ROUNDING, Array, Operand, isometry_defect
 from safeexec.quimb._circuit.gates import Family
-from safeexec.quimb._hamiltonian.paulis import axes_of
+from safeexec.quimb._hamiltonian.paulis import ALL_AXES, axes_of
 from safeexec.quimb._network.states import norm_of
 
 _MOST_GATE_QUBITS = 8
 
 
-class UnitaryGate(NamedTuple):
-    """`matrix` and `movable` are as an `Operand`'s `array` and `gate`. `axes` are as in `paulis`."""
+@dataclass(frozen=True, slots=True)
+class UnitaryGate:
+    """`matrix` and `movable` are as an `Operand`'s `array` and `gate`. `axes` are as in `paulis`.
+
+    At every angle, a movable gate of quimb's is a real combination of the matrices in `span`.
+    """
 
     qubits: tuple[int, ...]
     matrix: Array
     movable: int
     axes: tuple[int, ...]
+    span: Array | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.qubits, self.matrix, self.movable, self.axes))
 
 
 class Factor(NamedTuple):
@@ -46,36 +56,37 @@ class GateSequence(NamedTuple):
     """A wire is numbered by the qubit on which it ends. `factors[q]` is the factor in which wire `q` starts.
 
     Constant factors are normalised, and `norm` is what the state's norm was. If the initial state holds a
-    movable tensor, it is one factor, left as it is, and `norm` is None.
+    movable tensor, it is one factor, left as it is, and `norm` is None. `dtype` is the precision to work in.
     """
 
     factors: list[Factor]
     gates: list[UnitaryGate]
     norm: float | None
+    dtype: Any = np.complex128
 
 
 def read_sequence(
-    operands: Sequence[Operand], outputs: Sequence[Hashable], families: Sequence[Family | None]
+    operands: Sequence[Operand], outputs: Sequence[Hashable], families: Sequence[Family | None], dtype: Any
 ) -> GateSequence:
     """`families[g]` is the family of movable tensor `g`, or None if it can take any values."""
-    peeler = _Peeler(operands, outputs, families)
+    peeler = _Peeler(operands, outputs, families, SINGLE_ROUNDING if dtype == np.complex64 else ROUNDING)
     gates = peeler.peel()
     ends = peeler.frontier
     rest = [one.renamed(ends.get(i, ("start", i)) for i in one.indices) for one in peeler.remaining.values()]
     if any(operand.gate >= 0 for operand in rest):
-        return GateSequence([Factor(tuple(range(len(outputs))), rest)] * len(outputs), gates, None)
+        return GateSequence([Factor(tuple(range(len(outputs))), rest)] * len(outputs), gates, None, dtype)
 
-    factors, total = {}, 1.0
+    factors, total = {}, peeler.scale
     for members in _connected(rest):
         qubits = tuple(sorted({index for one in members for index in one.indices if isinstance(index, int)}))
         norm = norm_of(members, qubits, "the initial state")
         if not 0 < norm < np.inf:
             raise InputError(f"The initial state has the norm {norm}: give finite entries, not all zero.")
-        if abs(norm - 1) > TOLERANCE:
+        if norm != 1:
             members[0] = members[0]._replace(array=members[0].array / norm)
         factors.update(dict.fromkeys(qubits, Factor(qubits, members)))
         total *= norm
-    return GateSequence([factors[qubit] for qubit in range(len(outputs))], gates, total)
+    return GateSequence([factors[qubit] for qubit in range(len(outputs))], gates, total, dtype)
 
 
 def _connected(operands: Sequence[Operand]) -> list[list[Operand]]:
@@ -107,12 +118,20 @@ class _Form(NamedTuple):
     matrix: Array
     order: Sequence[int]
     axes: tuple[int, ...]
+    span: Array | None
+    #: The block is this multiple of `matrix`.
+    scale: float
 
 
 class _Peeler:
     def __init__(
-        self, operands: Sequence[Operand], outputs: Sequence[Hashable], families: Sequence[Family | None]
+        self,
+        operands: Sequence[Operand],
+        outputs: Sequence[Hashable],
+        families: Sequence[Family | None],
+        rounding: float,
     ) -> None:
+        self.scale, self._rounding = 1.0, rounding
         self.remaining = dict(enumerate(operands))
         #: The open indices of the remaining tensors, with their wires.
         self.frontier: dict[Hashable, Any] = {index: qubit for qubit, index in enumerate(outputs)}
@@ -180,30 +199,52 @@ class _Peeler:
         for number in block:
             del self.remaining[number]
         matrix = form.matrix + pieces[0].array.item(0) if movable >= 0 else form.matrix
-        return UnitaryGate(qubits, matrix, movable, form.axes), inputs
+        self.scale *= form.scale
+        return UnitaryGate(qubits, matrix, movable, form.axes, form.span), inputs
 
     def _form(self, pieces: Sequence[Operand], pattern: Sequence[Sequence[int]], count: int) -> _Form | None:
         arguments: list[Any] = [x for one, own in zip(pieces, pattern, strict=True) for x in (one.array, own)]
         tensor, side = np.einsum(*arguments, range(2 * count)), 2**count
         if tensor.shape != (2,) * 2 * count:
             return None
-        family = None
+        family, scale = None, 1.0
         if pieces[0].gate >= 0:
             family, tensor = self._families[pieces[0].gate], tensor - pieces[0].array.item(0)
-            if family is None:
+            if not (family and family.is_unitary and _is_upright_or_transposed(tensor.reshape(side, side))):
                 return None
-        is_single = all((piece.array == piece.array.astype(np.complex64)).all() for piece in pieces)
-        noise = family.noise if family else 1e-6 if is_single else 1e-14
-
-        def values(matrix: Array) -> Array:
-            return family.samples[:, matrix] if family else matrix
+        elif found := _unitary_part(tensor.reshape(side, side), self._rounding):
+            tensor, scale = found[0].reshape(tensor.shape), found[1]
+        else:
+            return None
 
         def form(order: Sequence[int]) -> _Form:
             matrix = tensor.transpose(*range(count), *(count + at for at in order)).reshape(side, side)
-            return _Form(matrix, order, axes_of(values(matrix), noise))
+            if family is None:
+                return _Form(matrix, order, axes_of(matrix, self._rounding / 4), None, scale)
+            if family.span is None:
+                return _Form(matrix, order, (ALL_AXES,) * count, None, scale)
+            return _Form(matrix, order, axes_of(family.span[:, matrix], 0), family.span[:, matrix], scale)
 
-        if not is_isometry(values(tensor.reshape(side, side))):
-            return None
         # Any pairing of inputs with outputs is right, and the one that shows what commutes is best.
         orders = itertools.permutations(range(count)) if count <= 3 else [tuple(range(count))]
         return min(map(form, orders), key=lambda one: sum(axes.bit_count() > 1 for axes in one.axes))
+
+
+def _is_upright_or_transposed(positions: Array) -> bool:
+    """Whether the rows of a matrix of positions are all the rows of the gate's own, or all its columns."""
+    side, column = len(positions), np.sort(positions[:, 0])
+    is_whole = positions.max() == positions.size - 1
+    return bool(is_whole and any((column == stride * np.arange(side)).all() for stride in (1, side)))
+
+
+def _unitary_part(matrix: Array, rounding: float) -> tuple[Array, float] | None:
+    """A unitary and a factor whose product is `matrix`, if there are any."""
+    with np.errstate(all="ignore"):
+        scale = float(np.linalg.norm(matrix)) / len(matrix) ** 0.5
+        scale = 1.0 if abs(scale - 1) <= ROUNDING / 8 else scale
+        unitary = matrix / scale
+        if not isometry_defect(unitary) <= rounding:
+            return None
+    while isometry_defect(unitary) > ROUNDING:  # Newton's step, from single precision to double.
+        unitary = unitary @ (3 * np.eye(len(matrix)) - unitary.conj().T @ unitary) / 2
+    return unitary, scale

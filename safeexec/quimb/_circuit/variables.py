@@ -6,124 +6,134 @@ from typing import Any
 import numpy as np
 
 from safeexec._errors import InputError
-from safeexec.quimb._arrays import Array
+from safeexec.quimb._arrays import Array, are_single
 from safeexec.quimb._circuit.ansatz import Ansatz
-from safeexec.quimb._circuit.gates import STEP, consecutive
+from safeexec.quimb._circuit.derivatives import Slopes
+from safeexec.quimb._circuit.expressions import Expressions, Names, names_read
+from safeexec.quimb._circuit.gates import consecutive
 
 
 class Variables:
     """Maps a point to the angles of the gates in `movable`. Both begin with those of the gates in `own`.
 
     The gates of each set in `shared` all take the angles of its first. Other gates are tied to names
-    (`Circuit.register_named_params`), and a name is free if every gate that it reaches is `chosen`.
+    (`Circuit.register_named_params`), and a name is free if every gate that reads it is `chosen`.
     No group can move a shared or tied gate alone.
     """
 
     def __init__(
         self, ansatz: Ansatz, chosen: Collection[int], shared: Sequence[Collection[int]] = ()
     ) -> None:
-        self._ansatz = ansatz
-        circuit = ansatz.circuit
-        tied = circuit.param_expressions
+        self.ansatz = ansatz
+        expressions = ansatz.circuit.param_expressions
         self.shared = list(dict.fromkeys(tuple(sorted(numbers)) for numbers in shared))
-        sharing = _checked_sharing(ansatz, self.shared, tied)
-        self.own = sorted(set(chosen).difference(tied, sharing))
-        self._scratch = circuit.copy() if tied else None
-        self._values: dict[Any, Array] = {number: ansatz.angles(number) for number in self.own}
-        self._values |= {numbers: ansatz.angles(numbers[0]) for numbers in self.shared}
-        windows = consecutive([value.size for value in self._values.values()])
-        self._split = windows[-1].stop if windows else 0
-        copies = [1] * len(self.own) + list(map(len, self.shared))
-        self._sources = np.array(
-            [
-                at
-                for own, count in zip(windows, copies, strict=True)
-                for at in [*range(own.start, own.stop)] * count
-            ],
-            int,
+        sharing = _checked_sharing(ansatz, self.shared, expressions)
+        self.own = sorted(set(chosen).difference(expressions, sharing))
+        self._sets = [*((number,) for number in self.own), *self.shared]
+        values = [ansatz.angles(numbers[0]) for numbers in self._sets]
+        self._windows = consecutive(list(map(len, values)))
+        self._split = sum(map(len, values))
+        self._sources = _positions(
+            [window for window, numbers in zip(self._windows, self._sets, strict=True) for _ in numbers]
         )
 
-        self.names: list[str] = []
-        reached: set[int] = set()
-        for name, given in circuit.named_params.items() if tied else ():
-            value = np.array(given, dtype=float)
-            moved = self._evaluate({name: value + 0.0123}, tied)
-            resting = self._evaluate({name: value}, tied)
-            gates = {n for n, new, old in zip(tied, moved, resting, strict=True) if (new != old).any()}
-            if gates and gates <= set(chosen):
-                self.names.append(name)
-                self._values[name] = value
-                reached |= gates
-        self._tied = sorted(reached)
-        self.movable = self.own + sharing + self._tied
+        self._all_names = Names(ansatz.circuit.named_params if expressions else {})
+        self._reads = names_read(expressions, self._all_names)
+        held = set().union(*(read for number, read in self._reads.items() if number not in chosen))
+        free = set().union(*self._reads.values()) - held
+        self.names = [name for name in self._all_names.windows if name in free]
+        self.tied = {n: expressions[n] for n in sorted(expressions) if not free.isdisjoint(self._reads[n])}
+        self._expressions = Expressions([one for own in self.tied.values() for one in own], self._all_names)
+        #: Where the free names are in the vector of all names.
+        self._free = _positions([self._all_names.windows[name] for name in self.names])
+
+        self.movable = [*self.own, *sharing, *self.tied]
         if not self.movable:
             raise InputError(
                 "The circuit has no free parameter to optimise: no gate is chosen, or those that are share "
                 "their named parameters with gates that stay fixed. Widen tags or groups."
             )
-        self.start: Array = np.concatenate(list(self._values.values()), axis=None)
+        self.start: Array = np.concatenate([*values, self._all_names.start[self._free]])
         #: How many of the variables, at the end, are named parameters.
-        self.named = len(self.start) - self._split
-
-        # Expressions are slow to evaluate and nearly always linear, and then their slopes are known.
-        self._slopes: Array | None = None
-        if self.names:
-            named = self.start[self._split :]
-            here = self._jacobian(named)
-            others = (named + far * np.cos(np.arange(len(named))) for far in (1 / 3, 9.1, -11.3))
-            self._slopes = (
-                here if all(np.allclose(here, self._jacobian(x), rtol=0, atol=1e-8) for x in others) else None
-            )
+        self.named = len(self._free)
+        given = [ansatz.tensors[numbers[0]].params for numbers in self._sets]
+        given += [np.asarray(self._all_names.given[name]) for name in self.names]
+        self.dtype = np.dtype(np.float32 if are_single(given) else np.float64)
 
     def angles(self, point: Array) -> Array:
         direct: Array = point[self._sources]
         if not self.names:
             return direct
-        return np.concatenate([direct, self._tied_angles(point[self._split :])])
+        return np.concatenate([direct, self._expressions(self._with_fixed_names(point))])
 
     def gradient(self, point: Array, by_angles: Array) -> Array:
         direct = np.bincount(self._sources, by_angles[: len(self._sources)], self._split)
         if not self.names:
             return direct
-        slopes = self._jacobian(point[self._split :]) if self._slopes is None else self._slopes
-        return np.concatenate([direct, slopes @ by_angles[len(self._sources) :]])
+        angles, names, slopes = self._slopes(point)
+        with np.errstate(all="ignore"):
+            by_names = np.bincount(names, slopes * by_angles[angles], len(self._all_names.start))
+        return np.concatenate([direct, by_names[self._free]])
+
+    def speeds(self, point: Array, of_angles: Array) -> Array:
+        """For each variable, the greatest speed at which it turns a gate, given those of the angles."""
+        direct, by_names = np.zeros(self._split), np.zeros(len(self._all_names.start))
+        np.maximum.at(direct, self._sources, of_angles[: len(self._sources)])
+        angles, names, slopes = self._slopes(point)
+        with np.errstate(all="ignore"):
+            np.fmax.at(by_names, names, np.abs(slopes) * of_angles[angles])
+        return np.concatenate([direct, by_names[self._free]])
+
+    def without_slopes(self, gates: Collection[int] = ()) -> Array:
+        """Marks the variables that reach one of `gates`, or an expression that cannot be differentiated."""
+        numbers = [number for number, own in self.tied.items() for _ in own]
+        gates = {*gates, *(numbers[at] for at in self._expressions.without_slopes())}
+        marked = np.zeros(len(self.start), bool)
+        for window, members in zip(self._windows, self._sets, strict=True):
+            marked[window] = not gates.isdisjoint(members)
+        for name in set().union(*(self._reads.get(number, ()) for number in gates)):
+            marked[self._split :] |= np.isin(self._free, _positions([self._all_names.windows[name]]))
+        return marked
+
+    def by_name(self) -> Array:
+        """The variables' positions, in an order that does not depend on how the names were registered."""
+        own = _positions([self._all_names.windows[name] for name in sorted(self.names)])
+        return np.concatenate([np.arange(self._split), self._split + np.searchsorted(self._free, own)])
 
     def tensors(self) -> tuple[Any, list[Any]]:
         """The circuit's network, and the tensors of the gates in `movable`."""
-        return self._ansatz.network, [self._ansatz.tensors[number] for number in self.movable]
+        return self.ansatz.network, [self.ansatz.tensors[number] for number in self.movable]
 
     def circuit(self, point: Any) -> Any:
         """A new circuit at this point, which may be a traced array."""
-        values = self._unpack(point, list(self._values))
-        return self._ansatz.rebuilt(
-            {
-                one: value
-                for key, value in values.items()
-                for one in (key if isinstance(key, tuple) else [key])
-            }
-        )
-
-    def _unpack(self, flat: Any, keys: list[Any]) -> dict[Any, Array]:
-        flat = flat.copy() if isinstance(flat, np.ndarray) else flat
-        windows = consecutive([self._values[key].size for key in keys])
-        return {
-            key: flat[own].reshape(self._values[key].shape) for key, own in zip(keys, windows, strict=True)
+        is_plain = isinstance(point, np.ndarray)
+        point = point.copy() if is_plain else point
+        values: dict[Any, Any] = {
+            number: point[window]
+            for window, numbers in zip(self._windows, self._sets, strict=True)
+            for number in numbers
         }
+        if self.names:
+            # Each fixed name's place takes the first variable, which is never read.
+            sources = np.zeros(len(self._all_names.start), int)
+            sources[self._free] = self._split + np.arange(self.named)
+            vector = point[sources]
+            values |= {name: self._all_names.value(name, vector) for name in self.names}
+        return self.ansatz.rebuilt(values)
 
-    def _evaluate(self, named: dict[str, Array], numbers: Collection[int]) -> list[Array]:
-        assert self._scratch is not None
-        with np.errstate(all="ignore"):  # A step out of an expression's domain is rejected for its NaN.
-            self._scratch.set_params(named)
-        gates = self._scratch.gates
-        return [np.array(gates[number].params, dtype=float) for number in numbers]
+    def _with_fixed_names(self, point: Array) -> Array:
+        vector = self._all_names.start.copy()
+        vector[self._free] = point[self._split :]
+        return vector
 
-    def _tied_angles(self, named: Array) -> Array:
-        return np.hstack(self._evaluate(self._unpack(named, self.names), self._tied))
+    def _slopes(self, point: Array) -> Slopes:
+        """Of the angles, by the vector of all names."""
+        slopes = self._expressions.slopes(self._with_fixed_names(point))
+        return slopes._replace(outputs=slopes.outputs + len(self._sources))
 
-    def _jacobian(self, named: Array) -> Array:
-        steps = STEP * np.eye(len(named))
-        rises = [self._tied_angles(named + step) - self._tied_angles(named - step) for step in steps]
-        return np.array([rise / (2 * STEP) for rise in rises])
+
+def _positions(windows: Sequence[slice]) -> Array:
+    return np.array([at for window in windows for at in range(window.start, window.stop)], int)
 
 
 def _checked_sharing(ansatz: Ansatz, shared: Sequence[Sequence[int]], tied: Collection[int]) -> list[int]:

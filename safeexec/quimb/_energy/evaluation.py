@@ -1,38 +1,68 @@
 """A circuit's loss and gradient on the engine, here or on an executor's workers, with the same result."""
 
-import heapq
-import itertools
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from safeexec._serialize.resident import Resident
+from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._energy.routes import Part
+from safeexec.quimb._circuit.sequence import GateSequence
+from safeexec.quimb._energy.routes import Part, choose_route
+from safeexec.quimb._hamiltonian.terms import Overlap, PauliTerm, Term
 from safeexec.quimb._memory_limit import out_of_memory
+from safeexec.quimb._parallel import Runner
 from safeexec.quimb._statevector.native import NativeCode
-from safeexec.quimb._tasks import run_pure
 
 #: A part's value, and its derivative by the ket's entry in each of its slots.
 Slopes = tuple[complex, Array]
+
+# Larger parts run one after another, since the limit on memory holds for each alone.
+_MOST_BYTES_ON_THREADS = 64 << 20
 
 
 class CircuitLoss:
     """What is minimised, as plain arrays that a worker can hold.
 
     It is `constant` plus the parts or, in a fit, -log of the fidelity, whose amplitude is their sum. The
-    logarithm keeps the slope of a large fit, whose first fidelity is lost in `1 - fidelity`.
+    logarithm keeps the slope of a large fit, whose first fidelity is lost in `1 - fidelity`. Where the
+    state's norm can change, `norm` has the parts of its square, which then come last in `parts`.
     """
 
     def __init__(
-        self, gates: MovableGates, parts: Sequence[Part], constant: float, *, is_fit: bool, code: NativeCode
+        self,
+        gates: MovableGates,
+        parts: Sequence[Part],
+        constant: float,
+        *,
+        is_fit: bool,
+        code: NativeCode,
+        norm: Sequence[Part] = (),
     ) -> None:
-        self.gates, self.parts, self.constant, self.is_fit, self.code = gates, parts, constant, is_fit, code
-        self.nanoseconds = sum(part.nanoseconds for part in parts)
+        self.gates, self.constant, self.is_fit, self.code = gates, constant, is_fit, code
+        self.parts, self._terms = [*parts, *norm], len(parts)
+        self.is_normalised = not norm
+        self.nanoseconds = sum(part.nanoseconds for part in self.parts)
+
+    @classmethod
+    def planned(
+        cls,
+        gates: MovableGates,
+        sequence: GateSequence,
+        terms: Sequence[Term],
+        constant: float,
+        optimize: Any,
+        code: NativeCode,
+    ) -> "CircuitLoss":
+        """By the quickest route. A single `Overlap` makes it a fit."""
+        parts = choose_route(sequence, terms, optimize)
+        norm = choose_route(sequence, [PauliTerm((0,), {(): 1.0})], optimize) if sequence.norm is None else ()
+        is_fit = any(isinstance(term, Overlap) for term in terms)
+        return cls(gates, parts, constant, is_fit=is_fit, code=code, norm=norm)
 
     @cached_property
     def _holders(self) -> list[list[int]]:
@@ -50,27 +80,32 @@ class CircuitLoss:
                 held.setdefault(number, []).append(gate)
         return held
 
-    def differentiate(self, numbers: Iterable[int], entries: Array) -> list[Slopes]:
-        found = []
-        for part in map(self.parts.__getitem__, numbers):
-            try:
-                found.append(part.differentiate(entries, self.code))
-            except MemoryError:
-                raise out_of_memory(part.bytes, part.name) from None
-        return found
-
     @cached_property
-    def _slots(self) -> Array:
-        return np.concatenate([np.empty(0, int), *(part.slots for part in self.parts)])
+    def _slots(self) -> list[Array]:
+        halves = self.parts[: self._terms], self.parts[self._terms :]
+        return [np.concatenate([np.empty(0, int), *(part.slots for part in half)]) for half in halves]
+
+    def _sum(self, found: Sequence[Slopes], slots: Array) -> Slopes:
+        environment = np.zeros(self.gates.size, complex)
+        np.add.at(environment, slots, np.concatenate([environment[:0], *(own for _, own in found)]))
+        return complex(sum(own for own, _ in found)), environment
 
     def total(self, found: Sequence[Slopes]) -> tuple[float, Array]:
         """From every part's result, the objective and an `e` with d objective = Re(e . d entries)."""
-        environment = np.zeros(self.gates.size, complex)
-        np.add.at(environment, self._slots, np.concatenate([environment[:0], *(own for _, own in found)]))
-        value = complex(sum(own for own, _ in found))
-        if not self.is_fit:
+        value, environment = self._sum(found[: self._terms], self._slots[0])
+        if self.is_fit:
+            environment *= -2 / value if abs(value) > 1e-300 else 0
+        if self.is_normalised:
+            if self.is_fit:
+                return fit_objective(abs(value)), environment
             return value.real + self.constant, 2 * environment
-        return fit_objective(abs(value)), environment * (-2 / value if abs(value) > 1e-300 else 0)
+        square, growth = self._sum(found[self._terms :], self._slots[1])
+        if not square.real > 0:
+            return math.nan, growth * math.nan
+        if self.is_fit:
+            return fit_objective(abs(value) / square.real**0.5), environment + 2 * growth / square.real
+        energy = value.real / square.real
+        return energy + self.constant, 2 * (environment - energy * growth) / square.real
 
 
 def fit_objective(overlap: float) -> float:
@@ -78,44 +113,35 @@ def fit_objective(overlap: float) -> float:
 
 
 class Evaluator:
-    """Each part is computed alone and the sums are taken in one order, so the executor changes no digit."""
+    """It raises `NotUnitaryError` where the loss was planned on an assumption that fails."""
 
     def __init__(self, loss: CircuitLoss, executor: Any) -> None:
-        self.loss, self.executor = loss, executor
-        self.resident = Resident(loss, "circuit loss")
-        self._shares: dict[int, list[tuple[int, ...]]] = {}
+        self.loss = loss
+        is_small = all(part.bytes <= _MOST_BYTES_ON_THREADS for part in loss.parts)
+        self._run = Runner(loss.parts, partial(_load, loss.code), executor, threads=is_small)
 
     def __call__(self, angles: Array) -> tuple[float, Array]:
         """The objective, and its gradient by the angles."""
-        loss = self.loss
-        entries, pull_back = loss.gates.linearise(angles)
-        if self.executor is None:
-            found = loss.differentiate(range(len(loss.parts)), entries)
-        else:
-            shares = self._dealt(max(self.executor.size, 1))
-            tasks = [partial(_differentiate, self.resident, share, entries) for share in shares]
-            results = (
-                zip(*pair, strict=True) for pair in zip(shares, run_pure(self.executor, tasks), strict=True)
-            )
-            found = [
-                result
-                for _, result in sorted(itertools.chain.from_iterable(results), key=lambda pair: pair[0])
-            ]
-        value, environment = loss.total(found)
+        entries, pull_back = self.loss.gates.linearise(angles)
+        value, environment = self.loss.total(self.slopes(entries))
         return value, pull_back(environment)
 
-    def _dealt(self, workers: int) -> list[tuple[int, ...]]:
-        """The costliest part first, each to the share that has least."""
-        if workers not in self._shares:
-            parts = self.loss.parts
-            shares: list[tuple[float, int, list[int]]] = [(0.0, at, []) for at in range(workers)]
-            for number in sorted(range(len(parts)), key=lambda number: -parts[number].nanoseconds):
-                time, at, own = shares[0]
-                own.append(number)
-                heapq.heapreplace(shares, (time + parts[number].nanoseconds, at, own))
-            self._shares[workers] = [tuple(sorted(own)) for _, _, own in shares if own]
-        return self._shares[workers]
+    def slopes(self, entries: Array) -> Sequence[Slopes]:
+        """Each part's result."""
+        return self._run(entries)
 
 
-def _differentiate(loss: Resident[CircuitLoss], numbers: Sequence[int], entries: Array) -> list[Slopes]:
-    return loss.value.differentiate(numbers, entries)
+def _load(code: NativeCode, parts: Sequence[Part], threads: int) -> Callable[[Array], list[Slopes]]:
+    # Parts of one shape share working memory, so threads that run side by side need a copy each.
+    own = code if threads == _threads.available() else copy.copy(code)
+
+    def differentiate(entries: Array) -> list[Slopes]:
+        found = []
+        for part in parts:
+            try:
+                found.append(part.differentiate(entries, own))
+            except MemoryError:
+                raise out_of_memory(part.bytes, part.name) from None
+        return found
+
+    return differentiate

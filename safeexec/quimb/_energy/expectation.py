@@ -1,5 +1,7 @@
 """`expectation`: a Hamiltonian's energy as a loss."""
 
+import contextlib
+import copy
 import functools
 import gc
 import sys
@@ -12,11 +14,11 @@ from typing import Any
 import jax
 import quimb.tensor as qtn
 
-from safeexec.quimb._circuit.ansatz import no_free_parameter
-from safeexec.quimb._circuit.compat import network_in
+from safeexec._errors import InputError
 from safeexec.quimb._circuit.networks import sites_of
+from safeexec.quimb._compat import network_in
 from safeexec.quimb._energy.traced import traced_energy
-from safeexec.quimb._hamiltonian.forms import GivenTerms, read_terms
+from safeexec.quimb._hamiltonian.forms import read_terms
 from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
 from safeexec.quimb._network.paths import checked_optimize
 
@@ -24,7 +26,7 @@ from safeexec.quimb._network.paths import checked_optimize
 _LIBRARIES = frozenset({"autoray", "cotengra", "jax", "jaxlib", "numpy", "quimb", "safeexec", "scipy"})
 
 #: While an optimiser calls a loss, the terms that it read for each `Expectation` within.
-_read_earlier: ContextVar[dict["Expectation", GivenTerms] | None] = ContextVar("terms", default=None)
+_read_earlier: ContextVar[dict["Expectation", Any] | None] = ContextVar("terms", default=None)
 
 
 class Expectation:
@@ -43,7 +45,10 @@ class Expectation:
     def __call__(self, state: Any) -> Any:
         network = network_in(state)
         if isinstance(state, qtn.Circuit) and _is_optimised_in_vain(network):
-            raise no_free_parameter()
+            raise InputError(
+                "The circuit has no free parameter for quimb's optimiser. Apply some gates with "
+                "parametrize=True, or use safeexec.quimb.TNOptimizer, which frees all angles."
+            )
         terms = (_read_earlier.get() or {}).get(self, self.terms)
         return traced_energy(network, read_hamiltonian(terms, sites_of(network)), self.optimize)
 
@@ -53,19 +58,31 @@ class _WithTerms:
     """A loss in which each `Expectation` has the terms that it had when this was made."""
 
     loss: Callable[..., Any]
-    terms: dict[Expectation, GivenTerms]
+    terms: dict[Expectation, Any]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        token = _read_earlier.set(self.terms)
-        try:
+        with as_read_earlier(self.terms):
             return self.loss(*arguments, **keywords)
-        finally:
-            _read_earlier.reset(token)
 
 
-def with_terms_read(losses: Sequence[Callable[..., Any]], *arguments: Any) -> Sequence[Callable[..., Any]]:
-    """The losses, with the terms read now of every `Expectation` that they or their `arguments` hold."""
-    terms = {one: read_terms(one.terms) for one in _expectations_in([*losses, *arguments])}
+@contextlib.contextmanager
+def as_read_earlier(terms: dict[Expectation, Any]) -> Iterator[None]:
+    token = _read_earlier.set(terms)
+    try:
+        yield
+    finally:
+        _read_earlier.reset(token)
+
+
+def terms_read(*holders: Any) -> dict[Expectation, Any]:
+    """For every `Expectation` within these, a copy of its terms. It has the user's form, to be stored."""
+    earlier = _read_earlier.get() or {}
+    return {one: copy.deepcopy(earlier.get(one, one.terms)) for one in _expectations_in(list(holders))}
+
+
+def with_terms(
+    losses: Sequence[Callable[..., Any]], terms: dict[Expectation, Any]
+) -> Sequence[Callable[..., Any]]:
     return [_WithTerms(loss, terms) for loss in losses] if terms else losses
 
 
@@ -122,3 +139,6 @@ def expectation(terms: Any, optimize: Any = None) -> Expectation:
         optimize: How to search for the order of a contraction: a cotengra preset or optimiser.
     """
     return Expectation(terms, optimize)
+
+
+expectation.__module__ = "safeexec.quimb"  # The name under which it is stored.

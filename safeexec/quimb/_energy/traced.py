@@ -1,9 +1,8 @@
 """The same routes in autoray's operations, for JAX on any device, or another back end, to differentiate."""
 
-import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 import quimb.tensor as qtn
 from autoray import do, get_dtype_name, infer_backend
 
-from safeexec.quimb._circuit.gates import Family, FourierFamily, family_of
+from safeexec.quimb._circuit.gates import Family, FourierFamily, known_family
 from safeexec.quimb._circuit.networks import sequence_of
 from safeexec.quimb._energy.routes import Part, choose_route
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian
@@ -47,25 +46,15 @@ def _is_traced(array: Any) -> bool:
     return isinstance(array, jax.core.Tracer) or bool(is_followed)
 
 
-def _family(function: Callable[[Any], Any], params: Any) -> Family | None:
-    """None if a user's function cannot be tried out on numbers. Nothing is then assumed about its gates."""
-    with contextlib.suppress(Exception), jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-        return family_of(function, np.zeros(params.shape))
-    return None
-
-
 def _movable(network: Any) -> tuple[list[Any], list[Family | None], Any]:
     """The tensors that may vary, their families, and the vector of all their entries."""
-    known: dict[Hashable, Family | None] = {}
     by_family: dict[Family | None, list[Any]] = defaultdict(list)
     for tensor in network:
         if isinstance(tensor, qtn.PTensor):
             # TNOptimizer wraps each function, to call it only once. A user's wrapper may do anything.
             is_ours = type(tensor.fn).__module__.startswith("safeexec.")
-            function = tensor.fn.__wrapped__ if is_ours else tensor.fn
-            if (key := (id(function), tensor.params.shape)) not in known:
-                known[key] = _family(function, tensor.params)
-            by_family[known[key]].append(tensor)
+            function = getattr(tensor.fn, "__wrapped__", tensor.fn) if is_ours else tensor.fn
+            by_family[known_family(function, tensor.params)].append(tensor)
         elif _is_traced(tensor.data):
             by_family[None].append(tensor)
 
@@ -123,8 +112,9 @@ def _simulated(simulation: Simulation, entries: Any) -> Any:
         order[:] = wanted
         return do("reshape", tensor, (2 ** len(qubits), -1))
 
-    for qubits, matrix, movable, _ in simulation.gates:
-        state = (constant_like(matrix, entries) if movable < 0 else entries[matrix]) @ facing(qubits)
+    for gate in simulation.gates:
+        matrix = constant_like(gate.matrix, entries) if gate.movable < 0 else entries[gate.matrix]
+        state = matrix @ facing(gate.qubits)
     value = 0
     for term, where in simulation.wide:
         state = facing(where)

@@ -25,10 +25,11 @@ def network_of(sequence: GateSequence, cone: Cone, term: Term) -> list[Operand]:
     ends: dict[Hashable, Hashable] = {qubit: qubit for qubit in cone.qubits}
     ket = [operand for factor in factors_of(sequence, cone) for operand in factor.operands]
     for number in sorted(cone.gates):
-        qubits, matrix, movable, axes = sequence.gates[number]
+        gate = sequence.gates[number]
+        qubits, axes = gate.qubits, gate.axes
         inputs = [ends[qubit] for qubit in qubits]
         ends.update({qubit: (qubit, number) for qubit, own in zip(qubits, axes, strict=True) if own & ~Z})
-        tensor = Operand((), matrix.reshape((2,) * 2 * len(qubits)), movable)
+        tensor = Operand((), gate.matrix.reshape((2,) * 2 * len(qubits)), gate.movable)
         ket.append(tensor.renamed([*(ends[qubit] for qubit in qubits), *inputs]))
     if isinstance(term, Overlap):
         return ket + [

@@ -1,23 +1,31 @@
 """The subclass of quimb's optimiser."""
 
+import contextlib
+import functools
 import importlib
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
-from quimb.tensor.optimize import JaxHandler, convert_raw_arrays
+import quimb.tensor as qtn
+from quimb.tensor.optimize import JaxHandler, identity_fn
 from quimb.utils import tree_flatten, tree_map
 
 import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._system.disk_cache import DiskCache
+from safeexec.quimb import _migrations
+from safeexec.quimb._circuit.networks import sites_of
+from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._compat import OptimizerBase
-from safeexec.quimb._optimizer.circuits import CircuitOptimizer
+from safeexec.quimb._energy.expectation import Expectation, as_read_earlier, terms_read, with_terms
+from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
+from safeexec.quimb._optimizer import targets
 from safeexec.quimb._optimizer.handler import Handler
-from safeexec.quimb._optimizer.objective import Objective
+from safeexec.quimb._optimizer.objective import Objective, copied
 from safeexec.quimb._optimizer.parts import Quantity
+from safeexec.quimb._optimizer.shortcut import AngleMap, Shortcut
 
 Loss = Callable[..., Any]
 
@@ -35,14 +43,6 @@ def _checked(loss_fn: Loss | Iterable[Loss]) -> Loss | list[Loss]:
     return losses if isinstance(loss_fn, Iterable) else loss_fn
 
 
-def _as_constant(value: Any) -> Any:
-    return value if isinstance(value, jax.Array) else convert_raw_arrays(value, Handler.to_constant)
-
-
-def _types(vectorizer: Any) -> list[Any]:
-    return [(info.shape, info.dtype) for info in vectorizer.infos]
-
-
 def _source(given: Any) -> tuple[Any, dict[str, list[Any]]]:
     """A dictionary that the user passed, and the objects that each entry holds now."""
     given = given if isinstance(given, Mapping) else dict(given or ())
@@ -56,7 +56,23 @@ def _take_changes(own: dict[str, Any], given: Any, seen: dict[str, list[Any]]) -
             own[name], seen[name] = tree_map(lambda leaf: leaf, given[name]), leaves
 
 
-class TNOptimizer(CircuitOptimizer, OptimizerBase):
+def _whole_run(method: Callable[..., Any]) -> Any:
+    """Runs from several threads take turns, and evaluations from other threads do not move a run's point."""
+
+    @functools.wraps(method)
+    def run(self: "TNOptimizer", *args: Any, **kwargs: Any) -> Any:
+        with self._run_lock:
+            with self._step_lock:
+                outer, self._running_thread = self._running_thread, threading.get_ident()
+            try:
+                return method(self, *args, **kwargs)
+            finally:
+                self._running_thread = outer
+
+    return run
+
+
+class TNOptimizer(OptimizerBase):
     """`quimb.tensor.TNOptimizer`, starting and stepping much faster with the JAX back end.
 
     Every argument means what it does in quimb, and other back ends behave just as they do there.
@@ -69,11 +85,15 @@ class TNOptimizer(CircuitOptimizer, OptimizerBase):
             `~/.cache/safeexec`.
     """
 
+    __module__ = "safeexec.quimb"
+
     handler: Any = None
     bounds: Any
     vectorizer: Any
     loss_constants: dict[str, Any]
     _sources: tuple[Any, ...] = ()
+    _variables: Variables | None = None
+    _running_thread: int | None = None
 
     def __init__(
         self,
@@ -100,9 +120,15 @@ class TNOptimizer(CircuitOptimizer, OptimizerBase):
             raise InputTypeError(
                 f"cache must be True or False, not {cache!r}. Set SAFEEXEC_CACHE_DIR to choose the directory."
             )
+        earlier, loss_fn = set(vars(self)), _checked(loss_fn)
+        only = loss_fn[0] if isinstance(loss_fn, list) and len(loss_fn) == 1 else loss_fn
+        self._expectation = only if isinstance(only, Expectation) else None
+        self._arguments = {"loss_fn": loss_fn, "executor": executor, "cache": cache, **backend_opts}
+        self._run_lock, self._step_lock = threading.RLock(), threading.RLock()
+        self._terms: dict[Expectation, Any] = {}
         super().__init__(
             tn,
-            _checked(loss_fn),
+            loss_fn,
             norm_fn=norm_fn,
             loss_constants=loss_constants,
             loss_kwargs=loss_kwargs,
@@ -123,15 +149,75 @@ class TNOptimizer(CircuitOptimizer, OptimizerBase):
             self.handler = Handler(
                 None if executor is None else safeexec.wrap(executor, owns=False),
                 DiskCache.from_environment() if cache else None,
-                partial(getattr, self, "progbar"),
+                functools.partial(getattr, self, "progbar"),
                 jit_fn=options.jit_fn,
                 device=options.device,
             )
-            self._set_objective(self.loss_constants)
             # quimb keeps converted copies, in which `reset` would not see a change to the user's arrays.
             self._sources = _source(loss_constants), _source(loss_kwargs)
             self.loss_constants = tree_map(lambda leaf: leaf, dict(self._sources[0][0]))
+            self._set_objective()
+        self._own_attributes: set[str] = {"_own_attributes", "_running_thread", "res", *vars(self)} - earlier
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments, and how far the run has come. A copy traces and plans again."""
+        names = (
+            "loss_constants loss_kwargs tags shared_tags constant_tags loss_target optimizer progbar callback"
+        )
+        arguments = self._arguments | {name: getattr(self, name) for name in names.split()}
+        return {
+            "arguments": arguments | {"norm_fn": self._norm_fn, "autodiff_backend": self._backend_name},
+            "vector": self.vectorizer.vector,
+            "progress": self._progress(),
+            "sources": self._sources,
+            "terms": self._terms,
+            "attributes": {name: one for name, one in vars(self).items() if name not in self._own_attributes},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _migrations.optimizer(state)
+        vars(self).update(state["attributes"])
+        with as_read_earlier(state["terms"]):
+            TNOptimizer.__init__(self, **state["arguments"] | {"progbar": False})
+        self.progbar, self._sources = state["arguments"]["progbar"], state["sources"]
+        self._restore_progress(state["progress"])
+        if state["vector"] is not None:
+            self.vectorizer.vector[:] = state["vector"]
+
+    @property
+    def norm_fn(self) -> Callable[[Any], Any]:
+        return (
+            self._norm_fn
+            if self._variables is None
+            else targets.CircuitVector(self._variables, self._norm_fn)
+        )
+
+    @norm_fn.setter
+    def norm_fn(self, function: Callable[[Any], Any]) -> None:
+        self._norm_fn = function
+
+    def _substitute(self, tn: Any) -> tuple[Any, bool]:
+        tags = self.tags, self.shared_tags, self.constant_tags
+        if isinstance(tn, qtn.Circuit) and (self._expectation or any(tags) or targets.is_beyond_quimb(tn)):
+            self._variables = targets.circuit_variables(tn, *tags)
+            self._arguments = self._arguments | {"tn": self._variables.ansatz.circuit}
+            return targets.CircuitVector(self._variables).start(), False
+        self._variables, target = None, targets.with_float_angles(tn)
+        self._arguments = self._arguments | {"tn": target}
+        # quimb copies a network, but converts the parts of any other target in place.
+        return target if isinstance(target, qtn.TensorNetwork) else copied(target), True
+
+    def get_tn_opt(self) -> Any:
+        """The target with the optimised parameters."""
+        precision = (
+            self.handler.precision() if isinstance(self.handler, Handler) else contextlib.nullcontext()
+        )
+        with self._step_lock, precision:
+            if self._variables is not None:
+                return self.norm_fn(self.vectorizer.vector.astype(self._variables.dtype))
+            return copied(super().get_tn_opt())  # quimb's may share its parts with later results.
+
+    @_whole_run
     def reset(
         self,
         tn: Any = None,
@@ -145,66 +231,136 @@ class TNOptimizer(CircuitOptimizer, OptimizerBase):
         Args:
             constants: Whether to read every constant afresh: the constant tensors of `tn`, `loss_constants`,
                 `loss_kwargs` and whatever the losses capture. That traces the losses again. With False, only
-                the parameters are taken from `tn`, which must be shaped as before.
+                the parameters are taken from `tn`, which must otherwise be as before.
         """
-        if not isinstance(self.handler, Handler):
-            return super().reset(tn, clear_info=clear_info, loss_target=loss_target)  # type: ignore[no-any-return]
-        before = dict(vars(self))
-        super().reset(tn, clear_info=clear_info, loss_target=loss_target)
-        if constants:
-            if self.bounds is not None and len(self.bounds) != self.d:
-                self.bounds = self.bounds[0]
-            for source, own in zip(self._sources, (self.loss_constants, self.loss_kwargs), strict=False):
-                _take_changes(own, *source)
-            self._set_objective(tree_map(_as_constant, self.loss_constants))
-        elif _types(self.vectorizer) != _types(before["vectorizer"]):
-            self.__dict__.update(before)
-            raise InputError(
-                "reset(tn, constants=False) needs variables of the same shapes and dtypes as before, "
-                "in the same order. Leave out constants=False to optimise a different network."
-            )
+        with self._step_lock:
+            before = dict(vars(self))
+            try:
+                super().reset(tn, clear_info=clear_info, loss_target=loss_target)
+                if isinstance(self.handler, Handler) and constants:
+                    self._read_constants()
+                elif isinstance(self.handler, Handler) and tn is not None:
+                    self._take_parameters_only(before)
+            except BaseException:
+                self.__dict__ = before  # Or the new target would be left with the old loss.
+                raise
 
-    def _set_objective(self, constants: dict[str, Any]) -> None:
+    def _read_constants(self) -> None:
+        if self.bounds is not None and len(self.bounds) != self.d:
+            self.bounds = self.bounds[0]
+        for source, own in zip(self._sources, (self.loss_constants, self.loss_kwargs), strict=False):
+            _take_changes(own, *source)
+        self._set_objective()
+
+    def _take_parameters_only(self, before: dict[str, Any]) -> None:
+        """Put back the earlier target, for which the losses were traced, with the values of the new one."""
+        new, new_order = targets.signature(self._tagged_target, self.vectorizer, self._variables)
+        values = self.vectorizer.vector[new_order]
+        vars(self).update({name: before[name] for name in (*self._TARGET, "_variables", "_arguments")})
+        old, order = targets.signature(self._tagged_target, self.vectorizer, self._variables)
+        if new != old:
+            raise InputError(
+                "reset(tn, constants=False) needs the same network as before: variables of the same shapes, "
+                "dtypes and names, and the same constant tensors, fixed angles, expressions and tags. "
+                "Leave out constants=False to optimise a different one."
+            )
+        self.vectorizer.vector[order] = values
+
+    def _set_objective(self) -> None:
         if not self.d:
             raise InputError("There is nothing to optimise. Check tags, shared_tags and constant_tags.")
         losses = self.loss_fn if isinstance(self.loss_fn, list) else [self.loss_fn]
-        layout, options = self.vectorizer.ref_tree, dict(self.loss_kwargs)
+        constants, options = tree_map(lambda leaf: leaf, self.loss_constants), dict(self.loss_kwargs)
+        self._terms = terms_read(losses, constants, options, self._norm_fn)
+        shortcut, layout = self._shortcut(), self.vectorizer.ref_tree
         self.handler.set_objective(
-            Objective(self._tagged_target, layout, self.norm_fn, losses, constants, options)
+            Objective(
+                self._tagged_target, layout, self.norm_fn, with_terms(losses, self._terms), constants, options
+            )
         )
-        self.handler.shortcut = self._shortcut(self.handler.executor, cache=self.handler.cache is not None)
+        self.handler.shortcut = shortcut
+
+    def _shortcut(self) -> Shortcut | None:
+        """For a loss that is just an energy, of gates whose slopes are known."""
+        loss, network = self._expectation, self._tagged_target
+        if loss is None or self._norm_fn is not identity_fn or self.loss_constants or self.loss_kwargs:
+            return None
+        angles: AngleMap
+        if self._variables is not None:
+            (network, movable), angles = self._variables.tensors(), targets.CircuitVector(self._variables)
+        elif isinstance(network, qtn.TensorNetwork):
+            if "GATE_0" in network.tag_map and not any(isinstance(one, qtn.PTensor) for one in network):
+                raise InputError(
+                    "This network has no free parameter, and its gates would move as plain tensors. "
+                    "Pass the circuit itself, whose angles are then freed, in the place of circuit.psi."
+                )
+            angles = targets.NetworkVector(network, self.vectorizer.infos)
+            movable = angles.movable
+        else:
+            return None
+        hamiltonian = read_hamiltonian(self._terms.get(loss, loss.terms), sites_of(network))
+        is_blind = self._variables is not None and self._variables.without_slopes().any()
+        if is_blind or not all(isinstance(tensor, qtn.PTensor) for tensor in movable):
+            return None
+        shortcut = Shortcut(
+            network,
+            movable,
+            angles,
+            hamiltonian,
+            optimize=loss.optimize,
+            executor=self.handler.executor,
+            cache=self.handler.cache is not None,
+            progress=self.progbar,
+        )
+        return shortcut if shortcut.prepare() else None
 
     # quimb's own versions of these three unpack the vector and pack the result, which can take longer than a
     # step.
 
     def vectorized_value(self, x: Any) -> Any:
         """The loss at the vector `x`."""
-        if not isinstance(self.handler, Handler):
-            return super().vectorized_value(x)
-        self.vectorizer.vector[:] = x
-        loss, _ = self.handler.evaluate(Quantity.LOSS, self.vectorizer.vector)
-        self._record(loss)
-        return loss
+        with self._step_lock:
+            if not isinstance(self.handler, Handler):
+                return super().vectorized_value(x)
+            loss, _ = self.handler.evaluate(Quantity.LOSS, self._moved_to(x))
+            self._record(loss)
+            return loss
 
     def vectorized_value_and_grad(self, x: Any) -> Any:
         """The loss and its gradient at the vector `x`."""
-        if not isinstance(self.handler, Handler):
-            return super().vectorized_value_and_grad(x)
-        self.vectorizer.vector[:] = x
-        loss, self.vectorizer.grad = self.handler.evaluate(Quantity.GRADIENT, self.vectorizer.vector)
-        self._record(loss)
-        return loss, self.vectorizer.grad
+        with self._step_lock:
+            if not isinstance(self.handler, Handler):
+                loss, gradient = super().vectorized_value_and_grad(x)
+                return loss, gradient.copy()  # quimb writes the next one into the same array.
+            loss, gradient = self.handler.evaluate(Quantity.GRADIENT, self._moved_to(x))
+            self.vectorizer.grad = gradient.copy()
+            self._record(loss)
+            return loss, gradient
 
     def vectorized_hessp(self, x: Any, p: Any) -> Any:
         """The product of the Hessian at the vector `x` with the vector `p`."""
-        if not isinstance(self.handler, Handler):
-            return super().vectorized_hessp(x, p)
-        _, product = self.handler.evaluate(
-            Quantity.HESSP, *(np.ascontiguousarray(v, np.float64) for v in (x, p))
-        )
-        self._record(self.loss, is_new=False)
-        return product
+        with self._step_lock:
+            if not isinstance(self.handler, Handler):
+                return super().vectorized_hessp(x, p).copy()
+            _, product = self.handler.evaluate(
+                Quantity.HESSP, *(np.ascontiguousarray(v, np.float64) for v in (x, p))
+            )
+            self._record(self.loss, is_new=False)
+            return product
 
+    def _moved_to(self, x: Any) -> Any:
+        """`x` as the optimiser's own point, unless a run on another thread holds that."""
+        is_free = self._running_thread in (None, threading.get_ident())
+        point = self.vectorizer.vector if is_free else np.empty(self.d)
+        point[:] = x
+        return point
+
+    optimize_scipy = _whole_run(OptimizerBase.optimize_scipy)
+    optimize_basinhopping = _whole_run(OptimizerBase.optimize_basinhopping)
+    optimize_ipopt = _whole_run(OptimizerBase.optimize_ipopt)
+    optimize_nevergrad = _whole_run(OptimizerBase.optimize_nevergrad)
+
+    @_whole_run
     def optimize_nlopt(self, *args: Any, **kwargs: Any) -> Any:
         """As in quimb, except that a `RuntimeError` from the loss or the executor is raised, not hidden."""
         if not isinstance(self.handler, Handler):

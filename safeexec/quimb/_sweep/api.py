@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._errors.arguments import whole_number
@@ -16,14 +14,16 @@ from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.ansatz import Ansatz, Tags
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._energy.routes import announce
+from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, read_hamiltonian
 from safeexec.quimb._network.paths import checked_optimize
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
-from safeexec.quimb._sweep.goal import read_goal
+from safeexec.quimb._sweep.goal import plan_goal
 from safeexec.quimb._sweep.groups import choose_gates, cut
 from safeexec.quimb._sweep.monitor import follow
 from safeexec.quimb._sweep.result import SweepResult
-from safeexec.quimb._sweep.search import Search
+from safeexec.quimb._sweep.search import CheckedSearch, Search
+from safeexec.quimb._sweep.target import read_target, target_digest
 
 
 @one_blas_thread()
@@ -47,7 +47,7 @@ def sweep(
     """Optimise a circuit group by group, against contracted environments.
 
     Args:
-        circuit: A quimb `Circuit` with parametrised gates. It is left unchanged.
+        circuit: A quimb `Circuit` that is left unchanged. If no gate is parametrised, all angles are freed.
         terms: The energy to minimise: a Hamiltonian in any form that `expectation` takes.
         target: Instead of `terms`, a state to fit (a vector, a tensor network or a `Circuit`) or a unitary
             (a matrix, an MPO or `circuit.uni`). The loss is then the infidelity.
@@ -88,36 +88,33 @@ def sweep(
     shared = [] if shared_tags is None else ansatz.tagged(shared_tags, "shared_tags")
     variables = Variables(ansatz, set().union(*chosen), shared)
     code = NativeCode(cache=True, progress=progbar)
-    goal = read_goal(ansatz, variables.movable, terms, target, checked_optimize(optimize), code)
-    if progbar:
-        announce(goal.loss.parts)
-
+    optimize = checked_optimize(optimize)
+    if target is None:
+        hamiltonian = read_hamiltonian(terms, ansatz.sites)
+    else:
+        overlap = read_target(target, list(map(ansatz.network.site_ind, ansatz.sites)))
+        hamiltonian = Hamiltonian([overlap], constant=0.0, mean=0.0, scale=1.0)
     gate_of = {number: gate for gate, number in enumerate(variables.own)}
     most = group_size or (1 if groups is None else None)
     runs = [[gate_of[number] for number in run if number in gate_of] for run in chosen]
-    final_groups = [group for run in runs for group in cut(goal.loss, run, most)]
+    saved = None
+    if path is not None:
+        saved = Checkpoint(path, variables, hamiltonian.digest if target is None else target_digest(target))
+
+    def plan(assume_unitary: bool) -> Search:
+        goal = plan_goal(variables, hamiltonian, optimize, code, assume_unitary=assume_unitary)
+        if progbar:
+            announce(goal.loss.parts)
+        # An environment gives the loss only while the state's norm stays the same.
+        passed = (
+            [group for run in runs for group in cut(goal.loss, run, most)] if goal.loss.is_normalised else []
+        )
+        return Search(goal, variables, passed, wrapped, float(tol))
 
     with _borrowed(executor) as wrapped:
-        search = Search(goal, variables, final_groups, wrapped, float(tol))
-        saved = None
-        if path is not None:
-            layout = [
-                len(ansatz.sites),
-                goal.loss.is_fit,
-                variables.movable,
-                variables.names,
-                *variables.shared,
-            ]
-            probe, _ = search.objective(0.5 + 0.4 * np.sin(np.arange(len(variables.start)) ** 2.0))
-            saved = Checkpoint(path, layout, probe, goal.precision * max(goal.scale, abs(probe)))
+        search = CheckedSearch(plan)
         return follow(
-            search,
-            goal,
-            variables,
-            max_sweeps=max_sweeps,
-            callback=callback,
-            checkpoint=saved,
-            progbar=progbar,
+            search, variables, max_sweeps=max_sweeps, callback=callback, checkpoint=saved, progbar=progbar
         )
 
 

@@ -12,10 +12,14 @@ import numpy as np
 
 from safeexec._errors import FormatError, InputError, InputTypeError
 from safeexec._system.files import write_atomically
+from safeexec.quimb import _migrations
+from safeexec.quimb._circuit.content import fixed_gates, problem_digest
+from safeexec.quimb._circuit.variables import Variables
+from safeexec.quimb._sweep.search import CheckedSearch
 from safeexec.quimb._sweep.state import State
 
 _FORMAT = "safeexec.sweep"
-_VERSION = 1
+_VERSION = 2
 
 # Room for over ten million updates. A checkpoint holds four lists and objects, and their number bounds both
 # the nesting and what a small file can cost to parse.
@@ -34,19 +38,17 @@ def checked_path(path: Any) -> Path:
 
 
 class Checkpoint:
-    """A problem is known by its `layout` of variables, and by `probe`, its objective at a fixed point.
+    """A problem is known by a digest of its circuit, of what moves, and of its terms or target."""
 
-    Unlike a hash of the tensors, the probe does not depend on index names, gauge or rounding.
-    """
-
-    def __init__(self, path: Path, layout: object, probe: float, tolerance: float) -> None:
-        self._path, self._layout, self._probe, self._tolerance = path, _digest(layout), probe, tolerance
+    def __init__(self, path: Path, variables: Variables, goal_digest: str) -> None:
+        self._path, self._variables, self._order = path, variables, variables.by_name()
+        circuit = problem_digest(variables, described=fixed_gates(variables.ansatz.circuit))
+        self._problem = _digest([circuit, goal_digest])
 
     def save(self, state: State, losses: list[float]) -> None:
         run = {
-            "layout": self._layout,
-            "probe": self._probe,
-            "point": state.point.tolist(),
+            "problem": self._problem,
+            "point": state.point[self._order].tolist(),
             "objective": state.objective,
             "sweeps": state.sweeps,
             "restarts": state.restarts,
@@ -56,38 +58,43 @@ class Checkpoint:
         document = {"format": _FORMAT, "version": _VERSION, "sha256": _digest(run), "run": run}
         write_atomically(self._path, json.dumps(document).encode() + b"\n")
 
-    def load(self, variables: int) -> tuple[State, list[float]] | None:
+    def load(self, search: CheckedSearch) -> tuple[State, list[float]] | None:
         """The stored state and losses, or None if nothing is stored yet."""
         size = self._path.stat().st_size if self._path.exists() else 0
         if not size:  # As left by `mkstemp`. A save never leaves an empty file.
             return None
         if size > _MOST_BYTES:
             raise self._beyond(f"is larger than {_MOST_BYTES >> 20} MiB")
-        run = self._parse(self._path.read_bytes())
-        same_probe = abs(run["probe"] - self._probe) <= self._tolerance
-        if run["layout"] != self._layout or not same_probe or len(run["point"]) != variables:
+        version, run = self._parse(self._path.read_bytes())
+        point, objective = np.array(run["point"], dtype=float), None
+        if len(point) == len(self._order):
+            if version == 1:
+                objective = _migrations.objective_of_checkpoint_1(run, self._variables, search, _digest)
+            elif run["problem"] == self._problem:
+                point, objective = point[np.argsort(self._order)], run["objective"]
+        if objective is None:
             raise InputError(
                 f"The checkpoint {self._path} belongs to another problem: its circuit, free gates, terms "
                 f"or target differ. {_START_AFRESH}"
             )
         losses, fall = run["losses"], math.inf if run["fall"] is None else run["fall"]
-        point = np.array(run["point"], dtype=float)
-        return State(point, run["objective"], len(losses) - 1, run["sweeps"], run["restarts"], fall), losses
+        return State(point, objective, len(losses) - 1, run["sweeps"], run["restarts"], fall), losses
 
     def _beyond(self, limit: str) -> FormatError:
         return FormatError(f"{self._path} {limit}, so it is not a sweep checkpoint. {_START_AFRESH}")
 
-    def _parse(self, data: bytes) -> Any:
+    def _parse(self, data: bytes) -> tuple[int, Any]:
         if data.count(b"[") + data.count(b"{") > _MOST_CONTAINERS:
             raise self._beyond(f"holds or nests more than {_MOST_CONTAINERS} lists and objects")
         version, cause = None, "its fields are not a checkpoint's"
         try:
             document = json.loads(data)
             version = document["version"] if document["format"] == _FORMAT else None
-            if version == _VERSION and document["sha256"] != _digest(document["run"]):
+            is_known = version in range(1, _VERSION + 1)
+            if is_known and document["sha256"] != _digest(document["run"]):
                 cause = "its values have changed since it was written"
-            elif version == _VERSION and _is_sound(document["run"]):
-                return document["run"]
+            elif is_known and _is_sound(document["run"], version):
+                return document["version"], document["run"]
         except ValueError as error:
             cause = f"it is not JSON ({error})"
         except (KeyError, TypeError):
@@ -104,15 +111,16 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
-def _is_sound(run: Any) -> bool:
+def _is_sound(run: Any, version: Any) -> bool:
     """A checksum shows only that the file is as its writer left it, and anyone may have been that."""
     point, losses, fall = run["point"], run["losses"], 0.0 if run["fall"] is None else run["fall"]
+    name, probe = (run["layout"], run["probe"]) if version == 1 else (run["problem"], 0.0)
     return (
-        isinstance(run["layout"], str)
+        isinstance(name, str)
         and all(type(values) is list and values for values in (point, losses))
         and all(
             type(value) is float and math.isfinite(value)
-            for value in itertools.chain(point, losses, (run["probe"], run["objective"], fall))
+            for value in itertools.chain(point, losses, (probe, run["objective"], fall))
         )
         and _is_count(run["sweeps"])
         and _is_count(run["restarts"])

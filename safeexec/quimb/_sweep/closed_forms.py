@@ -7,6 +7,7 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.gates import Family
+from safeexec.quimb._sweep.descent import units_of
 
 # Up to a phase, which no loss sees, a U3 gate is this matrix times a real unit vector.
 _QUATERNION = np.array([[1, -1j, 0, 0], [0, 0, -1, 1j], [0, 0, 1, 1j], [1, 1j, 0, 0]])
@@ -21,7 +22,9 @@ def best_angles(family: Family, form: Array, angles: Array) -> Array:
     """The minimum over a U3 gate, or over each angle of another gate in turn."""
     if family.is_u3:
         return _best_u3(form, angles)
-    for direction in np.eye(family.angles):
+    is_quimbs = family.span is not None
+    units = np.ones(family.angles) if is_quimbs else units_of(angles, family.speeds(angles[None])[0])
+    for direction in np.diag(units):
         angles = _best_along(family, form, angles, direction)
     return angles
 

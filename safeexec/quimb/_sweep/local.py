@@ -9,7 +9,7 @@ from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.gates import Family
 from safeexec.quimb._energy.evaluation import fit_objective
 from safeexec.quimb._sweep.closed_forms import best_angles
-from safeexec.quimb._sweep.lbfgs import Curvature, descend
+from safeexec.quimb._sweep.descent import descend, search_without_slopes, units_of
 
 _POLISHING_STEPS = 12
 
@@ -30,7 +30,8 @@ class GroupLoss:
         for position, family in enumerate(self._families):
             angles[position] = best_angles(family, self._form(position, vectors), angles[position])
             vectors[position] = family.entries(angles[position][None])[0]
-        if len(angles) > 1 or not (self._families[0].is_u3 or self._families[0].angles == 1):
+        first = self._families[0]
+        if len(angles) > 1 or first.span is None or not (first.is_u3 or first.angles == 1):
             angles = self._polish(angles)
             vectors = [
                 family.entries(own[None])[0] for family, own in zip(self._families, angles, strict=True)
@@ -82,8 +83,16 @@ class GroupLoss:
             ]
             return self._value(vectors), np.concatenate(gradient)
 
+        def value_at(point: Array) -> float:
+            owns = zip(self._families, np.split(point, cuts), strict=True)
+            return self._value([family.entries(own[None])[0] for family, own in owns])
+
         point = np.concatenate(angles)
-        steps = descend(objective, point, Curvature(len(point), _POLISHING_STEPS))
+        speeds = [family.speeds(own[None])[0] for family, own in zip(self._families, angles, strict=True)]
+        units = units_of(point, np.concatenate(speeds))
+        if not all(family.has_slopes for family in self._families):
+            return np.split(search_without_slopes(value_at, point, units)[0], cuts)
+        steps = descend(objective, point, units, _POLISHING_STEPS)
         for reached, _ in itertools.islice(steps, _POLISHING_STEPS):
             point = reached
         return np.split(point, cuts)

@@ -5,20 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+from safeexec._errors import InputError
 from safeexec._telemetry.progress import Progress
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._sweep.checkpoint import Checkpoint
-from safeexec.quimb._sweep.goal import Goal
 from safeexec.quimb._sweep.result import SweepResult
-from safeexec.quimb._sweep.search import Search
+from safeexec.quimb._sweep.search import CheckedSearch
 from safeexec.quimb._sweep.state import State
 
 _SECONDS_BETWEEN_SAVES = 2.0
 
 
 def follow(
-    search: Search,
-    goal: Goal,
+    search: CheckedSearch,
     variables: Variables,
     *,
     max_sweeps: int,
@@ -27,10 +26,16 @@ def follow(
     progbar: bool,
 ) -> SweepResult:
     """Run `search` from the checkpoint, or else from the start, until something ends it."""
-    if checkpoint and (stored := checkpoint.load(len(variables.start))):
+    goal = search.current.goal
+    if checkpoint and (stored := checkpoint.load(search)):
         state, losses = stored
     else:
-        state = State(variables.start, search.objective(variables.start)[0])
+        state = State(variables.start, search.objective(variables.start))
+        if not np.isfinite(state.objective):
+            raise InputError(
+                "The loss is not finite at the circuit's parameters. Check that every gate has finite "
+                "entries there, and that the state is not zero."
+            )
         losses = [goal.reported(state.objective)]
     saved_at = -np.inf
 
@@ -63,5 +68,5 @@ def follow(
     finally:
         save()
     return SweepResult(
-        variables, state, losses, converged=search.has_converged(state), interrupted=interrupted
+        variables, state, losses, converged=search.current.has_converged(state), interrupted=interrupted
     )

@@ -3,8 +3,11 @@
 from functools import cached_property
 from typing import Any
 
+from safeexec.quimb import _migrations
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._sweep.state import State
+
+_STORED = "circuit", "loss", "losses", "sweeps", "converged", "interrupted"
 
 
 class SweepResult:
@@ -16,6 +19,8 @@ class SweepResult:
         converged: Whether the run met its tolerance.
         interrupted: Whether Ctrl-C or the callback ended it.
     """
+
+    __module__ = "safeexec.quimb"
 
     def __init__(
         self,
@@ -29,6 +34,12 @@ class SweepResult:
         self._variables, self._state, self._all_losses = variables, state, losses
         self.loss, self.sweeps = losses[state.updates], state.sweeps
         self.converged, self.interrupted = converged, interrupted
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STORED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_migrations.sweep_result(state))
 
     @cached_property
     def circuit(self) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
@@ -15,10 +15,12 @@ from safeexec._errors import WorkerDiedError
 from safeexec._serialize.resident import Resident
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
+from safeexec.quimb._circuit.gates import NotUnitaryError
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._energy.evaluation import Evaluator
+from safeexec.quimb._parallel import pays
+from safeexec.quimb._sweep.descent import descend, search_without_slopes, units_of
 from safeexec.quimb._sweep.goal import Goal
-from safeexec.quimb._sweep.lbfgs import Curvature, descend
 from safeexec.quimb._sweep.segments import Group, Segment, into_rounds, into_segments, update_round
 from safeexec.quimb._sweep.state import State
 
@@ -34,9 +36,9 @@ _EARLY_RESTARTS = 2
 # every part of it is lucky at once, so large circuits get none.
 _LATE_SPREADS = (0.1, 0.3, 0.1, 1.0)
 _MOST_VARIABLES_TO_RESTART = 300
-
-# A gradient that takes less time, or that is one part, is not sent to the workers.
-_WORTH_SENDING_NANOSECONDS = 250_000
+# Without groups, a restart has no pass to bring it near a minimum, and takes hundreds of gradients. It is
+# made only where those are quick.
+_MOST_NANOSECONDS_TO_RESTART = 2e6
 
 
 class Search:
@@ -50,12 +52,11 @@ class Search:
         executor: Any,
         tol: float,
     ) -> None:
-        self._goal, self._loss, self._variables, self._tol = goal, goal.loss, variables, tol
-        is_divisible = len(goal.loss.parts) > 1 and goal.loss.nanoseconds >= _WORTH_SENDING_NANOSECONDS
-        self._evaluator = Evaluator(goal.loss, executor if is_divisible else None)
+        self.goal, self._loss, self._variables, self._tol = goal, goal.loss, variables, tol
+        self._executor = executor if executor and pays(goal.loss.parts, max(executor.size, 2)) else None
+        self._evaluator, self._resident = Evaluator(goal.loss, self._executor), Resident(goal.loss, "sweep")
         # Workers that cannot share a gradient can still run the restarts, which need nothing from the run.
-        # Named parameters are evaluated in one scratch circuit, which threads could not share.
-        self._restart_executor = None if is_divisible or variables.names else executor
+        self._restart_executor = None if self._executor else executor
         self._ahead: dict[int, Future[Step]] = {}
         self._groups = groups
         self._segments = into_segments(groups)
@@ -65,11 +66,22 @@ class Search:
         for gate in range(len(variables.own)):
             self._live[goal.loss.gates.angles[gate]] = bool(goal.loss.holding([gate]))
         is_small = self._live.sum() <= _MOST_VARIABLES_TO_RESTART
-        self._restarts = _EARLY_RESTARTS + len(_LATE_SPREADS) * bool(is_small)
+        is_quick = groups or goal.loss.nanoseconds <= _MOST_NANOSECONDS_TO_RESTART
+        self._restarts = _EARLY_RESTARTS + len(_LATE_SPREADS) * bool(is_small and is_quick)
+        # What has no slopes is left out of L-BFGS. Passes move it, or else a search of its own.
+        families = zip(variables.movable, goal.loss.gates.families, strict=True)
+        self._blind = variables.without_slopes([n for n, family in families if not family.has_slopes])
+        self._searched = self._blind & self._live
+        for gate in itertools.chain(*groups):
+            self._searched[goal.loss.gates.angles[gate]] = False
 
     def objective(self, point: Array) -> tuple[float, Array]:
         value, gradient = self._evaluator(self._variables.angles(point))
-        return value, self._variables.gradient(point, gradient)
+        return value, np.where(self._blind, 0, self._variables.gradient(point, gradient))
+
+    def _units(self, point: Array) -> Array:
+        speeds = self._loss.gates.speeds(self._variables.angles(point))
+        return units_of(point, self._variables.speeds(point, speeds))
 
     def has_converged(self, state: State) -> bool:
         is_perfect = self._loss.is_fit and state.objective <= self._tol**2 + 1e-14
@@ -104,7 +116,7 @@ class Search:
             yield state
 
     def _negligible(self, objective: float) -> float:
-        goal = self._goal
+        goal = self.goal
         size = min(abs(objective), abs(objective - goal.mean))
         return self._tol * size + (self._tol**2 / 100 + 1e-14) * goal.scale
 
@@ -122,7 +134,9 @@ class Search:
 
     def _pass(self, rounds: Sequence[Sequence[Segment]], point: Array, value: float) -> Iterator[Step]:
         for segments in rounds:
-            for update in update_round(self._evaluator, segments, self._variables.angles(point)):
+            for update in update_round(
+                self._resident, self._executor, segments, self._variables.angles(point)
+            ):
                 point = point.copy()
                 for gate, angles in zip(update.group, update.angles, strict=True):
                     point[self._loss.gates.angles[gate]] = angles
@@ -130,10 +144,13 @@ class Search:
                 yield point, value
 
     def _global_steps(self, start: Array, steps: int) -> Iterator[Step]:
-        recent: deque[float] = deque(maxlen=_PATIENCE)
-        for point, value in itertools.islice(
-            descend(self.objective, start, Curvature(len(start), _MEMORY)), steps
-        ):
+        units, recent = self._units(start), deque[float](maxlen=_PATIENCE)
+        if self._searched.any():
+            found = search_without_slopes(lambda x: self.objective(x)[0], start, units * self._searched)
+            if found[0] is not start:
+                start = found[0]
+                yield found
+        for point, value in itertools.islice(descend(self.objective, start, units, _MEMORY), steps):
             yield point, value
             if len(recent) == _PATIENCE and recent[0] - value <= self._negligible(value) / 10:
                 return
@@ -150,7 +167,7 @@ class Search:
 
     @cached_property
     def _alone(self) -> Resident["Search"]:
-        return Resident(Search(self._goal, self._variables, self._groups, None, self._tol), "sweep restarts")
+        return Resident(Search(self.goal, self._variables, self._groups, None, self._tol), "sweep restarts")
 
     def _restart_result(self, number: int) -> Step:
         with contextlib.suppress(WorkerDiedError):
@@ -161,7 +178,9 @@ class Search:
     def restart(self, number: int) -> Step:
         """Descend from another start, out of sight: only an end below the current loss is an update."""
         point = self._variables.start
-        noise = np.random.default_rng(number).normal(size=len(point)) * self._live
+        if number == 1 and not self._groups:  # The run itself began like that.
+            return point, math.inf
+        noise = np.random.default_rng(number).normal(size=len(point)) * self._live * self._units(point)
         zero = np.where(self._live, 0.0, point)
         if number == 0:
             # Random angles order distant parts of a chain in conflicting ways, which no local move
@@ -179,6 +198,29 @@ class Search:
         if not np.isfinite(entries).all():  # A user's gate or expression need not exist at these angles.
             return self._variables.start
         return _last(self._pass([[segment] for segment in self._segments], point, 0.0), point)
+
+
+class CheckedSearch:
+    """A search that takes the user's own gates to be unitary, and plans again if one turns out not to be."""
+
+    def __init__(self, plan: Callable[[bool], Search]) -> None:
+        self._plan = plan
+        self.current = plan(True)
+
+    def objective(self, point: Array) -> float:
+        try:
+            return self.current.objective(point)[0]
+        except NotUnitaryError:
+            self.current = self._plan(False)
+        return self.current.objective(point)[0]
+
+    def run(self, state: State, max_sweeps: int) -> Iterator[State]:
+        with contextlib.suppress(NotUnitaryError):
+            for state in self.current.run(state, max_sweeps):  # noqa: B020
+                yield state
+            return
+        self.current = self._plan(False)
+        yield from self.current.run(state, max_sweeps)
 
 
 @one_blas_thread()

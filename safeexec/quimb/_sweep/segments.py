@@ -3,16 +3,15 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from safeexec._serialize.resident import Resident
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
-from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
+from safeexec.quimb._energy.evaluation import CircuitLoss
 from safeexec.quimb._memory_limit import out_of_memory
+from safeexec.quimb._parallel import map_pure
 from safeexec.quimb._sweep.local import GroupLoss
-from safeexec.quimb._tasks import run_pure
 
 Group = tuple[int, ...]
 Segment = Sequence[Group]
@@ -50,14 +49,15 @@ def into_rounds(loss: CircuitLoss, segments: Sequence[Segment]) -> list[list[Seg
     return list(rounds.values())
 
 
-def update_round(evaluator: Evaluator, segments: Sequence[Segment], angles: Array) -> Iterator[Update]:
+def update_round(
+    loss: Resident[CircuitLoss], executor: Any, segments: Sequence[Segment], angles: Array
+) -> Iterator[Update]:
     """The updates of segments that share no part, made on the executor if there is one."""
-    loss = evaluator.loss
-    entries, _ = loss.gates.linearise(angles)
-    if evaluator.executor is None:
-        return itertools.chain(*(_update_segment(loss, segment, angles, entries) for segment in segments))
-    tasks = [partial(_update_on_worker, evaluator.resident, segment, angles, entries) for segment in segments]
-    return itertools.chain(*run_pure(evaluator.executor, tasks))
+    entries, _ = loss.value.gates.linearise(angles)
+    if executor is None:
+        return itertools.chain(*(_update_segment(loss.value, one, angles, entries) for one in segments))
+    tasks = [(loss, segment, angles, entries) for segment in segments]
+    return itertools.chain(*map_pure(executor, _update_on_worker, tasks))
 
 
 @one_blas_thread()

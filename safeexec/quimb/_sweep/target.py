@@ -9,7 +9,9 @@ import quimb.tensor as qtn
 from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb._arrays import Operand, as_complex, is_isometry
 from safeexec.quimb._circuit.ansatz import Ansatz
-from safeexec.quimb._circuit.compat import network_in
+from safeexec.quimb._circuit.content import array_digest, fixed_gates, network_digest
+from safeexec.quimb._circuit.placement import Placements
+from safeexec.quimb._compat import network_in
 from safeexec.quimb._hamiltonian.terms import Overlap
 from safeexec.quimb._network.states import dense_state, norm_of, operand_of, scale_operands
 
@@ -36,6 +38,19 @@ def read_target(target: Any, outputs: Sequence[str]) -> Overlap:
     return Overlap(qubits, [state[0]._replace(array=state[0].array / norm), *state[1:]])
 
 
+def target_digest(target: Any) -> str:
+    """Of a target that `read_target` has accepted."""
+    if isinstance(target, qtn.Circuit):
+        return network_digest(network_in(target), {}, described=fixed_gates(target))
+    if isinstance(target, qtn.circuit.CircuitBase | qtn.Tensor):
+        target = target.as_network() if isinstance(target, qtn.Tensor) else target.psi
+    if not isinstance(target, qtn.TensorNetwork):
+        return array_digest(as_complex(target).ravel())
+    # The same tensors are another target if other indices count as its rows.
+    ends = (getattr(target, name, ()) for name in ("site_inds", "upper_inds", "lower_inds"))
+    return f"{network_digest(target, {})}{list(map(tuple, ends))}"
+
+
 def on_entangled_pairs(ansatz: Ansatz) -> Ansatz:
     """The circuit's gates on one half of each pair. The overlap of two such states is their unitaries'."""
     count = len(ansatz.sites)
@@ -47,16 +62,21 @@ def on_entangled_pairs(ansatz: Ansatz) -> Ansatz:
         qtn.TensorNetworkGenVector, sites=range(2 * count), site_ind_id="k{}", site_tag_id="I{}"
     )
     circuit, qubit_at = qtn.Circuit(psi0=start), {site: qubit for qubit, site in enumerate(ansatz.sites)}
+    placements = Placements(ansatz.circuit)
     for number, gate in enumerate(ansatz.gates):
         qubits, controls = (
             [qubit_at[site] for site in sites or ()] for sites in (gate.qubits, gate.controls)
         )
+        if not gate.parametrize and (gate.special or controls):  # quimb applies these in one way only.
+            circuit.apply_gate(gate.copy_with(qubits=qubits, controls=controls or None))
+            continue
+        found = placements.require(number, "told from the initial state")
         if gate.parametrize:
             tensor = ansatz.tensors[number]
-            circuit.apply_gate_raw(qtn.array_ops.PArray(tensor.fn, tensor.params), qubits, contract=False)
+            array = qtn.array_ops.PArray(tensor.fn, tensor.params, tensor.shape)
+            circuit.apply_gate_raw(array, controls + qubits, contract=False, transpose=found.is_transposed)
         else:
-            options = {} if controls else {"contract": False}
-            circuit.apply_gate(gate.copy_with(qubits=qubits, controls=controls or None), **options)
+            circuit.apply_gate_raw(found.matrix(), qubits, contract=False)
     return Ansatz(circuit)
 
 

@@ -1,9 +1,13 @@
-"""Limited-memory BFGS as a generator, so that its caller sees every step and decides when to stop."""
+"""Descent: limited-memory BFGS, and Powell's method for what has no slopes.
+
+L-BFGS is a generator, so that its caller sees every step and decides when to stop.
+"""
 
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import scipy.optimize
 from scipy.linalg.lapack import dtrtrs
 
 from safeexec.quimb._arrays import Array
@@ -11,6 +15,7 @@ from safeexec.quimb._arrays import Array
 Objective = Callable[[Array], tuple[float, Array]]
 
 _TRIALS = 12
+_POWELL_ROUNDS = 5
 
 
 class Curvature:
@@ -53,18 +58,58 @@ class Curvature:
         return direction
 
 
-def descend(objective: Objective, point: Array, curvature: Curvature) -> Iterator[tuple[Array, float]]:
+def units_of(point: Array, speeds: Array) -> Array:
+    """For each variable, a power of two that turns a gate by about a radian, be it seconds or hertz."""
+    size = np.abs(point)
+    with np.errstate(all="ignore"):
+        # A slope can be small by chance, as that of cos(a) near pi. It is then no guide beyond the value.
+        units = np.where(size > 0, np.minimum(1 / speeds, np.maximum(size, 1)), 1 / speeds)
+        is_unknown = ~np.isfinite(speeds) | (speeds == 0)
+        units[is_unknown] = np.where((size > 1e3) | (size < 1e-3), size, 1)[is_unknown]
+        powers = np.log2(units).round()
+    scaled: Array = 2.0 ** np.where(np.isfinite(powers) & (np.abs(powers) > 4), powers, 0)
+    return scaled
+
+
+def descend(objective: Objective, point: Array, units: Array, memory: int) -> Iterator[tuple[Array, float]]:
     """Yield points and their values, each lower than the last, until no lower one is found."""
-    value, gradient = objective(point)
+
+    def in_units(scaled: Array) -> tuple[float, Array]:
+        value, gradient = objective(scaled * units)
+        return value, np.where(np.isfinite(gradient), gradient * units, 0)
+
+    point, curvature = point / units, Curvature(len(point), memory)
+    value, gradient = in_units(point)
     while gradient.any():
-        found = _line_search(objective, point, value, gradient, curvature.direction(gradient))
+        found = _line_search(in_units, point, value, gradient, curvature.direction(gradient))
         if found is not None:
             step, value, new_gradient = found
             curvature.learn(step, new_gradient - gradient)
             point, gradient = point + step, new_gradient
-            yield point, value
+            yield point * units, value
         elif not curvature.forget():
             return
+
+
+def search_without_slopes(
+    value_at: Callable[[Array], float], point: Array, units: Array
+) -> tuple[Array, float]:
+    """A point that is no higher, and its value. Only the variables with a unit above zero move."""
+    moving, first = np.flatnonzero(units), value_at(point)
+
+    def moved(shift: Array) -> Array:
+        new = point.copy()
+        new[moving] += 0.1 * shift * units[moving]
+        return new
+
+    def finite(shift: Array) -> float:
+        value = value_at(moved(shift))
+        return value if math.isfinite(value) else first + abs(first)
+
+    options = {"xtol": 1e-7, "ftol": 1e-14, "maxiter": _POWELL_ROUNDS}
+    with np.errstate(all="ignore"):
+        found = scipy.optimize.minimize(finite, np.zeros(len(moving)), method="Powell", options=options)
+    return (moved(found.x), float(found.fun)) if found.fun < first else (point, first)
 
 
 def _line_search(
