@@ -3,15 +3,20 @@
 import codecs
 import hashlib
 import json
+import math
 import shutil
 from pathlib import Path
 
 import ising
 import numpy as np
 import pytest
+import quimb
 import quimb.tensor as qtn
+from circuit_samples import energy
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from quimb.tensor.array_ops import PArray
+from quimb.tensor.circuit import PARAM_GATES
 
 from safeexec import SafeExecError
 from safeexec.quimb import sweep
@@ -117,3 +122,68 @@ def test_a_released_checkpoint_of_a_state_in_single_precision_resumes(tmp_path):
     circuit.ry(0.3, 0, parametrize=True)
     terms = {(0, 1): np.diag([3.0, 1.0, 0.0, 7.0])}
     assert sweep(circuit, terms, checkpoint=path, max_sweeps=0).losses == stored
+
+
+def problem(angle=0.3, scale=2.0, text="2 * a", fixed=0.5, psi0="000", order="ab", way=None, **options):
+    circuit = qtn.Circuit(psi0=qtn.MPS_computational_state(psi0), **options)
+    circuit.apply_gate_raw(np.array(quimb.hadamard(), np.complex64), [2])
+    circuit.apply_gate("CRX", angle, 2, 0, **(way or {}))
+    circuit.apply_gate_raw(PArray(lambda p: PARAM_GATES["RY"](scale * p), [0.1]), [1])
+    for qubit, label in enumerate(["RY", "RX", "RZ"]):
+        circuit.apply_gate(label, 0.0, qubit, parametrize=True, tags="MOVES" if qubit < 2 else None)
+    values = {name: {"a": 0.1, "b": 0.2}[name] for name in order} | {"c": fixed}
+    circuit.register_named_params(values, {3: [text], 4: ["b + c"], 5: ["c"]})
+    return circuit
+
+
+def run(path, circuit=None, field=0.5, **options):
+    terms = [("", (), -2000.0), ("ZZ", (0, 1), 1.0), ("Y", [1], field)][:: options.pop("direction", 1)]
+    options = {"terms": terms, "tags": ["MOVES", 2], "max_sweeps": 1} | options
+    return sweep(circuit or problem(), checkpoint=path, **options)
+
+
+def nudged(value):
+    return math.nextafter(value, 9)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: {"field": nudged(0.5)},
+        lambda: {"circuit": problem(angle=nudged(0.3))},
+        lambda: {"circuit": problem(scale=nudged(2.0))},
+        lambda: {"circuit": problem(fixed=nudged(0.5))},
+        lambda: {"circuit": problem(text="2 * a + 1e-13")},
+        lambda: {"circuit": problem(psi0="001")},
+        lambda: {"circuit": problem(way={"dagger": True})},
+        lambda: {"tags": "MOVES"},
+        lambda: {"terms": None, "target": np.ones(8)},
+    ],
+    ids=["term", "angle", "function", "name", "expression", "psi0", "dagger", "tags", "target"],
+)
+def test_the_least_difference_makes_another_problem(change, tmp_path):
+    run(tmp_path / "run", max_sweeps=0)
+    with pytest.raises(SafeExecError, match="another problem"):
+        run(tmp_path / "run", **change())
+
+
+def test_a_target_is_part_of_the_problem(tmp_path):
+    for _ in range(2):
+        run(tmp_path / "run", terms=None, target=problem(), max_sweeps=0)
+    with pytest.raises(SafeExecError, match="another problem"):
+        run(tmp_path / "run", terms=None, target=problem(angle=nudged(0.3)))
+
+
+def test_the_order_of_names_and_terms_is_no_part_of_the_problem(tmp_path):
+    first = run(tmp_path / "run")
+    again = run(tmp_path / "run", problem(order="ba"), direction=-1)
+    assert (again.losses, again.circuit.named_params) == (first.losses, first.circuit.named_params)
+
+
+def test_the_golden_checkpoint_of_format_2_resumes(tmp_path):
+    path = Path(shutil.copy(GOLDEN_FOLDER / "checkpoint_v2.json", tmp_path))
+    stored = json.loads(path.read_text())["run"]["losses"]
+    terms = [("ZZ", (0, 1), 1.0), ("X", [1], 0.5)]
+    result = sweep(qtn.circ_qaoa({(0, 1): 1.0}, 1, [0.3], [0.4]), terms, checkpoint=path, max_sweeps=0)
+    assert result.losses == stored
+    assert result.loss == pytest.approx(energy(result.circuit, terms), abs=1e-12)

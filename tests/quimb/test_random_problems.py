@@ -1,0 +1,11 @@
+"""Both optimisers and every route, on whole problems drawn at random."""
+
+import pytest
+import random_problems
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 200))]
+)
+def test_the_reported_loss_is_the_energy_of_the_returned_circuit(seed):
+    random_problems.check(seed)
