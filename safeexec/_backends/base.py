@@ -1,14 +1,20 @@
-"""The protocol of every back end, and the search for a third party's."""
+"""The protocol of every back end."""
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any, Protocol
 
 from safeexec._compat import stdlib
-from safeexec._errors import SafeExecWarning, UnsupportedError
+from safeexec._errors import UnsupportedError
 
-ENTRY_POINTS = "safeexec.backends"
+_WITH_CONTROL = "safeexec.pool(), dask, multiprocessing.Pool and submitit"
+_WITH_OWN_PROCESSES = "safeexec.pool(), and on a ProcessPoolExecutor from Python 3.14"
+_WHERE_IT_WORKS = {
+    "resources=": "dask and submitit",
+    "restart()": "safeexec.pool() and dask",
+    "kill_workers()": _WITH_OWN_PROCESSES,
+    "terminate_workers()": _WITH_OWN_PROCESSES,
+}
 
 
 class Roster(Protocol):
@@ -25,6 +31,12 @@ class Roster(Protocol):
 
     def waiting(self) -> Mapping[str, int]:
         """How many calls of each function wait for a worker."""
+
+    def noticed(self, notice: bytes) -> None:
+        """Show a log record or warning that a worker has sent ahead of its reply."""
+
+    def initializer_payloads(self) -> tuple[bytes, ...]:
+        """The payloads of the task that calls the back end's `worker_initializer`, if it has one."""
 
 
 class Backend:
@@ -45,6 +57,17 @@ class Backend:
     workers_persist = True
     #: Whether the tasks in a worker's slots share a process, so that ending one would end the others.
     slots_are_threads = True
+    #: Whether the first payload may be an object that is pickled, or given to `bytes`, as late as possible.
+    #: Until then, more short tasks can join it.
+    reads_late = False
+    #: A folder that the driver and all workers see, if there is one besides the driver's temporary folder.
+    shared_folder: str | None = None
+    #: Whether `submit_to` resolves the dask futures in the hint `inputs`.
+    resolves_dask_futures = False
+    #: Whether the workers last only from `connect` to `disconnect`, `terminate_workers` or `kill_workers`.
+    owns_workers = False
+    #: A function and its arguments, for each worker to call first.
+    worker_initializer: tuple[Callable[..., object], tuple[Any, ...]] | None = None
 
     def __init__(self, executor: Any) -> None:
         self.executor = executor
@@ -58,6 +81,20 @@ class Backend:
     def workers(self) -> int | None:
         """How many tasks can run at once, if known."""
         return stdlib.max_workers(self.executor)
+
+    @property
+    def holds_queue(self) -> bool:
+        """Whether the engine takes each task at once through `submit`, and chooses the worker itself."""
+        return type(self).submit_to is Backend.submit_to
+
+    @property
+    def outlives_workers(self) -> bool:
+        """Whether other tasks go on after a worker has died."""
+        return not self.holds_queue
+
+    def stand_in(self) -> "Backend | None":
+        """Another back end to use in place of this one. Asked just before the first task."""
+        return None
 
     def submit(self, fn: Callable[..., bytes], /, *payloads: bytes) -> Future[bytes]:
         """Run `fn(*payloads)` on a worker. `fn` is importable and reports a task's errors in its result."""
@@ -82,6 +119,9 @@ class Backend:
         """
         raise NotImplementedError
 
+    def flush_tasks(self) -> None:
+        """Called after each run of calls to `submit_to`, for an engine that takes them best together."""
+
     def hints(self, *, timeout: float | None, resources: Mapping[str, Any] | None) -> dict[str, Any]:
         """What `submit_to` and `can_run` should know of a task. Called on the thread that submits it.
 
@@ -91,7 +131,7 @@ class Backend:
         if timeout is not None:
             raise unsupported("timeout=", self.executor)
         if resources:
-            raise unsupported("resources=", self.executor, "dask and submitit")
+            raise unsupported("resources=", self.executor)
         return {}
 
     def can_run(self, worker: Any, hints: Mapping[str, Any]) -> bool:
@@ -99,7 +139,11 @@ class Backend:
         return True
 
     def check_open(self) -> None:
-        """Raise if the engine takes no more work."""
+        """Raise if the engine takes no more work. The tasks that wait then fail too."""
+
+    def check_takes_new_work(self) -> None:
+        """Raise if `submit` should. By default that is `check_open`."""
+        self.check_open()
 
     def interrupt(self, future: Future[Any]) -> None:
         """End the call behind `future`, which `submit_to` returned, without waiting for that."""
@@ -107,40 +151,16 @@ class Backend:
 
     def restart(self) -> None:
         """Replace every worker by a fresh one."""
-        raise unsupported("restart()", self.executor, "safeexec.pool() and dask")
+        raise unsupported("restart()", self.executor)
 
     def broadcast(self, fn: Callable[..., None], /, *payloads: bytes) -> None:
-        """Have workers on other hosts call `fn(*payloads)` soon. It only frees memory."""
+        """Have the workers that were sent blobs call `fn(*payloads)` soon. It only frees memory."""
 
     def disconnect(self, *, kill: bool) -> None:
         """Undo `connect`. With `kill`, after Ctrl-C, tasks may still be running. May be repeated."""
 
 
-def addresses_workers(backend: object) -> bool:
-    return isinstance(backend, Backend) and type(backend).submit_to is not Backend.submit_to
-
-
-def unsupported(
-    feature: str, engine: object, where: str = "safeexec.pool(), dask, multiprocessing.Pool and submitit"
-) -> UnsupportedError:
+def unsupported(feature: str, engine: object) -> UnsupportedError:
     name = "safeexec.pool()" if engine is None else f"a {type(engine).__name__}"
+    where = _WHERE_IT_WORKS.get(feature, _WITH_CONTROL)
     return UnsupportedError(f"{feature} is not supported on {name}. It works on {where}.")
-
-
-def from_entry_points(executor: object) -> Backend | None:
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group=ENTRY_POINTS):
-        try:
-            candidate = entry.load()
-            accepted = candidate.accepts(executor)
-        except Exception as error:
-            message = (
-                f"The back end {entry.name!r} is skipped, because it fails with {error!r}. Reinstall it."
-            )
-            warnings.warn(message, SafeExecWarning, stacklevel=4)
-            continue
-        if accepted:
-            backend: Backend = candidate(executor)
-            return backend
-    return None

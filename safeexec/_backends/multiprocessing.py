@@ -16,6 +16,7 @@ from typing import Any
 from safeexec._backends.base import Backend, Roster
 from safeexec._backends.futures import SlimFuture
 from safeexec._backends.pool.backend import BrokenPoolError, PoolBackend
+from safeexec._backends.process_pool import inherits_jax
 from safeexec._compat import jax_presence, stdlib
 from safeexec._errors import ShutdownError, WorkerDiedError
 from safeexec._system.scratch_folder import scratch
@@ -158,16 +159,27 @@ def _exists(pid: int) -> bool:
     return True
 
 
-class ReplacedPoolBackend(PoolBackend):
+def for_pool(pool: Any) -> Backend:
+    context = stdlib.pool_context(pool)
+    # By the time that it forks again, a result may have started JAX here.
+    will_fork = context.get_start_method() == "fork" and stdlib.pool_renews_workers(pool)
+    return (
+        _StandIn(pool)
+        if will_fork or inherits_jax(context, has_forked=True)
+        else MultiprocessingBackend(pool)
+    )
+
+
+class _StandIn(PoolBackend):
     """Workers of safeexec's own, in place of those of a pool that forks."""
 
     def __init__(self, pool: Any) -> None:
-        super().__init__(stdlib.pool_size(pool))
-        self._pool = pool
+        super().__init__(stdlib.pool_size(pool), stdlib.initializer(pool))
+        self.executor = pool
 
     def shutdown(self, wait: bool = True) -> None:
-        self._pool.close()
-        self._pool.join()
+        self.executor.close()
+        self.executor.join()
 
 
 class ThreadPoolAdapter(Executor):

@@ -1,91 +1,90 @@
-"""loky and `ProcessPoolExecutor`, where a round trip costs more than a quick task does."""
+"""loky and `ProcessPoolExecutor`, and keeping tasks off forks of a running JAX, which deadlock."""
 
-import itertools
-from collections.abc import Callable
+import os
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from safeexec._backends.base import Backend
-from safeexec._backends.futures import SlimFuture
-from safeexec._compat import stdlib
+from safeexec._backends.pool.backend import BrokenPoolError, PoolBackend
+from safeexec._backends.pool.process import WorkerProcess
+from safeexec._compat import jax_presence, stdlib
+from safeexec._errors import ShutdownError
 
-_MODULES = ("concurrent.futures.process", "loky.", "joblib.externals.loky.")
-
-
-def _run_each(fn: Callable[[bytes], bytes], payloads: dict[int, bytes]) -> dict[int, bytes]:
-    return {number: fn(payload) for number, payload in payloads.items()}
-
-
-class _Pile:
-    """Calls that share one task of the pool's. That pickles its arguments only as it starts the task.
-
-    So calls can join and leave until then, and are in the pool's own queue all the while.
-    """
-
-    def __init__(self, pool: Any, fn: Callable[[bytes], bytes], kind: object) -> None:
-        self.kind = kind
-        self.payloads: dict[int, bytes] = {}
-        self.members: dict[int, _Member] = {}
-        self.inner: Future[dict[int, bytes]] = pool.submit(_run_each, fn, self.payloads)
-        self.inner.add_done_callback(self._finished)
-
-    def _finished(self, inner: Future[dict[int, bytes]]) -> None:
-        members, self.members, self.payloads = self.members, {}, {}
-        for number, member in members.items():
-            if inner.cancelled():
-                SlimFuture.cancel(member)
-            elif error := inner.exception():
-                member.fail(error)
-            elif number in inner.result():
-                member.succeed(inner.result()[number])
-
-
-class _Member(SlimFuture[bytes]):
-    def __init__(self, pile: _Pile, number: int) -> None:
-        super().__init__()
-        self._pile, self._number = pile, number
-
-    def running(self) -> bool:
-        return self._pile.inner.running() and not self.done()
-
-    def cancel(self) -> bool:
-        with stdlib.lock_of(self._pile.inner):
-            if not stdlib.is_pending(self._pile.inner):
-                return self.cancelled()
-            self._pile.payloads.pop(self._number, None)
-        return super().cancel()
+_OWN_MODULES = ("concurrent.futures.process", "loky.", "joblib.externals.loky.")
+_INHERITED = 70  # an exit status
 
 
 class ProcessPoolBackend(Backend):
-    quick_seconds = 0.002
-
     def __init__(self, executor: Any) -> None:
         super().__init__(executor)
-        self._numbers = itertools.count()
-        self._pile: _Pile | None = None
+        # A subclass may pickle at once, and `max_tasks_per_child` must count the user's tasks.
+        is_stock = type(executor).__module__.startswith(_OWN_MODULES)
+        self.reads_late = is_stock and not stdlib.counts_tasks(executor)
 
-    @classmethod
-    def accepts(cls, executor: object) -> bool:
-        return type(executor).__module__.startswith(_MODULES) and not stdlib.counts_tasks(executor)
+    def check_takes_new_work(self) -> None:
+        """Lets a closed pool refuse in its own words, which it could not do for a task that joins a batch."""
+        if stdlib.is_shut_down(self.executor):
+            self.executor.submit(int)
 
-    def submit_with_others(
-        self, fn: Callable[[bytes], bytes], payload: bytes, kind: object, most: int
-    ) -> Future[bytes]:
-        """Like `submit`, in a pile of at most `most` calls of one `kind`."""
-        member = None if stdlib.is_shut_down(self.executor) else self._join(payload, kind, most)
-        if member is None:
-            self._pile = _Pile(self.executor, fn, kind)
-            member = self._join(payload, kind, most)
-        return member or self.submit(fn, payload)
-
-    def _join(self, payload: bytes, kind: object, most: int) -> _Member | None:
-        pile = self._pile
-        if pile is None or pile.kind != kind or len(pile.members) >= most:
+    def stand_in(self) -> Backend | None:
+        """Decided at the first task, which is when the pool would fork."""
+        context = stdlib.process_context(self.executor)
+        if context is None or not context.get_start_method().startswith("fork"):
             return None
-        with stdlib.lock_of(pile.inner):
-            if not stdlib.is_pending(pile.inner):
-                return None
-            number = next(self._numbers)
-            member = pile.members[number] = _Member(pile, number)
-            pile.payloads[number] = payload
-            return member
+        if inherits_jax(context, has_forked=stdlib.has_processes(self.executor)):
+            return _StandIn(self.executor)
+        self.executor.submit(int)  # It forks now, before anything can start JAX.
+        return None
+
+
+class _StandIn(PoolBackend):
+    """Workers of safeexec's own that behave as those of `executor` would: one death breaks the pool."""
+
+    def __init__(self, executor: Any) -> None:
+        super().__init__(stdlib.max_workers(executor) or 1, stdlib.initializer(executor))
+        self.executor = executor
+
+    @property
+    def outlives_workers(self) -> bool:
+        return False
+
+    def _worker_ended(self, process: WorkerProcess, cause: str) -> None:
+        detail = process.start_failure.strip()
+        self._break(BrokenPoolError(f"A worker ended: {cause}. This pool cannot be used again. {detail}"))
+
+    def check_takes_new_work(self) -> None:
+        if stdlib.is_shut_down(self.executor):
+            raise ShutdownError("cannot schedule new futures after shutdown")
+        self.check_open()
+
+    def hints(self, *, timeout: float | None, resources: Mapping[str, Any] | None) -> dict[str, Any]:
+        return Backend.hints(self, timeout=timeout, resources=resources)
+
+    def interrupt(self, future: Future[Any]) -> None:
+        Backend.interrupt(self, future)
+
+    def restart(self) -> None:
+        Backend.restart(self)
+
+    def shutdown(self, wait: bool = True) -> None:
+        self.executor.shutdown(wait=wait)
+
+
+def inherits_jax(context: Any, *, has_forked: bool) -> bool:
+    """Whether workers from the `multiprocessing` context `context` have a copy of a running JAX."""
+    if context.get_start_method() == "fork":
+        return jax_presence.forked_while_started() if has_forked else jax_presence.started()
+    if context.get_start_method() != "forkserver" or not jax_presence.started():
+        return False
+    # The server may have imported the script, and the script may start JAX outside its `__main__` guard.
+    probe = context.Process(target=_exit_if_inherited)
+    probe.start()
+    probe.join()
+    return bool(probe.exitcode == _INHERITED)
+
+
+def _exit_if_inherited() -> None:
+    """A JAX that was started in this process has threads. A fork has none but the one that forked."""
+    has_threads = os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) > 1
+    os._exit(_INHERITED if jax_presence.started() and not has_threads else 0)

@@ -38,15 +38,6 @@ def start_future(future: Any) -> bool:
         return bool(future._state == "RUNNING")
 
 
-def lock_of(future: Any) -> Any:
-    """While this is held, `future` keeps its state. It is the plain lock, which Ctrl-C cannot leave held."""
-    return future._condition._lock
-
-
-def is_pending(future: Any) -> bool:
-    return bool(future._state == "PENDING")
-
-
 def max_workers(executor: object) -> int | None:
     count = getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None)  # mpi4py's
     return count if isinstance(count, int) else None
@@ -70,6 +61,12 @@ def has_processes(executor: Any) -> bool:
 def is_shut_down(executor: Any) -> bool:
     flags = getattr(executor, "_flags", None)
     return bool(flags.shutdown if flags else executor._shutdown_thread)
+
+
+def serves_an_executor(thread: threading.Thread) -> bool:
+    """Such a thread is no daemon, but idles until its executor is shut down."""
+    homes = type(thread).__module__, str(getattr(getattr(thread, "_target", None), "__module__", ""))
+    return any(home.startswith(("concurrent.futures", "loky", "joblib.externals.loky")) for home in homes)
 
 
 def initializer(executor: Any) -> tuple[Callable[..., object] | None, tuple[Any, ...]]:

@@ -6,16 +6,19 @@ A task's way there and back:
     ------                                                    ------
     SafeExecutor.submit
       | Lifetime admits the future
+      v
+    RemoteDispatcher
       | Call pickles fn and args, with the driver's state
       | Spool writes jits and large arrays to files - - - - > BlobCache reads or maps them, and keeps the jits
-      v                                                         ^
-    Dispatcher                                                  |
-      | Routed: the task waits here; Routing picks a worker     |
-      | Direct: it waits in the inner executor                  |
+      | The task waits in the Router, which picks a worker,     ^
+      |   or else in the engine's own queue                     |
+      | Short tasks share a Batch                               |
       v                                                         |
     Backend ---------- request: bytes, naming blobs --------> serve: load, call, pickle the outcome
       |                                                         |
-    Task.settle <----- reply: outcome, logs, counts ------------+
+      |  show_notice <-------- log records and warnings --------+
+      v                                                         |
+    Received.settle <------ reply: outcome and counts ----------+
       | Ledger adds up the counts
       v
     TaskFuture
@@ -24,27 +27,25 @@ A worker that cannot see the files replies with a miss, and the task is sent aga
 Thread pools skip the pickling: `ThreadDispatcher` calls the function itself.
 """
 
-import contextlib
-import functools
 import itertools
 import operator
-import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from safeexec import _state
-from safeexec._driver import batching, choosing, map_results
-from safeexec._driver.call import Call
+from safeexec._backends import choice
 from safeexec._driver.dispatcher import Dispatcher
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.lifetime import Lifetime
+from safeexec._driver.map_results import MapResults, chunks
 from safeexec._driver.options import Options
-from safeexec._driver.routed import RoutedDispatcher
+from safeexec._driver.remote import RemoteDispatcher
+from safeexec._driver.threads import ThreadDispatcher
 from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._errors.arguments import whole_number
+from safeexec._protocol import plain
 from safeexec._serialize.handles import Handle
 from safeexec._telemetry.progress import Progress
 from safeexec._telemetry.stats import Stats
@@ -73,13 +74,15 @@ class SafeExecutor(Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Schedule `fn(*args, **kwargs)`. If it cannot be sent, its future fails with the reason."""
-        return self._submit(fn, args, kwargs, False)
+        return self._submit(fn, args, kwargs, self._options, False)
 
-    def _submit(self, fn: Any, args: Any, kwargs: dict[str, Any], several: bool) -> Future[Any]:
+    def _submit(
+        self, fn: Any, args: Any, kwargs: dict[str, Any], options: Options, is_chunk: bool
+    ) -> Future[Any]:
         future: TaskFuture[Any] = TaskFuture(self._dispatcher.engine)
         try:
             self._lifetime.admit(future)
-            self._dispatcher.submit(future, fn, args, kwargs, self._options, several)
+            self._dispatcher.submit(future, fn, args, kwargs, options, is_chunk)
         except BaseException:  # Ctrl-C too, wherever it struck.
             future.cancel()
             future.withdraw()
@@ -108,33 +111,30 @@ class SafeExecutor(Executor):
         chunksize = whole_number("chunksize", chunksize, least=1)
         if buffersize is not None:
             buffersize = _buffersize(buffersize)
-        deadline = None if timeout is None else time.monotonic() + timeout
         sizes = [operator.length_hint(each, -1) for each in iterables]
-        bar = Progress("map", min(sizes) if sizes and min(sizes) >= 0 else None, enabled=progbar)
-        if chunksize == 1 and buffersize is None and (batched := self._batches(fn, iterables, bar)):
-            return map_results.from_batches(*batched, deadline, bar)
-        chunks = map_results.chunks(zip(*iterables, strict=False), chunksize)
-        tasks = _submitting(weakref.ref(self), fn, chunks, chunksize > 1, bar if progbar else None)
-        return map_results.from_futures(
-            deque(itertools.islice(tasks, buffersize)), tasks, chunksize > 1, deadline, bar
-        )
+        bar = Progress("map", min(sizes) if sizes and min(sizes) >= 0 else None) if progbar else None
+        results, options = MapResults(self._lifetime, self._dispatcher.engine, timeout, bar), self._options
+        try:
+            if buffersize is None and all(map(plain.is_sequence, iterables)):
+                if chunksize == 1 and self._dispatcher.submit_map(results.new_future, fn, iterables, options):
+                    return results.values(iter(()))
+                # Nothing of the user's runs between these submits, so the driver's state is read once.
+                options = options._replace(state=options.state or _state.current())
+            runs = enumerate(chunks(zip(*iterables, strict=False), chunksize))
+            with self._dispatcher.together(options) as first_options:
+                for number, run in itertools.islice(runs, buffersize):
+                    self._submit_run(results, fn, number * chunksize, run, first_options)
+        except BaseException:
+            results.close()
+            raise
+        return results.values(_submitting(weakref.ref(self), results, fn, runs, chunksize))
 
-    def _batches(
-        self, fn: Any, iterables: tuple[Any, ...], bar: Progress
-    ) -> tuple[batching.Batches, int] | None:
-        dispatcher, options = self._dispatcher, self._options
-        if not (isinstance(dispatcher, RoutedDispatcher) and dispatcher.allows_batches(options)):
-            return None
-        calls = batching.plain_calls(iterables)
-        if not calls:
-            return None
-        self._lifetime.check_open()
-        dispatcher.check_open()
-        with contextlib.suppress(SendError):
-            call = Call(fn, (), {}, options.state, dispatcher.initialized)
-            if not call.buffers:  # They would be read again for each batch.
-                return batching.Batches(self._lifetime, dispatcher, options, call, calls, bar), len(calls)
-        return None
+    def _submit_run(
+        self, results: MapResults, fn: Any, position: int, run: list[Any], options: Options
+    ) -> None:
+        is_chunk = len(run) > 1
+        future = self._submit(fn, run if is_chunk else run[0], {}, options, is_chunk)
+        results.add(position, future, gives_list=is_chunk)
 
     def put(self, obj: object) -> Any:
         """Send `obj` once, as it is now. A task that is given the returned handle, at any depth, gets `obj`.
@@ -189,6 +189,14 @@ class SafeExecutor(Executor):
         """
         self._lifetime.shutdown(wait=wait, cancel_futures=cancel_futures)
 
+    def terminate_workers(self) -> None:
+        """Shut down now: cancel the waiting tasks, and send the workers SIGTERM. Running tasks fail."""
+        self._lifetime.end_workers(kill=False)
+
+    def kill_workers(self) -> None:
+        """Like `terminate_workers`, with SIGKILL."""
+        self._lifetime.end_workers(kill=True)
+
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._lifetime.abort()
@@ -226,24 +234,18 @@ def _buffersize(given: Any) -> int:
 
 def _submitting(
     executor: Callable[[], SafeExecutor | None],
+    results: MapResults,
     fn: Any,
-    chunks: Iterator[Any],
-    several: bool,
-    bar: Progress | None,
-) -> Iterator[Future[Any]]:
-    """Submits a task for each item that is taken. As in the standard pools, ends with the executor."""
-    for chunk in chunks:
+    runs: Iterator[tuple[int, list[Any]]],
+    chunksize: int,
+) -> Iterator[None]:
+    """Each step submits one more task of a `map`. As in the standard pools, it ends with the executor."""
+    for number, run in runs:
         if (living := executor()) is None:
             return
-        future = living._submit(fn, chunk if several else chunk[0], {}, several)
-        del living
-        if bar is not None:
-            future.add_done_callback(functools.partial(_advance, bar, len(chunk)))
-        yield future
-
-
-def _advance(bar: Progress, steps: int, _: Future[Any]) -> None:
-    bar.advance(steps)
+        living._submit_run(results, fn, number * chunksize, run, living._options)
+        del living, run
+        yield None
 
 
 def _checked_cache(cache: object) -> bool:
@@ -265,7 +267,10 @@ def wrap(executor: Any, *, owns: bool = True, cache: bool = True) -> SafeExecuto
     """
     cache = _checked_cache(cache)
     if not isinstance(executor, SafeExecutor):
-        return SafeExecutor(choosing.dispatcher_for(executor, cache=cache), owns=owns, cache=cache)
+        backend = choice.backend_for(executor)
+        if backend is None:
+            return SafeExecutor(ThreadDispatcher(choice.thread_pool(executor)), owns=owns, cache=cache)
+        return SafeExecutor(RemoteDispatcher(backend, cache=cache), owns=owns, cache=cache)
     options = executor._options._replace(cache=cache and executor._options.cache)
     return executor if owns and options == executor._options else _View(executor, options, owns=owns)
 
@@ -291,7 +296,6 @@ def pool(
     """
     from safeexec._backends.pool import environment
     from safeexec._backends.pool.backend import PoolBackend
-    from safeexec._driver.own_pool import PoolDispatcher
 
     workers = None if workers is None else whole_number("workers", workers, least=1)
     retries, cache = whole_number("retries", retries, least=0), _checked_cache(cache)
@@ -302,7 +306,6 @@ def pool(
     if isinstance(initargs, str) or not isinstance(initargs, Iterable):
         raise InputTypeError(f"initargs must be a tuple, such as ({initargs!r},).")
     gpus = environment.find_gpus() if devices == "gpu" else []
-    backend = PoolBackend(
-        workers or len(gpus) or environment.cores(), retries=retries, devices=devices, gpus=gpus
-    )
-    return SafeExecutor(PoolDispatcher(backend, initializer, initargs, cache), owns=True, cache=cache)
+    size = workers or len(gpus) or environment.cores()
+    backend = PoolBackend(size, (initializer, tuple(initargs)), retries=retries, devices=devices, gpus=gpus)
+    return SafeExecutor(RemoteDispatcher(backend, cache=cache), owns=True, cache=cache)

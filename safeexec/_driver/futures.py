@@ -5,11 +5,18 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from safeexec._compat import stdlib
 
 T = TypeVar("T")
+
+
+class Outcome(NamedTuple):
+    """How one call ended."""
+
+    value: Any
+    error: BaseException | None
 
 
 class _Thread(threading.local):

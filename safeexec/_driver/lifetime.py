@@ -32,7 +32,7 @@ class Lifetime(PerProcess):
         self._unfinished: dict[TaskFuture[Any], None] = {}
         self._closing = Lock()
         self._refusal: str | None = None
-        self._closed = self._is_set_up = False
+        self._closed = self._is_set_up = self._is_cancelling = False
         super().__init__()
         self._is_set_up = True
         if lender is None:
@@ -58,11 +58,13 @@ class Lifetime(PerProcess):
             self._lender.check_open()
 
     def admit(self, future: TaskFuture[Any], *, continuing: bool = False) -> None:
-        """Have shutdown wait for `future`, unless `continuing` work that was admitted earlier."""
+        """Have shutdown wait for `future`. After a shutdown, only `continuing` work is let in."""
         self._unfinished[future] = None  # before the check, so that a shutdown sees it or is seen
         future.add_done_callback(self.release)
         if self._refusal and not continuing:
             raise ShutdownError(self._refusal)
+        if self._is_cancelling:
+            future.cancel()
         if self._lender:
             self._lender.admit(future, continuing=continuing)
 
@@ -89,6 +91,14 @@ class Lifetime(PerProcess):
             self.abort()
             raise
 
+    def end_workers(self, *, kill: bool) -> None:
+        """The workers are shared, so a borrower's call shuts down the lender too."""
+        if self._lender:
+            self._lender.end_workers(kill=kill)
+        elif self._refusal is not _IN_A_FORK and not self._closed:
+            self._dispatcher.end_workers(self._cancel_waiting, kill=kill)
+            self.shutdown(wait=False, cancel_futures=True)
+
     def abandon(self) -> None:
         """The executor was dropped without a shutdown, so whoever else holds the inner one may go on."""
         if not self._refusal:
@@ -96,6 +106,7 @@ class Lifetime(PerProcess):
             self.shutdown(wait=False, cancel_futures=False)
 
     def _cancel_waiting(self) -> None:
+        self._is_cancelling = True
         for future in reversed(self._unfinished.copy()):
             future.cancel()
 

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     resources: Mapping[str, Any] | None = None
     cache: bool = True
     state: DriverState | None = None  # in place of the state at `submit`
+    held: list[Any] | None = None  # where tasks collect that must reach the back end together
 
     def updated(self, timeout: Any, retries: Any, resources: Any) -> "Options":
         """With those that are not None checked and replaced."""

@@ -5,16 +5,20 @@ or when that worker has stood idle for as long as compiling it took.
 """
 
 import bisect
+import collections
 import dataclasses
+import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from safeexec._backends.base import Backend
-from safeexec._driver.task import Task
+from safeexec._driver.batching import BatchSizes
+from safeexec._driver.task import Job, Task
 from safeexec._system.tables import LRU
 
+# How many tasks that wait for the worker with their jits may be passed over.
 _LOOKAHEAD = 512
 _MIN_PATIENCE_SECONDS = 0.5
 # Queueing repeats of one function at a worker risks an uneven finish, so it takes a backlog this deep.
@@ -22,202 +26,294 @@ _BACKLOG_PER_SLOT = 4
 
 
 @dataclasses.dataclass(eq=False)
+class Route:
+    """What is known about the tasks that need the same jits, or call the same plain function."""
+
+    holders: set[Hashable] = dataclasses.field(default_factory=set)  # the workers that have run one
+    quick_on: set[Hashable] = dataclasses.field(default_factory=set)  # those whose latest was quick
+    build_seconds: float = 0.0
+    placed: set[Task] = dataclasses.field(default_factory=set)
+    streak: int = 0  # quick tasks in a row during this burst
+
+
+@dataclasses.dataclass(eq=False)
 class Worker:
     name: Hashable
     slots: int
-    # Each task in flight, with its route and whether it is expected to end at once.
-    tasks: dict[Task, tuple["Route", bool]] = dataclasses.field(default_factory=dict)
-    slow_tasks: int = 0
+    tasks: dict[Task, Route] = dataclasses.field(default_factory=dict)
+    slow_tasks: set[Task] = dataclasses.field(default_factory=set)  # those not expected to end at once
+    reserved_for: Task | None = None  # one whose timeout would end the others too
     has_left: bool = False
-    is_reserved: bool = False  # for one task, whose timeout would end the others too
     jits: LRU[bytes, bool] = dataclasses.field(default_factory=lambda: LRU(8192))
     idle_since: float = dataclasses.field(default_factory=time.time)
     # When it turned out not to see the driver's files, and the blobs that it has been sent since.
-    found_to_lack_files: float = math.inf
+    first_miss: float = math.inf
     blobs: LRU[bytes, bool] = dataclasses.field(default_factory=lambda: LRU(8192))
 
     @property
     def lacks_files(self) -> bool:
-        return self.found_to_lack_files < math.inf
+        return self.first_miss < math.inf
 
-    def lacks_files_since(self, moment: float) -> bool:
-        return self.found_to_lack_files <= moment
-
-
-@dataclasses.dataclass(eq=False)
-class Route:
-    """What is known about the tasks that need the same jits, or call the same plain function."""
-
-    holders: set[Hashable] = dataclasses.field(default_factory=set)
-    quick_on: set[Hashable] = dataclasses.field(default_factory=set)
-    build_seconds: float = 0.0
-    in_flight: int = 0
-    streak: int = 0  # quick tasks in a row during this burst
+    def note_miss(self, sent_at: float) -> bool:
+        """It lacked blobs for a task. True if that is news, and False if it has evicted what it was sent."""
+        self.first_miss = min(self.first_miss, time.monotonic())
+        return sent_at < self.first_miss
 
 
 class Routing:
-    """Not thread safe."""
+    """Not thread safe, except for `placed` and `count_waiting`."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.workers: dict[Hashable, Worker] = {}
-        self.waiting: deque[Task] = deque()
+    def __init__(self, backend: Backend, sizes: BatchSizes) -> None:
+        #: The waiting tasks, in one queue for each set of needs, so none holds up one that could run.
+        self.queues: dict[Hashable, deque[Task]] = {}
+        #: When to call `assign` again, even if nothing has happened.
         self.wake_at = math.inf
-        self._backend = backend
+        self._backend, self._sizes = backend, sizes
+        self._workers: dict[Hashable, Worker] = {}
         self._routes: LRU[Hashable, Route] = LRU(8192)
 
-    def enqueue(self, task: Task) -> None:
-        if self.waiting and (task.hints or self.waiting[-1].hints) and _rank(task) < _rank(self.waiting[-1]):
-            bisect.insort(self.waiting, task, key=_rank)
-        else:
-            self.waiting.append(task)
+    # Workers
 
     def set_slots(self, name: Hashable, slots: int) -> None:
-        if name in self.workers:
-            self.workers[name].slots, self.workers[name].has_left = slots, False
+        if name in self._workers:
+            self._workers[name].slots, self._workers[name].has_left = slots, False
         else:
-            self.workers[name] = Worker(name, slots)
+            self._workers[name] = Worker(name, slots)
 
-    def remove(self, name: Hashable) -> None:
-        """Forget a worker, once the outcomes of its tasks are known."""
-        if worker := self.workers.get(name):
-            worker.slots, worker.has_left = 0, True
-            if not worker.tasks:
-                del self.workers[name]
+    def remove(self, name: Hashable) -> list[Task]:
+        """Forget a worker, as soon as it has no tasks. Returns those that it still has."""
         for _, route in self._routes.items():
             route.holders.discard(name)
             route.quick_on.discard(name)
+        if (worker := self._workers.get(name)) is None:
+            return []
+        worker.slots, worker.has_left = 0, True
+        if not worker.tasks:
+            del self._workers[name]
+        return list(worker.tasks)
 
-    def finish(self, name: Hashable, task: Task, seconds: float = math.inf, build_seconds: float = 0) -> bool:
-        """False if the task had already been taken from that worker."""
-        worker = self.workers.get(name)
-        if worker is None or task not in worker.tasks:
-            return False
-        route, quick = worker.tasks.pop(task)
-        worker.slow_tasks -= not quick
-        worker.idle_since, worker.is_reserved = time.time(), False
-        route.in_flight -= 1
+    def forget(self, keys: list[bytes]) -> bool:
+        """Whether any worker had been sent one of these blobs."""
+        holders = [worker for worker in self._workers.values() if any(map(worker.blobs.get, keys))]
+        for worker, key in itertools.product(holders, keys):
+            worker.blobs.discard(key)
+        return bool(holders)
+
+    # Tasks
+
+    def enqueue(self, task: Task) -> None:
+        needs = self._needs(task.job)
+        if not (queue := self.queues.get(needs)):
+            self.queues[needs] = deque([task])
+        elif (task.job.hints or queue[-1].job.hints) and _rank(task) < _rank(queue[-1]):
+            bisect.insort(queue, task, key=_rank)
+        else:
+            queue.append(task)
+
+    def put_back(self, task: Task) -> None:
+        """Take `task` from its worker, if it has one, and put it first in line."""
+        self.release(task)
+        if not task.future.done():
+            self.queues.setdefault(self._needs(task.job), deque()).appendleft(task)
+
+    def _needs(self, job: Job) -> Hashable:
+        hints = job.hints and repr([each for each in job.hints.items() if each[0] != "priority"])
+        return hints or "[]", self._is_exclusive(job)
+
+    def take_waiting(self) -> list[Task]:
+        queues, self.queues = self.queues, {}
+        return [task for queue in queues.values() for task in queue]
+
+    def count_waiting(self) -> dict[str, int]:
+        """How many round trips each function still needs."""
+        counts: collections.Counter[str] = collections.Counter()
+        for queue in self.queues.copy().values():
+            for task in queue.copy():
+                if not task.future.done():
+                    counts[task.job.name] += math.ceil(len(task) / self._sizes.most(task.job))
+        return counts
+
+    def placed(self) -> list[Task]:
+        return [task for worker in self._workers.copy().values() for task in worker.tasks.copy()]
+
+    def release(self, task: Task, seconds: float = math.inf, build_seconds: float = 0) -> None:
+        worker, task.worker, task.batch = task.worker, None, None
+        if worker is None or (route := worker.tasks.pop(task, None)) is None:
+            return
+        worker.slow_tasks.discard(task)
+        worker.idle_since, worker.reserved_for = time.time(), None
+        route.placed.discard(task)
         route.build_seconds = max(route.build_seconds, build_seconds)
         if seconds < self._backend.quick_seconds:
-            route.quick_on.add(name)
-            route.streak = route.streak + 1 if route.in_flight or self.waiting else 0
+            route.quick_on.add(worker.name)
+            route.streak = route.streak + 1 if route.placed or self.queues else 0
         else:
-            route.quick_on.discard(name)
+            route.quick_on.discard(worker.name)
             route.streak = 0
         if worker.has_left:
-            self.remove(name)
-        return True
+            self.remove(worker.name)
 
-    def assignments(self) -> Iterator[tuple[Worker, Task, bool]]:
-        """Start what can start now, oldest first, and set `wake_at` to when more might.
+    # Matching the two
 
-        The flag marks one of a long run of quick tasks.
-        """
-        self.wake_at = math.inf
-        passed: list[Task] = []
-        passed_routes: set[Route] = set()
-        try:
-            while self.waiting and len(passed) < _LOOKAHEAD:
-                open_workers = [worker for worker in self.workers.values() if self._has_room(worker)]
-                if not open_workers:
-                    break
-                task = self.waiting.popleft()
-                if task.future.done():
+    def assign(self) -> tuple[Worker, Task, int] | None:
+        """The oldest task that can start now, its worker, and how many such tasks may share a round trip."""
+        workers = (
+            [worker for worker in self._workers.values() if self._has_room(worker)] if self.queues else []
+        )
+        for needs, queue in self._in_order() if workers else ():
+            while queue and workers:
+                job = queue[0].job
+                if queue[0].future.done():
+                    queue.popleft()
                     continue
-                route, is_exclusive = self._route(task), self._is_exclusive(task)
                 try:
-                    suited = self._suited(task, open_workers, is_exclusive)
+                    suited = self._suited(job, workers)
                 except Exception as error:
-                    task.fail(error)
+                    queue.popleft().fail(error)
                     continue
-                worker, quick = self._choose(task, route, suited, route in passed_routes)
-                if worker is None:
-                    passed.append(task)
-                    passed_routes.add(route)
-                    if is_exclusive:
-                        break  # Later tasks would keep every worker from emptying.
-                    if suited is open_workers and (not _is_attached(task, route) or route.in_flight):
-                        break  # It would have taken any idle worker, so there is none.
-                elif task.future.start():
-                    worker.tasks[task] = route, quick
-                    worker.slow_tasks += not quick
-                    worker.is_reserved = is_exclusive
-                    if worker.name not in route.holders:
-                        route.holders.add(worker.name)
-                        for key in task.jits:
-                            worker.jits.put(key, True)
-                    route.in_flight += 1
-                    yield worker, task, quick and route.in_flight > 1
-        finally:
-            self.waiting.extendleft(reversed(passed))
+                if self._is_exclusive(job):
+                    # Later tasks would keep these workers from emptying.
+                    others = [worker for worker in workers if worker not in suited]
+                    suited = [worker for worker in suited if not worker.tasks]
+                else:
+                    others = workers
+                if (choice := self._first_to_start(queue, suited)) is None:
+                    workers = others
+                    break
+                if assignment := self._place(queue, *choice):
+                    if not queue:
+                        del self.queues[needs]
+                    return assignment
+            if not queue:
+                del self.queues[needs]
+        return None
 
-    def _route(self, task: Task) -> Route:
-        route = self._routes.get(task.route)
+    def _in_order(self) -> list[tuple[Hashable, deque[Task]]]:
+        queues = list(self.queues.items())
+        if len(queues) > 1:
+            queues.sort(key=lambda each: (_rank(each[1][0]), each[1][0].job.created) if each[1] else (0, 0))
+        return queues
+
+    def _first_to_start(self, queue: deque[Task], workers: list[Worker]) -> tuple[int, Worker, bool] | None:
+        """A position in `queue`, the worker for that task, and whether the task should be quick there."""
+        passed: set[Route] = set()
+        for position, task in enumerate(itertools.islice(queue, _LOOKAHEAD) if workers else ()):
+            if position and task.future.done():
+                continue
+            route = self._route(task.job)
+            worker, is_quick = self._choose(task, route, workers, len(queue), route in passed)
+            if worker is not None:
+                return position, worker, is_quick
+            if not _is_attached(task.job, route) or route.placed:
+                break  # It would have taken any idle worker, so there is none.
+            passed.add(route)
+        return None
+
+    def _place(
+        self, queue: deque[Task], position: int, worker: Worker, is_quick: bool
+    ) -> tuple[Worker, Task, int] | None:
+        """None if the task has just been cancelled. After Ctrl-C at any point, `release` undoes all this."""
+        task = queue[position]
+        job, route = task.job, self._route(task.job)
+        del queue[position]
+        task.worker = worker
+        worker.tasks[task] = route
+        if not task.future.start():
+            del worker.tasks[task]
+            return None
+        route.placed.add(task)
+        if not is_quick:
+            worker.slow_tasks.add(task)
+        if self._is_exclusive(job):
+            worker.reserved_for = task
+        if worker.name not in route.holders:
+            route.holders.add(worker.name)
+            for key in job.jits:
+                worker.jits.put(key, True)
+        if not job.calls:
+            return worker, task, self._sizes.most(job) if is_quick and len(route.placed) > 1 else 1
+        slots = sum(each.slots for each in self._workers.values())
+        if (rest := task.split(1 if task.deaths else self._sizes.of_map(job, len(task), slots))) is not None:
+            queue.insert(position, rest)
+        return worker, task, 1
+
+    def _route(self, job: Job) -> Route:
+        route = self._routes.get(job.route)
         if route is None:
             route = Route()
-            self._routes.put(task.route, route)
+            self._routes.put(job.route, route)
         return route
 
     def _has_room(self, worker: Worker) -> bool:
         ahead = 0 if worker.slow_tasks or not worker.slots else self._backend.prefetch
-        return len(worker.tasks) < worker.slots + ahead and not worker.is_reserved
+        return len(worker.tasks) < worker.slots + ahead and worker.reserved_for is None
 
-    def _is_exclusive(self, task: Task) -> bool:
-        return task.options.timeout is not None and self._backend.slots_are_threads
+    def _is_exclusive(self, job: Job) -> bool:
+        return job.options.timeout is not None and self._backend.slots_are_threads
 
-    def _suited(self, task: Task, workers: list[Worker], is_exclusive: bool) -> list[Worker]:
-        """`workers` itself, if the task can run on any."""
-        if is_exclusive:
-            workers = [worker for worker in workers if not worker.tasks]
-        if not task.hints:
+    def _suited(self, job: Job, workers: list[Worker]) -> list[Worker]:
+        if not job.hints:
             return workers
-        suited = [worker for worker in workers if self._backend.can_run(worker.name, task.hints)]
-        if len(suited) == len(workers):
-            return workers
-        self.wake_at = min(self.wake_at, time.time() + 1)  # The back end's answer may change.
+        suited = [worker for worker in workers if self._backend.can_run(worker.name, job.hints)]
+        if len(suited) < len(workers):
+            self.wake_at = min(self.wake_at, time.time() + 1)  # The back end's answer may change.
         return suited
 
     def _choose(
-        self, task: Task, route: Route, open_workers: list[Worker], repeated: bool
+        self, task: Task, route: Route, workers: list[Worker], backlog: int, is_wanted_twice: bool
     ) -> tuple[Worker | None, bool]:
-        idle = [worker for worker in open_workers if len(worker.tasks) < worker.slots]
-        repeated = repeated or route.in_flight > 0
+        job = task.job
+        idle = [worker for worker in workers if len(worker.tasks) < worker.slots]
+        is_attached = _is_attached(job, route)
         at_home = [worker for worker in idle if worker.name in route.holders]
         if at_home:
             worker = min(at_home, key=_load)
-            return worker, self._expect_quick(task, route, worker)
-        if idle and (repeated or not _is_attached(task, route)):
-            return min(idle, key=lambda worker: (-_jits_held(worker, task), _load(worker))), False
-        if queueable := [worker for worker in open_workers if self._expect_quick(task, route, worker)]:
+            # With a trace to lose, it shares a worker's threads rather than go to an emptier worker.
+            if (
+                not worker.tasks
+                or (is_attached and not job.hints)
+                or _load(worker)[0] <= min(map(_load, idle))[0]
+            ):
+                return worker, self._expect_quick(task, route, worker, backlog)
+        if idle and (is_wanted_twice or route.placed or len(task) > 1 or not is_attached):
+            is_shared = bool(at_home)
+            return min(
+                idle, key=lambda each: (0 if is_shared else -_jits_held(each, job), _load(each))
+            ), False
+        if queueable := [worker for worker in workers if self._expect_quick(task, route, worker, backlog)]:
             return min(queueable, key=_load), True
+        if at_home:
+            return min(at_home, key=_load), False
         if idle:
             thief = min(idle, key=lambda worker: worker.idle_since)
-            due = max(thief.idle_since, task.created) + max(_MIN_PATIENCE_SECONDS, route.build_seconds)
+            due = max(thief.idle_since, job.created) + max(_MIN_PATIENCE_SECONDS, route.build_seconds)
             if due <= time.time():
                 return thief, False
             self.wake_at = min(self.wake_at, due)
         return None, False
 
-    def _expect_quick(self, task: Task, route: Route, worker: Worker) -> bool:
-        if worker.name not in route.quick_on or task.deaths:
+    def _expect_quick(self, task: Task, route: Route, worker: Worker, backlog: int) -> bool:
+        """Whether `task` may queue at `worker`, ahead of time, and others behind it."""
+        if worker.name not in route.quick_on or task.deaths or task.job.calls:
             return False
-        if task.jits and not route.in_flight:
+        if task.job.jits and not route.placed:
             return True
-        slots = worker.slots * len(self.workers)
-        return route.in_flight < route.streak + slots and len(self.waiting) > _BACKLOG_PER_SLOT * slots
+        slots = worker.slots * len(self._workers)
+        return len(route.placed) < route.streak + slots and backlog > _BACKLOG_PER_SLOT * slots
 
 
-def _is_attached(task: Task, route: Route) -> bool:
-    """Whether moving the task away from its holders would cost a trace."""
-    return bool(route.holders) and bool(task.jits or route.build_seconds > 0)
+def _is_attached(job: Job, route: Route) -> bool:
+    """Whether moving its tasks away from their holders would cost a trace."""
+    return bool(route.holders) and bool(job.jits or route.build_seconds > 0)
 
 
-def _jits_held(worker: Worker, task: Task) -> int:
+def _jits_held(worker: Worker, job: Job) -> int:
     """A route is new when any of its jits is, though a worker may have compiled the others."""
-    return sum(bool(worker.jits.get(key)) for key in task.jits)
+    return sum(bool(worker.jits.get(key)) for key in job.jits)
 
 
 def _rank(task: Task) -> float:
-    return -float(task.hints.get("priority", 0))
+    return -float(task.job.hints.get("priority", 0))
 
 
 def _load(worker: Worker) -> tuple[float, int]:

@@ -1,161 +1,195 @@
-"""A request on its way to a worker, and the reply on its way into the future."""
+"""A job is what one `submit` or `map` has pickled. A task is a run of its calls, with a future."""
 
-import contextlib
+import bisect
+import itertools
+import os
+import pickle
+import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from safeexec._backends.base import Backend
+from safeexec._compat import jax_presence
 from safeexec._driver.call import Call
+from safeexec._driver.dispatcher import FutureFactory
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
-from safeexec._driver.spool import Spooled
-from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError, explained
-from safeexec._protocol import logs, messages
-from safeexec._serialize import advice
-from safeexec._serialize.loading import blob_cache
+from safeexec._driver.spool import Spool
+from safeexec._errors import TaskTimeoutError, WorkerDiedError, explained
+from safeexec._protocol import messages, plain
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._system.framing import Chunk
-from safeexec._telemetry.ledger import Ledger, Receipt
+from safeexec._system import this_process
+from safeexec._system.disk_cache import DiskCache
+
+if TYPE_CHECKING:
+    from safeexec._driver.batching import Batch
+    from safeexec._driver.routing import Worker
+
+# Of the arguments of a `map` in one task.
+_MAX_ARGUMENT_BYTES = 1 << 18
+_numbers = itertools.count(1)
 
 
-class Outcome(NamedTuple):
-    """How one call ended."""
+class Site(NamedTuple):
+    """What the jobs of one executor have in common."""
 
-    value: Any
-    error: BaseException | None
+    spool: Spool
+    folder: str  # the spool's
+    stack_folder: str  # where a worker that runs out of time leaves its stack
+    owner: bytes
+    disk_cache: DiskCache
+    backend: Backend
 
 
-class Task:
-    """Owns a request, and the files that it needs, until its future has ended."""
+class Job:
+    """Holds the files and objects that its tasks need. It keeps none of the call's large buffers."""
 
-    files: Sequence[Spooled] = ()  # of its blobs
-    buffers: Sequence[Spooled] = ()
-    hints: Mapping[str, Any] = {}
-    calls_behind = 0  # those of its `map` that are not yet tasks
-    deaths = failures = misses = 0
-    sent_at = 0.0
-    is_interrupted = False
+    spare_keys: Collection[bytes] = ()  # of blobs that are made only if a worker asks for them
 
     def __init__(
         self,
-        future: TaskFuture[Any],
         call: Call,
         options: Options,
-        number: int,
-        request: bytes,
-        several: bool,
+        site: Site,
+        *,
+        calls: Sequence[plain.Arguments] = (),
+        new_future: FutureFactory | None = None,
+        is_chunk: bool = False,
+        is_initializer: bool = False,
     ) -> None:
-        self.future, self.options, self.number, self.request = future, options, number, request
-        self.blobs, self.jits, self.route = call.blobs, call.jits, call.route
-        self.name, self.label = call.name, call.label
-        self.bytes_sent = 0
+        """`calls` are the arguments of a `map`, which take the place of those in `call`."""
+        self.options, self.site, self.calls, self.new_future = options, site, calls, new_future
+        self.name, self.label, self.route, self.jits = call.name, call.label, call.route, call.jits
+        self.state, self.originals, self.inputs = call.state, call.originals, call.inputs
+        self.hints: dict[str, Any] = {}
+        self.gives_list = is_chunk or bool(calls)
+        #: Equal for jobs whose calls are likely to take as long.
+        self.kind: Hashable = (self.route, len(call.stream)) if calls else self.route
         self.created = time.time()
-        self._state, self._classes, self._originals = call.state, call.classes, call.originals
-        self._several, self._handles = several, call.handles
+        self._blobs, self._spare_blob = call.blobs, call.spare_blob
+        self._kept_alive = call.classes, call.handles
+        self._files, self.bytes_sent = site.spool.add_blobs(call.blobs)
+        head, middle, tail = call.split_stream()
+        self._buffers = []
+        for buffer in call.buffers if middle is None else (*call.buffers, middle):
+            file, written = site.spool.add_buffer(buffer)
+            self._buffers.append(file)
+            self.bytes_sent += written
+        self.stream_ends = head, tail
+        #: `offsets[n]` is the size of the arguments before call `n`.
+        self.offsets = plain.offsets(calls)
+        #: Those of a `Request`, from `driver` on.
+        self.fields = (
+            this_process.token(),
+            site.owner,
+            site.folder,
+            (str(site.disk_cache.directory), site.disk_cache.limit) if options.cache else None,
+            sys.modules["jax"].config.jax_compilation_cache_dir if jax_presence.imported() else None,
+            is_initializer,
+            call.state_header,
+            call.log_levels.key,
+            [file.key for file in self._files + self._buffers],
+            None if middle is None else self._buffers[-1].key,
+            [(file.key, not each.readonly) for file, each in zip(self._buffers, call.buffers, strict=False)],
+            is_chunk,
+            call.mutable,
+            call.plain,
+            not site.backend.holds_queue,
+        )
+        if not is_initializer:
+            call.buffers, call.stream = (), b""  # `spare_blob` keeps the call alive.
+
+    @property
+    def may_share(self) -> bool:
+        """Whether its calls may share a round trip. A timeout, a hint or a cluster's job is for one."""
+        return self.options.timeout is None and not self.hints and self.site.backend.workers_persist
 
     def all_blobs(self) -> list[Blob]:
         """What a worker that cannot see the driver's files needs."""
-        return [*blobs.closure(self.blobs), *(file.as_blob() for file in dict.fromkeys(self.buffers))]
+        buffers = (file.as_blob() for file in dict.fromkeys(self._buffers))
+        return [*blobs.closure(self._blobs), *buffers, *map(self._spare_blob, self.spare_keys)]
 
-    def read(self, message: Chunk) -> "ReceivedReply":
-        header, frames = messages.unpack(message)
-        if header is None:
-            raise VersionError(
-                f"The driver runs {messages.versions()} but a worker runs {messages.sender(message)}. "
-                "Start the workers from the same environment as the driver."
-            )
-        reply = messages.Reply(*header)
-        if reply.number != self.number:
-            raise SafeExecError(
-                "The executor returned another task's reply for this one. Use a new executor."
-            )
-        return ReceivedReply(reply, frames, self._originals)
+    def is_spooled(self) -> bool:
+        return all(file.is_written for file in (*self._files, *self._buffers))
 
-    def record(self, received: "ReceivedReply", ledger: Ledger) -> None:
-        reply, sent, self.bytes_sent = received.reply, self.bytes_sent, 0
-        times = self.created, reply.started, reply.seconds, reply.load_seconds
-        receipt = Receipt(reply.worker, self.label, len(reply.outcomes or ()), sent, *times)
-        ledger.record(receipt, reply.jax_work, self._state.jax_snapshot if reply.jax_work else None)
-        for notice in reply.notices:
-            received.show(messages.Notice(*notice))
-        if reply.changes:
-            advice.review(reply.changes, self._originals, self.name, ledger)
 
-    def settle(self, received: "ReceivedReply") -> None:
-        """End the future with the outcome in `received`."""
-        contents = received.reply.outcomes or ()
-        outcomes = [Outcome(value, None) for kind, value in contents if kind == messages.PLAIN]
-        if len(outcomes) < len(contents):
-            with self._state.for_result():
-                outcomes = [received.load(kind, content) for kind, content in contents]
-        self._let_go()
-        if self._several:
-            self.future.succeed((outcomes, received.reply.seconds))
-        elif outcomes[0].error is None:
-            self.future.succeed(outcomes[0].value)
-        else:
-            self.future.fail(outcomes[0].error)
+class Task:
+    """The calls of `job` from `start` up to `stop`. One of a `map` is split as workers become free."""
+
+    request = b""  # as it was last sent
+    sent_at = 0.0
+    worker: "Worker | None" = None  # where it is now, if safeexec chose
+    batch: "Batch | None" = None
+    deaths = failures = misses = 0
+
+    def __init__(self, job: Job, future: TaskFuture[Any], start: int = 0, stop: int | None = None) -> None:
+        self.job, self.future, self.number = job, future, next(_numbers)
+        self.start, self.stop = start, stop or len(job.calls) or 1
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def split(self, size: int) -> "Task | None":
+        """Keep at most `size` calls, and return the rest as a new task, if there are any."""
+        job = self.job
+        if job.new_future is None:
+            return None
+        fitting = bisect.bisect(job.offsets, job.offsets[self.start] + _MAX_ARGUMENT_BYTES) - 1
+        cut = max(self.start + 1, min(self.start + size, fitting))
+        if cut >= self.stop:
+            return None
+        rest = Task(job, job.new_future(cut), cut, self.stop)
+        rest.deaths, self.stop = self.deaths, cut
+        return rest
+
+    def request_bytes(self) -> int:
+        """Roughly."""
+        head, tail = self.job.stream_ends
+        offsets = self.job.offsets
+        return len(head) + len(tail) + (offsets[self.stop] - offsets[self.start] if offsets else 0)
+
+    def pack(self) -> bytes:
+        job, seconds = self.job, self.job.options.timeout
+        timeout = None if seconds is None else (seconds, self._stack_file())
+        calls = pickle.dumps(job.calls[self.start : self.stop], 5) if job.calls else b""
+        fields = self.number, self.start, timeout, *job.fields
+        return b"".join(messages.pack(fields, [*job.stream_ends, calls]))
 
     def fail(self, error: BaseException) -> None:
-        self._let_go()
         self.future.fail(explained(error))
 
-    def _let_go(self) -> None:
-        self.request, self.files, self.buffers, self.blobs, self.hints = b"", (), (), (), {}
-        self._handles = ()
+    def after_death(self, cause: str, retries: int) -> BaseException | None:
+        """The error that ends this task now that its worker has died, or None if it may run again."""
+        label, seconds = self.job.label, self.job.options.timeout
+        if seconds is not None:
+            stack = self.take_stack()
+            # A worker on another host leaves no file, so the clock must tell.
+            is_far = stack is None and self.worker is not None and self.worker.lacks_files
+            if stack or (is_far and time.monotonic() - self.sent_at >= seconds):
+                error = TaskTimeoutError(f"{label} was ended after its timeout of {seconds:g} s.")
+                error.add_note(stack.partition("\n")[2].rstrip() if stack else cause)
+                return error
+        self.deaths += 1
+        if self.deaths <= retries:
+            return None
+        attempts = f" in each of {self.deaths} attempts" if self.deaths > 1 else ""
+        return WorkerDiedError(
+            f"The worker died while running {label}{attempts}: {cause}. Look in its log. If the task is "
+            "safe to repeat, submit it through options(retries=...)."
+        )
 
-
-class ReceivedReply(NamedTuple):
-    reply: messages.Reply
-    frames: list[Any]
-    originals: Mapping[bytes, Any]
-
-    def load(self, kind: int, content: Any) -> Outcome:
-        if kind == messages.PLAIN:
-            return Outcome(content, None)
-        if kind == messages.FAILURE:
-            return Outcome(None, self._exception(messages.Failure(*content)))
+    def take_stack(self) -> str | None:
+        """What the worker's watchdog wrote, which is empty unless time ran out. Deletes its file."""
         try:
-            return Outcome(self._unpickle(content), None)
-        except SafeExecError as error:
-            return Outcome(None, error)
-        except BaseException as error:
-            failure = LoadError(
-                f"The task succeeded, but its result cannot be loaded on the driver: "
-                f"{type(error).__name__}: {error}. Return plainer data, or install what it needs."
-            )
-            failure.__cause__ = error
-            return Outcome(None, failure)
+            stack = Path(self._stack_file()).read_text(errors="replace")
+            os.unlink(self._stack_file())
+        except OSError:
+            return None
+        return stack
 
-    def show(self, notice: messages.Notice) -> None:
-        detail: Any = None
-        with contextlib.suppress(Exception):
-            detail = notice.parcel and self._unpickle(notice.parcel)
-        with contextlib.suppress(Exception):  # A faulty handler must not cost the result.
-            (logs.show_warning if notice.is_warning else logs.show_record)(notice.fields, detail)
-
-    def _unpickle(self, fields: tuple[Any, ...]) -> Any:
-        start, blob_frames, writable = messages.Parcel(*fields)
-        middle = start + 1 + blob_frames
-        # Arrays that were writable must arrive so, which costs a copy if the message is `bytes`.
-        buffers = [
-            bytearray(frame) if wanted and memoryview(frame).readonly else frame
-            for frame, wanted in zip(self.frames[middle : middle + len(writable)], writable, strict=True)
-        ]
-        frames = self.frames[start + 1 : middle]
-        return blob_cache.shared().load(self.frames[start], frames, buffers, self.originals)
-
-    def _exception(self, failure: messages.Failure) -> BaseException:
-        chain: list[BaseException] = []
-        with contextlib.suppress(Exception):
-            for fields in failure.chain:
-                link = self._unpickle(fields)
-                if not isinstance(link, BaseException):
-                    break
-                chain.append(link)
-        chain = chain or [RemoteError(f"{failure.summary} (its class cannot be rebuilt on the driver)")]
-        remote = RemoteTraceback(f"on worker {self.reply.worker}\n{failure.traceback.rstrip()}")
-        for error, cause in zip(chain, [*chain[1:], remote], strict=True):
-            BaseException.__setattr__(error, "__cause__", cause)
-        return chain[0]
+    def _stack_file(self) -> str:
+        site = self.job.site
+        return f"{site.stack_folder}/timeout-{site.owner.hex()}-{self.number}"

@@ -9,9 +9,8 @@ from typing import Any
 from safeexec import _state
 from safeexec._compat import jax_presence, stdlib
 from safeexec._driver.dispatcher import Dispatcher, Function
-from safeexec._driver.futures import TaskFuture, serving
+from safeexec._driver.futures import Outcome, TaskFuture, serving
 from safeexec._driver.options import Options
-from safeexec._driver.task import Outcome
 from safeexec._serialize import handles
 from safeexec._serialize.reducers import wrappers
 from safeexec._telemetry.ledger import Receipt
@@ -34,9 +33,9 @@ class ThreadDispatcher(Dispatcher):
         args: Any,
         kwargs: dict[str, Any],
         options: Options,
-        several: bool,
+        is_chunk: bool,
     ) -> None:
-        job = future, (fn, args, kwargs), several, options.state or _state.current(), time.time()
+        job = future, (fn, args, kwargs), is_chunk, options.state or _state.current(), time.time()
         # `_run` asks the future whether it was cancelled, so that need not know the inner one.
         self._executor.submit(self._run, *job).add_done_callback(functools.partial(_never_ran, future))
 
@@ -44,7 +43,7 @@ class ThreadDispatcher(Dispatcher):
         self,
         future: TaskFuture[Any],
         call: tuple[Any, ...],
-        several: bool,
+        is_chunk: bool,
         given: _state.DriverState,
         created: float,
     ) -> None:
@@ -59,13 +58,13 @@ class ThreadDispatcher(Dispatcher):
         try:
             with given.for_thread(call[0], *call[1], *call[2].values()):
                 fn, args, kwargs = handles.resolve(*call)
-                outcome = Outcome(_call_each(fn, args) if several else fn(*args, **kwargs), None)
+                outcome = Outcome(_call_each(fn, args) if is_chunk else fn(*args, **kwargs), None)
         except BaseException as error:
             outcome = Outcome(None, error)
         activities.thread.activity = serving.engine = None
         names = threading.current_thread().name, wrappers.label(call[0])
         receipt = Receipt(
-            *names, len(call[1]) if several else 1, 0, created, started, time.time() - started, 0.0
+            *names, len(call[1]) if is_chunk else 1, 0, created, started, time.time() - started, 0.0
         )
         self.ledger.record(receipt, activity.report(), given.jax_snapshot)
         if outcome.error is None:
@@ -78,14 +77,14 @@ class ThreadDispatcher(Dispatcher):
             self._executor.shutdown()
 
 
-def _call_each(fn: Function, calls: Any) -> tuple[list[Outcome], float]:
+def _call_each(fn: Function, calls: Any) -> list[Outcome]:
     outcomes = []
     for args in calls:
         try:
             outcomes.append(Outcome(fn(*args), None))
         except BaseException as error:
             outcomes.append(Outcome(None, error))
-    return outcomes, 0.0
+    return outcomes
 
 
 def _never_ran(future: TaskFuture[Any], inner: Future[None]) -> None:

@@ -5,6 +5,7 @@ import functools
 import io
 import pickle
 import types
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -12,6 +13,9 @@ import numpy as np
 
 from safeexec._errors import LoadError, SendError
 from safeexec._jax import compat
+from safeexec._jax.compat import arrays
+
+ARRAY_TYPES = compat.ARRAY_TYPE, arrays.KEY_TYPE
 
 
 def is_singleton(obj: object) -> bool:
@@ -34,6 +38,8 @@ def reduce(obj: Any) -> Any:
             raise SendError("the array has been deleted, most likely by donating it to a jit")
         placed = obj.committed or len(obj.sharding.device_set) > 1
         return array, (np.asarray(obj), obj.weak_type, _placement(obj.sharding) if placed else None)
+    if type(obj) is arrays.KEY_TYPE:
+        return _reduce_key(obj)
     if type(obj) is compat.TYPED_ARRAY_TYPE:  # JAX's own reduction of these loses their type.
         return typed_array, (np.asarray(obj).view(np.ndarray), jax.typeof(obj).weak_type)
     if isinstance(obj, jax.core.Tracer):
@@ -43,9 +49,7 @@ def reduce(obj: Any) -> Any:
         options = {name: value for name in dir(obj) if type(value := getattr(obj, name, None)) is bool}
         return types.SimpleNamespace, (), options
     if isinstance(obj, jax.Array) and jax.numpy.issubdtype(obj.dtype, jax.dtypes.prng_key):
-        implementation = jax.random.key_impl(obj)
-        if isinstance(implementation, str):
-            return random_key, (jax.random.key_data(obj), implementation)
+        return _reduce_key(obj)
     if type(obj) is compat.TRACEBACK_TYPE:  # Jaxprs hold these for error messages, and do without.
         return type(None), ()
     if isinstance(obj, jax.Device):
@@ -53,6 +57,27 @@ def reduce(obj: Any) -> Any:
     if isinstance(obj, jax.stages.Traced):
         raise SendError("a traced computation holds JAX's internal state. Send the jit itself")
     return None
+
+
+def _reduce_key(key: Any) -> Any:
+    implementation = jax.random.key_impl(key)
+    return (random_key, (arrays.key_data(key), implementation)) if isinstance(implementation, str) else None
+
+
+def reduce_rows(stacked: Any, wrap: Callable[[Any], Any]) -> list[Any] | None:
+    """`wrap` of the reduction of each item of an array or of keys. None unless it is on one device."""
+    if not stacked.ndim or stacked.is_deleted() or len(stacked.sharding.device_set) > 1:
+        return None
+    if (reduction := reduce(stacked)) is None:
+        return None
+    if reduction[0] is random_key:
+        data, implementation = reduction[1]
+        rows = reduce_rows(data, wrap)
+        return rows and [wrap((random_key, (row, implementation))) for row in rows]
+    if not isinstance(stacked.sharding, jax.sharding.SingleDeviceSharding):
+        return None
+    values, *rest = reduction[1]
+    return [wrap((array, (values[index, ...], *rest))) for index in range(len(values))]
 
 
 def _reduce_tracer(tracer: Any) -> tuple[Any, ...]:
@@ -100,6 +125,8 @@ def _sharding(placement: bytes) -> Any:
 
 def array(values: np.ndarray[Any, Any], weak_type: bool, placement: bytes | None) -> Any:
     sharding = placement and _sharding(placement)
+    if sharding is None and (quickly := arrays.put_quickly(values, weak_type)) is not None:
+        return quickly
     narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype
     with jax.enable_x64(True) if narrowed else contextlib.nullcontext():
         return jax.device_put(typed_array(values, True) if weak_type else values, sharding)
@@ -110,7 +137,7 @@ def typed_array(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
 
 
 def random_key(data: Any, implementation: str) -> Any:
-    return jax.random.wrap_key_data(data, impl=implementation)
+    return arrays.wrap_key_data(data, implementation)
 
 
 def device(platform: str, number: int) -> Any:

@@ -1,1 +1,1 @@
-"""The messages between driver and worker, and the driver's state that goes with a task."""
+"""What driver and worker must agree on: their messages, plain data, and log records."""

@@ -5,7 +5,9 @@ change form, so that any two releases can at least tell that they differ.
 """
 
 import functools
+import math
 import pickle
+import struct
 import sys
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
@@ -15,13 +17,17 @@ from safeexec._system.framing import Chunk
 
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _PREFIX_BYTES = 64
-_INLINE, _FRAMED = b"i", b"f"
+_INLINE, _FRAMED, _BATCH = b"i", b"f", b"b"
 _MAX_INLINE = 4096
 
-# How one call ended: with plain data in the header, with a `Parcel`, or with a `Failure`.
-PLAIN: Final = 0
-VALUE: Final = 1
-FAILURE: Final = 2
+#: A batch that runs longer than this hands the rest back, since its calls are slower than was thought.
+HAND_BACK_SECONDS = 0.1
+
+# How one call ended: with a number or string, the pickle of plain data, a `Parcel`, or a `Failure`.
+ATOM: Final = 0
+PLAIN: Final = 1
+PARCEL: Final = 2
+FAILURE: Final = 3
 
 
 def versions() -> str:
@@ -34,26 +40,26 @@ def _prefix() -> bytes:
 
 
 class Request(NamedTuple):
-    """Followed by three frames: the two ends of the stream of `(fn, args, kwargs)`, and a list of calls."""
+    """Three frames follow: the two ends of the stream of `(fn, args, kwargs)`, and the calls of a map."""
 
     number: int
+    position: int  # of its first call in a `map`
+    timeout: tuple[float, str] | None  # the seconds, and the file for the stack of a call that takes longer
     driver: bytes  # the token of the driver's process
     owner: bytes  # the token of the executor
     scratch: str | None  # the executor's folder, which only workers on the driver's host can see
     disk_cache: tuple[str, int] | None  # its folder and its limit
     jax_cache: str | None  # the user's own `jax_compilation_cache_dir`
-    timeout: float | None
     initializer: bool
     state: Any  # the header of the driver's state
     log_levels: bytes  # the key of a blob
     keys: list[bytes]  # all the blobs that the task needs, the last three fields' included
     bulk: bytes | None  # the key of the middle of a long stream
     buffers: list[tuple[bytes, bool]]  # the key of each of the stream's buffers, and whether it is writable
-    # Whether the task is several calls. Their argument tuples are `args`, or else in the third frame, and
-    # then the worker may leave the later ones to another task.
-    several: bool
+    is_chunk: bool  # whether `args` is a list with the arguments of several calls
     mutable: bool  # whether a call could change the function
     plain: bool  # whether the stream holds only an importable function and plain data
+    may_hand_back: bool  # whether the worker may leave the later calls of a map to another task
 
 
 class Parcel(NamedTuple):
@@ -71,7 +77,7 @@ class Failure(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A log record or a warning."""
+    """A log record or a warning. It is a message of its own."""
 
     is_warning: bool
     fields: dict[str, Any]  # plain data, enough to show it
@@ -82,21 +88,23 @@ class Reply(NamedTuple):
     number: int  # the request's
     worker: str
     outcomes: list[tuple[int, Any]] | None  # None if blobs were missing, so that nothing ran
-    started: float  # by the worker's wall clock
-    seconds: float
-    load_seconds: float
-    jax_work: tuple[Any, ...] | None  # `Activity.report()`
-    notices: list[tuple[Any, ...]]
-    changes: Sequence[tuple[bytes, bytes | None]] = ()  # to its copies of generators and nnx variables
+    missing: Sequence[bytes] = ()  # those of them that the request did not name
+    started: float = 0.0  # by the worker's wall clock
+    seconds: float = 0.0
+    load_seconds: float = 0.0
+    jax_work: tuple[Any, ...] | None = None  # `Activity.report()`
+    has_sent_notices: bool = False  # whether any went ahead through the pipe
+    notices: Sequence[bytes] = ()  # those that could not go ahead
+    changes: Sequence[Any] = ()  # what it changed in its copies of the driver's objects
 
 
-def timeout_file(scratch: str, number: int) -> str:
-    """Where a worker that runs out of time leaves its stack, as it ends."""
-    return f"{scratch}/timeout-{number}"
+def notice_pipe(scratch: str) -> str:
+    """Where workers on the driver's host write notices while a task runs."""
+    return f"{scratch}/notices"
 
 
 def pack(header: tuple[Any, ...], frames: Sequence[Chunk]) -> list[Chunk]:
-    """`header` is the plain tuple of a `Request` or `Reply`. Only large buffers may be views."""
+    """`header` is the plain tuple of a `Request`, `Reply` or `Notice`. Only large buffers may be views."""
     if sum(map(len, frames)) <= _MAX_INLINE:
         return [_prefix() + _INLINE + pickle.dumps((header, frames), 5)]
     return [_prefix() + _FRAMED, *framing.pack([pickle.dumps(header, 5), *frames])]
@@ -112,6 +120,19 @@ def unpack(message: Chunk) -> tuple[Any, list[Any]]:
         return pickle.loads(view[_PREFIX_BYTES:])  # type: ignore[no-any-return]
     header, *frames = framing.unpack(view[_PREFIX_BYTES:])
     return pickle.loads(header), frames
+
+
+def join_batch(members: Sequence[Chunk], seconds: float = math.inf) -> list[Chunk]:
+    """Several requests or replies as one message. A worker starts no more of them after `seconds`."""
+    return [_prefix() + _BATCH, *framing.pack([struct.pack("<d", seconds), *members])]
+
+
+def split_batch(message: Chunk) -> tuple[Sequence[Chunk], float | None]:
+    """The arguments of `join_batch`. Any other message is its own only member, with None for the seconds."""
+    if message[_PREFIX_BYTES - 1 : _PREFIX_BYTES] != _BATCH or message[: _PREFIX_BYTES - 1] != _prefix():
+        return (message,), None
+    seconds, *members = framing.unpack(memoryview(message)[_PREFIX_BYTES:])
+    return members, struct.unpack("<d", seconds)[0]
 
 
 def sender(message: Chunk) -> str:

@@ -32,7 +32,7 @@ class Activity:
     retained_bytes: int = 0  # held by the new traces and executables
     builds: list[Build] = dataclasses.field(default_factory=list)
     spans: list[Span] = dataclasses.field(default_factory=list)
-    notices: list[Any] = dataclasses.field(default_factory=list)  # log records and warnings, for the driver
+    notify: Callable[[bool, dict[str, Any], Any], bool] | None = None  # takes log records and warnings
     before_trace: Callable[[str], None] | None = None
 
     def report(self) -> tuple[Any, ...] | None:

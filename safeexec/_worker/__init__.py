@@ -2,14 +2,14 @@
 
 from safeexec._serialize.loading import blob_cache
 from safeexec._serialize.pickling import blobs
-from safeexec._worker import keeping
-from safeexec._worker.serving import serve
+from safeexec._worker import running_task
+from safeexec._worker.serving import Hooks, LoadedCall, serve
 
-__all__ = ["forget", "release", "run", "serve"]
+__all__ = ["Hooks", "LoadedCall", "forget", "release", "run", "serve"]
 
 
 def run(request: bytes, blobs: bytes = b"") -> bytes:
-    """Run one task. Whatever goes wrong is in the reply."""
+    """Run a task, or a batch of them. Whatever goes wrong is in the reply."""
     return b"".join(serve(request, blobs))
 
 
@@ -29,4 +29,4 @@ def release(owner: bytes) -> None:
 
     blob_cache.shared().evict(is_unowned)
     if not len(blob_cache.shared()):
-        keeping.forget()
+        running_task.forget()

@@ -1,35 +1,119 @@
-"""Collecting a task's log records and warnings, for the driver to show."""
+"""Catching a task's log records and warnings, and sending them to the driver as they happen."""
 
+import collections
 import contextlib
 import logging
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from safeexec._protocol import messages
 from safeexec._protocol.logs import LogLevels, destination, has_own_handler
 from safeexec._system.forks import PerProcess
+from safeexec._system.locks import Lock
+from safeexec._system.named_pipe import PipeWriter
 from safeexec._telemetry.recording import active, activities
+from safeexec._worker.replies import Outcomes
 
-_MAX_NOTICES = 10_000
+# Of notices that must wait for the reply, this much is kept from the start, from the end, and of the errors.
+_KEPT_BYTES = 4 << 20
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+
+
+class _Latest:
+    """The last `_KEPT_BYTES` of numbered notices."""
+
+    def __init__(self) -> None:
+        self.notices: collections.deque[tuple[int, bytes]] = collections.deque()
+        self._bytes = 0
+
+    def add(self, number: int, notice: bytes) -> None:
+        self.notices.append((number, notice))
+        self._bytes += len(notice)
+        while self._bytes > _KEPT_BYTES and len(self.notices) > 1:
+            self._bytes -= len(self.notices.popleft()[1])
+
+
+class _Backlog:
+    """Notices that wait for the reply, in bounded memory. The middle of a flood goes, but for its errors."""
+
+    def __init__(self) -> None:
+        self._first: list[bytes] = []
+        self._last, self._errors = _Latest(), _Latest()
+        self._count = self._bytes = 0
+
+    def add(self, notice: bytes, level: int) -> None:
+        if self._bytes < _KEPT_BYTES:
+            self._first.append(notice)
+            self._bytes += len(notice)
+            return
+        self._count += 1
+        self._last.add(self._count, notice)
+        if level >= logging.ERROR:
+            self._errors.add(self._count, notice)
+
+    def kept(self) -> list[bytes]:
+        later = dict(sorted([*self._errors.notices, *self._last.notices]))
+        if len(later) == self._count:
+            return [*self._first, *later.values()]
+        text = f"{self._count - len(later):,} of this task's log records and warnings are left out here."
+        fields = {"name": "safeexec", "msg": text, "levelno": logging.WARNING, "levelname": "WARNING"}
+        return [*self._first, b"".join(messages.pack((False, fields, None), [])), *later.values()]
+
+
+class Outbox:
+    """Sends one request's notices: by the driver's pipe, or else by `send`, or else with the reply."""
+
+    _pipe: PipeWriter | None = None
+    _backlog: _Backlog | None = None
+    _has_tried_pipe = _has_used_pipe = _is_closed = False
+
+    def __init__(self, scratch: str | None, send: Callable[[bytes, int], bool], outcomes: Outcomes) -> None:
+        self._scratch, self._send, self._outcomes = scratch, send, outcomes
+        self._lock = Lock()
+
+    def add(self, is_warning: bool, fields: dict[str, Any], detail: object) -> bool:
+        """False if the request has been answered."""
+        notice, level = (
+            self._outcomes.notice(is_warning, fields, detail),
+            fields.get("levelno", logging.WARNING),
+        )
+        with self._lock:
+            if self._is_closed:
+                return False
+            if not (self._write(notice) or self._send(notice, level)):
+                self._backlog = self._backlog or _Backlog()
+                self._backlog.add(notice, level)
+        return True
+
+    def _write(self, notice: bytes) -> bool:
+        with contextlib.suppress(OSError):
+            if not self._has_tried_pipe and self._scratch:
+                self._has_tried_pipe = True
+                self._pipe = PipeWriter(messages.notice_pipe(self._scratch))
+            if self._pipe is not None:
+                self._pipe.write(notice)
+                self._has_used_pipe = True
+                return True
+        return False
+
+    def close(self) -> tuple[bool, list[bytes]]:
+        """Whether any notices went by the pipe, and those that are left for the reply."""
+        with self._lock:
+            self._is_closed = True
+            if self._pipe is not None:
+                self._pipe.close()
+        return self._has_used_pipe, self._backlog.kept() if self._backlog else []
 
 
 def _note(is_warning: bool, fields: dict[str, Any], detail: object) -> bool:
     """False if no task is running here. A main thread that has none is the engine's own."""
     is_main = threading.current_thread() is threading.main_thread()
     activity = activities.thread.activity if is_main else active()
-    if activity is None:
-        return False
-    if len(activity.notices) < _MAX_NOTICES:
-        activity.notices.append((is_warning, fields, detail))
-    elif len(activity.notices) == _MAX_NOTICES:
-        message = f"A task logged more than {_MAX_NOTICES:,} records and warnings. The rest are left out."
-        fields = {"name": "safeexec", "msg": message, "levelno": logging.WARNING, "levelname": "WARNING"}
-        activity.notices.append((False, fields, None))
-    return True
+    return bool(activity and activity.notify and activity.notify(is_warning, fields, detail))
 
 
 def _chain(name: str) -> Iterator[logging.Logger]:

@@ -1,6 +1,7 @@
 """Pickling what a task returned or raised."""
 
 import traceback
+from collections.abc import Collection
 from typing import Any
 
 from safeexec._protocol import messages, plain
@@ -10,7 +11,7 @@ from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import exceptions
 from safeexec._system.framing import Chunk
-from safeexec._worker.keeping import LoadedTask
+from safeexec._worker.running_task import LoadedTask
 
 _MAX_CAUSES = 8
 
@@ -56,10 +57,18 @@ class Outcomes:
         self.frames: list[Chunk] = []
         self.task: LoadedTask | None = None
         self.reducers: dict[tuple[str, str], Any] = {}
+        self._plain: plain.Pickler | None = None
+        self._classes: Collection[type] = ()  # those that the driver has, if there is no `task` to say
 
-    def add_value(self, value: object, *, copy: bool) -> None:
-        if plain.is_plain(value) and (not self.reducers or type(value) in plain.ATOMS):
-            self.entries.append((messages.PLAIN, plain.snapshot(value) if copy else value))
+    def add_value(self, value: Any, *, copy: bool) -> None:
+        """`copy` says that more calls follow, which may change the value's buffers."""
+        cls = type(value)
+        if cls in plain.ATOMS and (cls not in (str, bytes) or len(value) < blobs.LARGE_ARRAY_BYTES):
+            self.entries.append((messages.ATOM, value))
+            return
+        self._plain = self._plain or plain.Pickler()
+        if not self.reducers and (data := self._plain.dumps(value)):
+            self.entries.append((messages.PLAIN, data))
             return
         try:
             parcel = self._parcel(value, copy=copy)
@@ -68,7 +77,7 @@ class Outcomes:
             failed_to_compute = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
             self.add_error(error if failed_to_compute else anatomy.send_error([("result", value)], error))
         else:
-            self.entries.append((messages.VALUE, parcel))
+            self.entries.append((messages.PARCEL, parcel))
 
     def add_error(self, error: BaseException) -> None:
         text = "".join(traceback.format_exception(error))
@@ -80,14 +89,18 @@ class Outcomes:
             link = link.__cause__
         self.entries.append((messages.FAILURE, tuple(messages.Failure(chain, summary, text))))
 
-    def notice(self, is_warning: bool, fields: dict[str, Any], detail: Any) -> tuple[Any, ...]:
-        """The tuple of a `Notice`."""
-        if detail is None:
-            return is_warning, fields, None
-        if is_warning:
-            return is_warning, fields, self._error_parcel(detail)
-        extra = {name: value if plain.is_plain(value) else _sendable(value) for name, value in detail.items()}
-        return is_warning, fields, self._parcel(extra, copy=True)
+    def notice(self, is_warning: bool, fields: dict[str, Any], detail: Any) -> bytes:
+        """The message for a warning, or for a log record with its extra attributes. From any thread."""
+        apart, parcel = Outcomes(), None
+        apart.reducers, apart._classes = self.reducers, self.task.classes if self.task else ()
+        if detail is not None and is_warning:
+            parcel = apart._error_parcel(detail)
+        elif detail is not None:
+            extra = {
+                name: each if type(each) in plain.ATOMS else _sendable(each) for name, each in detail.items()
+            }
+            parcel = apart._parcel(extra, copy=True)
+        return b"".join(messages.pack((is_warning, fields, parcel), apart.frames))
 
     def _error_parcel(self, error: BaseException) -> tuple[Any, ...] | None:
         for form in (lambda: error, lambda: _Stripped(error)):
@@ -101,7 +114,7 @@ class Outcomes:
         pickler, stream = Serializer(Purpose.RESULT).pickle(
             value,
             out_of_band=True,
-            known_classes=self.task.classes if self.task else (),
+            known_classes=self.task.classes if self.task else self._classes,
             extra_reducers=self.reducers,
             received=self.task,
         )

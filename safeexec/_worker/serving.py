@@ -1,6 +1,5 @@
-"""Serving one request: find its blobs, load it, call it, and report."""
+"""Serving a request: find its blobs, load it, call it, and report."""
 
-import collections
 import contextlib
 import math
 import os
@@ -12,173 +11,172 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError
-from safeexec._protocol import messages
-from safeexec._serialize import lost_updates
+from safeexec._protocol import messages, plain
 from safeexec._serialize.loading import blob_cache
 from safeexec._system import framing, this_process
 from safeexec._system.framing import Chunk
 from safeexec._telemetry.recording import Activity, activities
-from safeexec._worker import host, keeping
-from safeexec._worker.notices import collector
+from safeexec._worker import running_task
+from safeexec._worker.notices import Outbox, collector
 from safeexec._worker.replies import Outcomes
-from safeexec._worker.unchanged import ReferenceSnapshot
 from safeexec._worker.watchdog import Watchdog
 
-#: A batch that runs longer than this hands the rest back, since its calls are slower than was thought.
-BATCH_SECONDS = 0.1
-
-Calls = collections.deque[Sequence[Any]]  # the arguments of each
+#: A function, its arguments and its keyword arguments.
+LoadedCall = tuple[Any, Sequence[Any], dict[str, Any]]
 
 
-def serve(message: Chunk, blobs: Chunk) -> list[Chunk]:
+class Hooks:
+    """What a back end's code on the worker may add. By default, nothing."""
+
+    #: Set once the process is being stopped, so that no further call starts.
+    is_leaving = False
+
+    def send_notice(self, notice: bytes, level: int) -> bool:
+        """Get a log record to a driver on another host, ahead of the reply. False if there is no way."""
+        return False
+
+    def before_call(self, index: int, call: LoadedCall) -> LoadedCall:
+        """The call to make, as number `index` of its request."""
+        return call
+
+
+_NO_HOOKS = Hooks()
+
+
+def serve(message: Chunk, blobs: Chunk, hooks: Hooks = _NO_HOOKS) -> list[Chunk]:
+    """The reply to a request, or to as much of a batch of them as there is time for."""
+    requests, seconds = messages.split_batch(message)
+    if seconds is None:
+        return _serve_one(message, blobs, hooks)
+    deadline, replies = time.perf_counter() + seconds, []
+    for request in requests:
+        replies.append(b"".join(_serve_one(request, blobs, hooks)) if len(request) else b"")
+        if time.perf_counter() > deadline:
+            break
+    return messages.join_batch(replies)
+
+
+def _serve_one(message: Chunk, blobs: Chunk, hooks: Hooks) -> list[Chunk]:
     started, clock = time.time(), time.perf_counter()
     header, frames = messages.unpack(message)
     if header is None:
         return messages.pack((), [])
     request = messages.Request._make(header)
-    entries = _find(request, blobs)
+    spares = running_task.wanted_blobs(request)
+    entries = _find([*request.keys, *spares], request.scratch, blobs)
     if entries is None:
-        return messages.pack((request.number, this_process.name(), None, started, 0, 0, None, [], []), [])
-    job = _Job(request, frames, entries)
-    job.run()
-    activity, outcomes = job.activity, job.outcomes
-    blob_cache.shared().use(entries, request.owner, activity.retained_bytes)
-    notices = [outcomes.notice(*notice) for notice in activity.notices]
-    times = started, time.perf_counter() - clock, job.load_seconds
+        return messages.pack((request.number, this_process.name(), None, spares), [])
+    run = _Run(request, frames, entries, hooks)
+    run.make_calls()
+    blob_cache.shared().use(entries, request.owner, run.activity.retained_bytes)
     reply = (
         request.number,
         this_process.name(),
-        outcomes.entries,
-        *times,
-        activity.report(),
-        notices,
-        job.changes,
+        run.outcomes.entries,
+        (),
+        started,
+        time.perf_counter() - clock,
+        run.load_seconds,
+        run.activity.report(),
+        *run.outbox.close(),
+        run.changes,
     )
-    return messages.pack(reply, outcomes.frames)
+    return messages.pack(reply, run.outcomes.frames)
 
 
-def _find(request: messages.Request, blobs: Chunk) -> dict[bytes, blob_cache.Entry] | None:
-    """The request's blobs, or None if one is neither here, nor enclosed, nor in the driver's folder."""
+def _find(keys: list[bytes], folder: str | None, blobs: Chunk) -> dict[bytes, blob_cache.Entry] | None:
+    """The blobs of `keys`, or None if one is neither here, nor enclosed, nor in the driver's folder."""
     cache = blob_cache.shared()
     enclosed = cache.receive(framing.unpack(blobs)) if len(blobs) else {}
     entries = {}
-    for key in request.keys:
-        entry = enclosed.get(key) or cache.find(key, request.scratch)
+    for key in keys:
+        entry = enclosed.get(key) or cache.find(key, folder)
         if entry is None:
             return None
         entries[key] = entry
     return entries
 
 
-class _Job:
+class _Run:
     """One request while it runs."""
 
-    def __init__(self, request: messages.Request, frames: list[Any], entries: dict[bytes, blob_cache.Entry]):
+    def __init__(
+        self,
+        request: messages.Request,
+        frames: list[Any],
+        entries: dict[bytes, blob_cache.Entry],
+        hooks: Hooks,
+    ) -> None:
         self.activity, self.outcomes, self.load_seconds = Activity(), Outcomes(), 0.0
-        self.changes: list[lost_updates.Change] = []
-        self._request, self._entries = request, entries
+        self.outbox = Outbox(request.scratch, hooks.send_notice, self.outcomes)
+        self.changes: list[Any] = []
+        self._request, self._entries, self._hooks = request, entries, hooks
         head, tail, self._calls = frames
         self._stream = b"".join((head, entries[request.bulk].data, tail)) if request.bulk else head
         self._process = this_process.token()
-        self._deadline = math.inf
-        self._may_reuse = True  # until a load has turned out not to serve several calls
         self._watchdog: Watchdog | None = None
 
-    def run(self) -> None:
+    def make_calls(self) -> None:
         request, activity, thread = self._request, self.activity, activities.thread
         is_worker = request.driver != self._process
-        outer, thread.activity = thread.activity, activity
+        outer, thread.activity, activity.notify = thread.activity, activity, self.outbox.add
         try:
             if is_worker:
                 activities.running.append(activity)
                 collector.install(self._entries[request.log_levels].value())
                 if request.timeout is not None:
-                    self._watchdog = Watchdog(request.timeout, request.scratch, request.number)
-            with host.Scope(request, self._entries, is_worker=is_worker) as self._scope:
-                self._run_in_scope()
+                    self._watchdog = Watchdog(*request.timeout)
+            task = running_task.RunningTask(
+                request, self._entries, self._stream, activity, is_worker=is_worker
+            )
+            with task:
+                self._call_map(task) if len(self._calls) else self._call_own(task)
+            self.changes = task.changes
         except BaseException as error:
             self.outcomes.add_error(error)
         if this_process.token() is not self._process:
             _end_fork(None)
-        thread.activity, activity.before_trace = outer, None
+        thread.activity = outer
         if is_worker:
             activities.running.remove(activity)
         if self._watchdog is not None:
             self._watchdog.close()
 
-    def _run_in_scope(self) -> None:
-        self._guard(self._scope.prepare)
-        self.outcomes.reducers = self._scope.result_reducers()
-        if not len(self._calls):
-            self._load_and_call(None)
-            return
-        calls = collections.deque(pickle.loads(self._calls))
-        self._deadline = time.perf_counter() + BATCH_SECONDS
-        self._load_and_call(calls)
-        while calls and time.perf_counter() <= self._deadline:
-            self._load_and_call(calls)
+    def _call_own(self, task: running_task.RunningTask) -> None:
+        """Call with the arguments that were pickled with the function."""
+        function, args, kwargs = self._load(task, task.begin, 0, 0)
+        self._prepare_outcomes(task)
+        for index, arguments in enumerate(args if self._request.is_chunk else [args]):
+            if not self._hooks.is_leaving:
+                self._call_in_time(
+                    task, index, (function, arguments, kwargs), is_only=not self._request.is_chunk
+                )
 
-    def _load_and_call(self, calls: Calls | None) -> None:
-        if self._request.plain:  # It has no state to restore or keep.
-            self._call(lambda: pickle.loads(self._stream), calls)
-            return
-        entries, request, outcomes = self._entries, self._request, self.outcomes
-        retained_before = self.activity.retained_bytes
-        task = outcomes.task = keeping.LoadedTask(entries, request.driver)
+    def _call_map(self, task: running_task.RunningTask) -> None:
+        """Make a run of the calls of a `map`. Each starts from the driver's state."""
+        request, pickled = self._request, pickle.loads(self._calls)
+        function = self._load(task, task.begin, request.position, len(pickled) - 1)[0]
+        self._prepare_outcomes(task)
+        calls = self._load(task, plain.load_calls, pickled)
+        deadline = time.perf_counter() + messages.HAND_BACK_SECONDS if request.may_hand_back else math.inf
+        call = self._call if self._watchdog is None else self._call_in_time
+        for index, arguments in enumerate(calls):
+            if index:
+                if time.perf_counter() > deadline:
+                    break
+                function = self._load(task, task.begin, request.position + index, len(calls) - 1 - index)[0]
+                self.outcomes.task = task.loaded
+            call(task, index, (function, arguments, {}), is_only=len(calls) == 1)
 
-        def load() -> Any:
-            buffers = [
-                entries[key].private_copy() if writable else entries[key].data
-                for key, writable in request.buffers
-            ]
-            loaded = task.load(self._stream, buffers, is_initializer=request.initializer)
-            self.activity.before_trace = task.before_trace
-            return loaded
+    def _prepare_outcomes(self, task: running_task.RunningTask) -> None:
+        self.outcomes.task, self.outcomes.reducers = task.loaded, task.result_reducers()
 
+    def _call(self, task: running_task.RunningTask, index: int, call: LoadedCall, *, is_only: bool) -> None:
         try:
-            self._call(load, calls)
-            self.changes += task.finish(self.activity.retained_bytes - retained_before)
-        finally:
-            self.activity.before_trace = None
-            task.close()
-
-    def _call(self, load: Callable[[], Any], calls: Calls | None) -> None:
-        """Make `calls`, leaving those that would see what an earlier one has changed."""
-        clock, modules = time.perf_counter(), len(sys.modules)
-        with self._scope.settings():
-            function, args, kwargs = self._guard(load)
-            self.load_seconds += time.perf_counter() - clock
-            is_fresh = _always
-            if calls is None:
-                calls = collections.deque(args if self._request.several else [args])
-            elif self._request.mutable:
-                snapshot = ReferenceSnapshot.of(function) if self._may_reuse and len(calls) > 2 else None
-                is_fresh, self._may_reuse = snapshot.still_holds if snapshot else _never, False
-            if len(sys.modules) == modules:
-                self._call_each(function, calls, kwargs, is_fresh)
-                return
-        # A module imported by the load may be JAX, or may have changed its settings.
-        self._scope.check()
-        with self._scope.settings():
-            self._call_each(function, calls, kwargs, is_fresh)
-
-    def _call_each(
-        self, function: Any, calls: Calls, kwargs: dict[str, Any], is_fresh: Callable[[], bool]
-    ) -> None:
-        while calls:
-            if self._watchdog is None:
-                self._call_one(function, calls.popleft(), kwargs)
-            else:
-                with self._watchdog.armed():
-                    self._call_one(function, calls.popleft(), kwargs)
-            if time.perf_counter() > self._deadline or not is_fresh():
-                break
-
-    def _call_one(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        try:
+            function, args, kwargs = self._hooks.before_call(index, call)
             value = function(*args, **kwargs)
-            if not self._request.several:
-                self._scope.check()
+            if index == 0:
+                task.check()
         except BaseException as error:
             if this_process.token() is not self._process:
                 _end_fork(error)
@@ -186,24 +184,26 @@ class _Job:
         else:
             if this_process.token() is not self._process:
                 _end_fork(None)
-            self.outcomes.add_value(None if self._request.initializer else value, copy=self._request.several)
+            self.outcomes.add_value(None if self._request.initializer else value, copy=not is_only)
 
-    def _guard(self, load: Callable[[], Any]) -> Any:
+    def _call_in_time(
+        self, task: running_task.RunningTask, index: int, call: LoadedCall, *, is_only: bool
+    ) -> None:
+        """The timeout covers pickling the result too, since that waits for what JAX is still computing."""
+        with self._watchdog.armed() if self._watchdog else contextlib.nullcontext():
+            self._call(task, index, call, is_only=is_only)
+
+    def _load(self, task: running_task.RunningTask, load: Callable[..., Any], *args: Any) -> Any:
+        clock = time.perf_counter()
         try:
-            return load()
+            return load(*args)
         except BaseException as error:
-            self._scope.check()
+            task.check()
             if isinstance(error, SafeExecError | KeyboardInterrupt):
                 raise
             raise _load_error(error) from error
-
-
-def _always() -> bool:
-    return True
-
-
-def _never() -> bool:
-    return False
+        finally:
+            self.load_seconds += time.perf_counter() - clock
 
 
 def _end_fork(error: BaseException | None) -> NoReturn:

@@ -5,8 +5,6 @@ import faulthandler
 import os
 from collections.abc import Iterator
 
-from safeexec._protocol import messages
-
 
 class Watchdog:
     """faulthandler's timer needs no GIL, so it also fires inside XLA or a regular expression.
@@ -14,10 +12,9 @@ class Watchdog:
     It leaves the task's stack in a file, from which the driver tells a timeout from a crash.
     """
 
-    def __init__(self, seconds: float, scratch: str | None, number: int) -> None:
+    def __init__(self, seconds: float, path: str) -> None:
         self._seconds = seconds
         try:
-            path = messages.timeout_file(scratch or os.devnull, number)
             self._output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         except OSError:  # The driver is on another host.
             self._output = os.dup(2)

@@ -70,9 +70,8 @@ def test_quick_tasks_that_share_a_round_trip_are_cancelled_and_finished_one_by_o
 ):
     with raw(backend, 1) as inner:
         ex = safeexec.wrap(inner, owns=False)
-        until(
-            lambda: ex.submit(probes.count_runs, tmp_path).result() and ex._dispatcher._is_quick["count_runs"]
-        )
+        for _ in range(10):  # It learns that they are quick.
+            ex.submit(probes.count_runs, tmp_path).result()
         occupy(ex, tmp_path, 1)
         futures = [ex.submit(probes.count_runs, tmp_path, f"ran-{number}") for number in range(200)]
         assert len(inner._pending_work_items) < 100

@@ -1,11 +1,14 @@
-"""A task's log records and warnings reach the driver by the time that its future is done."""
+"""A task's log records and warnings reach the driver as it runs, and before its future is done."""
 
 import logging
 import threading
+import time
 import warnings
 
+import probes
 import pytest
-from checks import run_script
+from checks import hide_files, run_script, until
+from engines import opened
 
 pytestmark = pytest.mark.slow_on("spawn")
 
@@ -49,10 +52,104 @@ def test_a_warning_keeps_its_class_and_place_and_is_shown_as_often_as_locally(re
         assert shown[0] == shown[1]
 
 
-def test_a_flood_of_records_is_cut_short(pool, caplog):
-    pool.submit(lambda: [logging.warning("again") for _ in range(10_050)]).result()
-    assert len(caplog.records) == 10_001
-    assert "left out" in caplog.messages[-1]
+def log_and_hold(folder):
+    logging.warning("step %d", 1, extra={"long": "x" * 10_000})
+    probes.hold(folder, "a")
+
+
+def log_and_die():
+    logging.warning("last words")
+    probes.die()
+
+
+def flood(count):
+    for step in range(count):
+        logging.warning("step %d", step)
+        if step == count // 2:
+            logging.error("diverged")
+
+
+def assert_logs_arrive_early(ex, folder, caplog):
+    future = ex.submit(log_and_hold, folder)
+    try:
+        until(lambda: "step 1" in caplog.messages)
+        assert not future.done()
+    finally:
+        probes.release(folder)
+    future.result()
+    assert [record.long for record in caplog.records if record.name == "root"] == ["x" * 10_000]
+
+
+def own_messages(caplog):
+    return [record.getMessage() for record in caplog.records if record.name in ("root", "safeexec")]
+
+
+def test_records_arrive_while_the_task_runs(remote, tmp_path, caplog):
+    assert_logs_arrive_early(remote, tmp_path, caplog)
+
+
+@pytest.mark.parametrize("backend", ["pool", "loky", "dask"])
+@pytest.mark.slow_on("dask")
+def test_a_task_that_dies_leaves_what_it_logged(backend, caplog):
+    with opened(backend, 1) as ex:
+        assert (ex if backend == "loky" else ex.options(retries=0)).submit(log_and_die).exception()
+        assert own_messages(caplog) == ["last words"]
+
+
+def test_a_task_that_times_out_leaves_what_it_logged(tmp_path, caplog):
+    with opened("pool", 1) as ex:
+        stuck = ex.options(timeout=1).submit(lambda: logging.warning("step 1") or probes.spin(tmp_path))
+        assert isinstance(stuck.exception(), TimeoutError)
+        assert caplog.messages == ["step 1"]
+
+
+def test_a_flood_waits_for_a_slow_handler_and_loses_nothing(pool, tmp_path):
+    texts, handler = [], logging.Handler()
+    handler.emit = lambda record: probes.hold(tmp_path, "handler") and texts.append(record.getMessage())
+    logger = logging.getLogger("flooding")
+    logger.addHandler(handler)
+    logger.propagate = False
+
+    def task():
+        for step in range(2000):
+            logging.getLogger("flooding").warning("%d", step)
+        (tmp_path / "finished").touch()
+
+    try:
+        future = pool.submit(task)
+        until(lambda: probes.holders(tmp_path))
+        time.sleep(0.3)
+        assert not (tmp_path / "finished").exists()
+        handler.emit = lambda record: texts.append(record.getMessage())
+    finally:
+        probes.release(tmp_path)
+    future.result()
+    logger.removeHandler(handler)
+    assert texts == list(map(str, range(2000)))
+
+
+@pytest.mark.slow
+def test_dask_workers_on_other_hosts_send_records_through_the_scheduler(tmp_path, caplog):
+    with opened("dask", 1) as ex:
+        hide_files(ex)
+        assert_logs_arrive_early(ex, tmp_path, caplog)
+        caplog.clear()
+        ex.submit(flood, 20_000).result()
+        assert len(own_messages(caplog)) == 20_001
+        caplog.clear()
+        assert ex.options(retries=0).submit(log_and_die).exception()
+        assert own_messages(caplog) == ["last words"]
+
+
+@pytest.mark.slow
+def test_without_a_channel_a_flood_keeps_its_ends_and_its_errors(caplog):
+    with opened("loky", 1) as ex:
+        hide_files(ex)
+        ex.submit(flood, 30_000).result()
+    texts = own_messages(caplog)
+    assert (texts[0], texts[-1], texts.count("diverged")) == ("step 0", "step 29999", 1)
+    (note,) = [text for text in texts if "left out" in text]
+    assert note.startswith(f"{30_002 - len(texts):,} of")
 
 
 def test_a_worker_with_the_scripts_own_handlers_writes_each_record_once(tmp_path):

@@ -3,22 +3,24 @@
 import asyncio
 import contextlib
 import dataclasses
+import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from typing import Any
 
 import dask.config
 from dask.base import annotate
-from distributed import KilledWorker
+from distributed import KilledWorker, Queue
 
 from safeexec._backends.base import Backend, Roster
 from safeexec._backends.dask import placement, remote
+from safeexec._backends.dask.absences import SECONDS_TO_RETURN, EmptyCluster, LostWorkers
 from safeexec._backends.dask.demand import Demand, new_key
 from safeexec._backends.futures import SlimFuture
-from safeexec._compat.dask import describe_workers
+from safeexec._compat.dask import client_of, describe_workers, no_workers_timeout
 from safeexec._errors import (
     InputError,
     ShutdownError,
@@ -26,10 +28,9 @@ from safeexec._errors import (
     UnsupportedError,
     WorkerDiedError,
 )
-from safeexec._system.locks import Lock
 
 _POLL_SECONDS = 0.25
-_SECONDS_TO_RETURN = 60  # how long a worker that has left may take to be replaced
+_MAX_NOTICE_PARCELS = 256
 _MAX_IN_GRAPH = 1 << 18  # dask warns of large graphs, so larger blobs go ahead of their task
 _CLOSED = "The dask client is closed. Wrap an open client, and collect results before closing it."
 _NO_NANNY = "{} ends a worker's process, so it needs dask workers that run under a nanny."
@@ -37,35 +38,45 @@ _NO_NANNY = "{} ends a worker's process, so it needs dask workers that run under
 
 @dataclasses.dataclass(eq=False)
 class _DaskTask:
-    """One task of dask's, which carries one request or a run of quick ones."""
+    """One task of dask's, which carries a request or a batch of them."""
 
     worker: str
     key: str
-    futures: list[SlimFuture[Any]]
-    requests: list[bytes]
-    blobs: bytes = b""
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    inputs: Sequence[Any] = ()
+    future: SlimFuture[Any]
+    request: Any
+    blobs: bytes
+    options: Mapping[str, Any]
+    inputs: Sequence[Any]
     coroutine: Future[None] | None = None
 
 
 class DaskBackend(Backend):
     quick_seconds, prefetch = 0.02, 64
+    reads_late = resolves_dask_futures = True
 
-    def __init__(self, client: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, executor: Any) -> None:
+        client, self._options = client_of(executor)
+        if client.asynchronous:
+            raise InputError(
+                "wrap() cannot use an asynchronous dask Client: waiting for a result would block the event "
+                "loop that delivers it. Wrap Client(address), and await its futures with "
+                "asyncio.wrap_future()."
+            )
         super().__init__(client)
         self.retries = int(dask.config.get("distributed.scheduler.allowed-failures"))
-        self._options = options
         self._members: dict[str, dict[str, Any]] = {}
-        self._departed: dict[str, tuple[float, dict[str, Any]]] = {}
-        self._killed: set[str] = set()
+        self._departed: dict[str, tuple[float, dict[str, Any]]] = {}  # with until when each may come back
+        self._killed: dict[str, float] = {}  # with when
         self._gates: dict[str, asyncio.Lock] = {}
         self._greeted: set[str] = set()
+        self._with_threads: set[str] = set()  # the workers on which tasks have left some running
         self._tasks: dict[_DaskTask, None] = {}
-        self._unsent: dict[tuple[str, str], _DaskTask] = {}
-        self._piling = Lock()
         self._chores: list[Future[Any]] = []
         self._deliveries: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
+        self._queue_name = f"safeexec-{os.urandom(8).hex()}"
+        self._notices: Any = None  # the queue of that name, for workers on other hosts
+        self._reading_notices = asyncio.Lock()
+        self._has_timeouts = False
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -77,7 +88,7 @@ class DaskBackend(Backend):
         members = self._members
         if not members and not self.executor.asynchronous:  # which is so on the event loop's own thread
             with contextlib.suppress(Exception):
-                members = self._on_loop(describe_workers(self.executor)).result(_SECONDS_TO_RETURN)
+                members = self._on_loop(describe_workers(self.executor)).result(SECONDS_TO_RETURN)
         return members
 
     def check_open(self) -> None:
@@ -93,7 +104,7 @@ class DaskBackend(Backend):
             raise ShutdownError(_CLOSED) from None
 
     def connect(self, roster: Roster) -> None:
-        self._roster, self._demand = roster, Demand(self.executor)
+        self._roster, self._lost = roster, LostWorkers(self.executor.cluster)
         for target in (self._watch, self._deliver):
             self._threads.append(threading.Thread(target=target, name="safeexec-dask", daemon=True))
             self._threads[-1].start()
@@ -118,10 +129,14 @@ class DaskBackend(Backend):
                     self._stopped.wait(_POLL_SECONDS * (1 + len(self._members) // 100))
         except (ShutdownError, CancelledError):
             self._roster.abandon(ShutdownError(_CLOSED))
+        finally:
+            self._lost.close()
 
     async def _poll(self) -> None:
         # After an error the client reconnects, or closes and is then seen to have.
         with contextlib.suppress(Exception):
+            if self._notices is None:
+                await self._set_up()
             members = await describe_workers(self.executor)
             for address in self._members.keys() - members.keys():
                 await self._see_off(address)
@@ -135,24 +150,54 @@ class DaskBackend(Backend):
                 task for task in self._tasks.copy() if task.worker in before.keys() - members.keys()
             ]:
                 self._drop(task, None)  # It was sent while its worker was being seen off.
-            self._demand.show(self._roster.waiting())
+            self._lost.close_overdue({worker["name"] for worker in members.values()})
+            waiting = self._roster.waiting()
+            if error := self._empty.check(waiting, has_workers=bool(members)):
+                self._roster.abandon(error)
+            self._demand.show(waiting)
+            if self._tasks and not self._reading_notices.locked():
+                self._chore(self._read_notices())
             idle = [address for address, worker in members.items() if not worker["slots"]]
             await asyncio.gather(*map(self._withdraw_from, idle), return_exceptions=True)
+
+    async def _set_up(self) -> None:
+        timeout = None
+        with contextlib.suppress(Exception):  # A scheduler may refuse to run functions.
+            timeout = await no_workers_timeout(self.executor)
+        self._empty, self._demand = EmptyCluster(timeout), Demand(self.executor, timeout)
+        self._notices = await Queue(self._queue_name, self.executor, _MAX_NOTICE_PARCELS)
+
+    async def _read_notices(self) -> None:
+        """No more are fetched until these have been shown, so a flood makes the workers wait."""
+        with contextlib.suppress(Exception):
+            async with self._reading_notices:
+                if parcels := await self._notices.get(batch=True):
+                    shown: Future[None] = Future()
+                    for parcel in parcels:
+                        for notice in parcel:
+                            self._deliveries.put((self._roster.noticed, notice))
+                    self._deliveries.put((shown.set_result, None))
+                    await asyncio.shield(asyncio.wrap_future(shown))
 
     async def _see_off(self, address: str) -> None:
         cause, tasks = f"dask worker {address} left the cluster", self._tasks_on(address)
         events = await self.executor.get_events(address) if tasks else ()
         was_retired = any(event.get("expected") for _, event in events if isinstance(event, dict))
         self._roster.joined(address, 0)
+        if tasks:
+            await self._read_notices()
         for task in self._tasks_on(address):
             self._drop(task, None if was_retired or address in self._killed else WorkerDiedError(cause))
         self._deliveries.put((self._roster.left, address, cause))
         now = time.monotonic()
         self._departed = {name: each for name, each in self._departed.items() if each[0] > now}
-        self._departed[address] = now + _SECONDS_TO_RETURN, self._members[address]
+        self._departed[address] = now + SECONDS_TO_RETURN, self._members[address]
         self._gates.pop(address, None)
         self._greeted.discard(address)
-        self._killed.discard(address)
+        self._with_threads.discard(address)
+        is_ours = self._killed.pop(address, None) is not None or self._has_timeouts
+        self._killed = {name: at for name, at in self._killed.items() if at > now - SECONDS_TO_RETURN}
+        self._lost.note_departure(self._members[address]["name"], is_expected_back=is_ours)
 
     async def _withdraw_from(self, address: str) -> None:
         """Take back what a paused or retiring worker has not started."""
@@ -167,19 +212,17 @@ class DaskBackend(Backend):
 
     def _drop(self, task: _DaskTask, error: BaseException | None) -> None:
         """Give up on `task`. Without an error, its requests are sent again."""
-        with self._piling:
-            self._unsent = {name: each for name, each in self._unsent.items() if each is not task}
         self._tasks.pop(task, None)
         if task.coroutine is not None:
             task.coroutine.cancel()
-        for future in reversed(task.futures):
-            self._deliveries.put((future.fail, error) if error else (future.cancel,))
+        self._deliveries.put((task.future.fail, error) if error else (task.future.cancel,))
 
     # Running tasks
 
     def hints(self, *, timeout: float | None, resources: Mapping[str, Any] | None) -> dict[str, Any]:
         if timeout is not None:
             self._check_nannies("timeout=")
+            self._has_timeouts = True
         options = placement.read_options(self._options, resources)
         of_the_router: dict[str, Any] = {
             name: options.pop(name) for name in ("retries", "priority") if name in options
@@ -192,8 +235,11 @@ class DaskBackend(Backend):
 
     def can_run(self, worker: Any, hints: Mapping[str, Any]) -> bool:
         options, members, now = hints.get("dask", {}), self._members, time.monotonic()
-        if worker not in members or placement.allows(options, worker, members[worker]):
-            return worker in members
+        if worker not in members:
+            return False
+        if placement.allows(options, worker, members[worker]):
+            others = (task.options for task in self._tasks_on(worker)) if "resources" in options else ()
+            return placement.has_resources_left(options, members[worker], others)
         if options.get("allow_other_workers"):
             running = (each for each in members.items() if each[1].get("slots"))
             return not any(placement.allows(options, *each) for each in running)
@@ -208,29 +254,20 @@ class DaskBackend(Backend):
     def submit_to(
         self, worker: Any, fn: Callable[..., bytes], /, *payloads: bytes, **hints: Any
     ) -> Future[Any]:
-        """Repeats that pile up before the event loop gets to them share the cost of one dask task."""
-        future: SlimFuture[Any] = SlimFuture()
-        (request, *blobs), name = payloads, hints["name"]
+        request, *blobs = payloads
         options, inputs = hints.get("dask", {}), hints.get("inputs", ())
-        piles = hints["repeats"] and not (blobs or options or inputs) and len(request) < _MAX_IN_GRAPH // 32
-        with self._piling:
-            if piles and (task := self._unsent.get((worker, name))):
-                task.futures.append(future)
-                task.requests.append(request)
-                return future
-            task = _DaskTask(worker, new_key(name), [future], [request], b"".join(blobs), options, inputs)
-            self._tasks[task] = None
-            if piles:
-                self._unsent[worker, name] = task
-        task.coroutine = self._on_loop(self._run(task, name))
-        return future
+        task = _DaskTask(
+            worker, new_key(hints["name"]), SlimFuture(), request, b"".join(blobs), options, inputs
+        )
+        self._tasks[task] = None
+        task.coroutine = self._on_loop(self._run(task))
+        return task.future
 
-    async def _run(self, task: _DaskTask, name: str) -> None:
-        with self._piling:
-            if self._unsent.get((task.worker, name)) is task:
-                del self._unsent[task.worker, name]
+    async def _run(self, task: _DaskTask) -> None:
         try:
-            replies = await self._call(task) if task.worker in self._members else []
+            answer = remote.Answer(*await self._call(task) if task.worker in self._members else [None])
+            if answer.has_queued_notices:
+                await self._read_notices()
         except (Exception, asyncio.CancelledError) as error:
             if (this := asyncio.current_task()) and this.cancelling():
                 raise
@@ -239,12 +276,13 @@ class DaskBackend(Backend):
             self._drop(task, failure)
         else:
             self._tasks.pop(task, None)
-            for future, reply in zip(task.futures, replies, strict=False):
-                self._deliveries.put((future.succeed, reply))
-            for future in reversed(task.futures[len(replies) :]):
-                self._deliveries.put((future.cancel,))
+            task.coroutine = None
+            if answer.has_left_threads:
+                self._with_threads.add(task.worker)
+            future = task.future
+            self._deliveries.put((future.cancel,) if answer.reply is None else (future.succeed, answer.reply))
 
-    async def _call(self, task: _DaskTask) -> list[bytes]:
+    async def _call(self, task: _DaskTask) -> list[Any]:
         client, worker, blobs = self.executor, task.worker, task.blobs
         ahead, blobs = (blobs, b"") if len(blobs) > _MAX_IN_GRAPH else (b"", blobs)
         # A later task must not overtake the blobs that it counts on.
@@ -254,9 +292,9 @@ class DaskBackend(Backend):
                 await client.run(remote.preload, task.key, ahead, workers=[worker])
                 self._greeted.add(worker)
         pinned = {"workers": [worker], "allow_other_workers": False}
-        args = task.key, task.requests, blobs, *task.inputs
+        args = task.key, self._queue_name, bytes(task.request), blobs, *task.inputs
         with annotate(**{name: value for name, value in task.options.items() if name not in pinned}):
-            future = client.submit(remote.run_requests, *args, key=task.key, workers=[worker], retries=0)
+            future = client.submit(remote.run, *args, key=task.key, workers=[worker], retries=0)
         try:
             return list(await future)
         finally:
@@ -277,7 +315,7 @@ class DaskBackend(Backend):
     def interrupt(self, future: Future[Any]) -> None:
         self._check_nannies("interrupt()")
         for task in self._tasks.copy():
-            if future in task.futures:
+            if future is task.future:
                 self._chore(self._interrupt(task))
 
     async def _interrupt(self, task: _DaskTask) -> None:
@@ -286,26 +324,40 @@ class DaskBackend(Backend):
             if (await asyncio.wait_for(asking, 2 * _POLL_SECONDS))[task.worker]:
                 self._drop(task, None)
         if task in self._tasks:
-            await self._kill([task.worker])
+            self._pause([task.worker])
+            await self._kill(task.worker)
 
-    async def _kill(self, addresses: list[str]) -> None:
-        self._killed.update(addresses)
+    def _pause(self, addresses: Iterable[str]) -> None:
+        """These workers are about to be killed, so they get no more tasks."""
         for address in addresses:
-            self._roster.joined(address, 0)
-        await self.executor.run(remote.kill_worker, workers=addresses, nanny=True, on_error="ignore")
+            self._killed[address] = time.monotonic()
+            if address in self._members:
+                self._roster.joined(address, 0)
+
+    async def _kill(self, address: str) -> None:
+        """One at a time, since dask gives up on a whole broadcast if one of its workers has just died."""
+        try:
+            await self.executor.run(remote.kill_worker, address, workers=[address], nanny=True)
+        except Exception as error:
+            if address in await describe_workers(self.executor):
+                self._killed.pop(address, None)
+                self._members.get(address, {}).pop("slots", None)  # The next poll lets it take tasks again.
+                raise WorkerDiedError(
+                    f"The nanny of dask worker {address} could not end it: {error!r}"
+                ) from error
 
     def restart(self) -> None:
         self._check_nannies("restart()")
-        self._on_loop(self._restart()).result(2 * _SECONDS_TO_RETURN)
+        self._on_loop(self._restart()).result(2 * SECONDS_TO_RETURN)
 
     async def _restart(self) -> None:
         old = await describe_workers(self.executor)
-        for address in old:
-            self._roster.joined(address, 0)
+        self._pause(old)
+        await self._read_notices()
         for task in self._tasks.copy():
             self._drop(task, TaskInterruptedError("This task was running when restart() ended its worker."))
-        await self._kill(list(old))
-        deadline = time.monotonic() + _SECONDS_TO_RETURN
+        await asyncio.gather(*map(self._kill, old))
+        deadline = time.monotonic() + SECONDS_TO_RETURN
         while len(self._members.keys() - old.keys()) < len(old) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS / 4)
 
@@ -320,12 +372,25 @@ class DaskBackend(Backend):
         with contextlib.suppress(ShutdownError):
             self._chores = [*(chore for chore in self._chores if not chore.done()), self._on_loop(coroutine)]
 
-    def disconnect(self, *, kill: bool) -> None:
-        async def hide_demand() -> None:
-            self._demand.show({})
+    def _wait_for_threads(self) -> None:
+        async def ask(address: str) -> None:
+            await self.executor.run(remote.wait_for_threads, self._queue_name, workers=[address])
 
+        with contextlib.suppress(ShutdownError):
+            for address, asking in [(each, self._on_loop(ask(each))) for each in self._with_threads.copy()]:
+                while address in self._with_threads and not wait([asking], _POLL_SECONDS).done:
+                    self.check_open()
+
+    def disconnect(self, *, kill: bool) -> None:
+        async def tidy() -> None:
+            if self._notices is not None:
+                self._demand.show({})
+                self._notices.close()
+
+        if not kill:
+            self._wait_for_threads()
         self._stopped.set()
-        self._chore(hide_demand())
+        self._chore(tidy())
         wait(self._chores, timeout=2)
         for task in self._tasks.copy():
             with contextlib.suppress(RuntimeError):  # The loop has closed.

@@ -1,6 +1,6 @@
 """dask's options for a task, and which workers they allow."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dask.base import get_annotations
@@ -25,3 +25,12 @@ def allows(options: Mapping[str, Any], address: str, worker: Mapping[str, Any]) 
         return False
     names = {address, address.rpartition("://")[2], get_address_host(address), worker["name"]}
     return not options.get("workers") or not names.isdisjoint(options["workers"])
+
+
+def has_resources_left(options: Mapping[str, Any], worker: Mapping[str, Any], others: Iterable[Any]) -> bool:
+    """Whether a task would start at once on a worker that has tasks with the options `others`."""
+    held = [each.get("resources", {}) for each in others]
+    return all(
+        amount + sum(each.get(name, 0) for each in held) <= worker["resources"].get(name, 0) * (1 + 1e-9)
+        for name, amount in options.get("resources", {}).items()
+    )

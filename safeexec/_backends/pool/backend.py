@@ -1,8 +1,8 @@
 """The back end of `pool()`. A thread for each worker relays its replies, and replaces it when it dies."""
 
-import contextlib
 import copy
-import subprocess
+import pickle
+import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,7 +11,7 @@ from typing import Any
 
 from safeexec._backends.base import Backend, Roster
 from safeexec._backends.pool import environment
-from safeexec._backends.pool.process import SECONDS_TO_EXIT, WorkerProcess
+from safeexec._backends.pool.process import WorkerProcess
 from safeexec._errors import SafeExecError, TaskInterruptedError, explained
 from safeexec._system.locks import Lock
 
@@ -26,21 +26,20 @@ class BrokenPoolError(SafeExecError, BrokenProcessPool):
 
 class PoolBackend(Backend):
     quick_seconds, prefetch = 0.005, 8
+    owns_workers = True
 
     def __init__(
         self,
         workers: int,
+        initializer: tuple[Callable[..., object] | None, tuple[Any, ...]],
         *,
         retries: int = 0,
         devices: str | None = None,
         gpus: Sequence[str] = (),
-        replaces: object = None,
     ) -> None:
-        """A pool that `replaces` one of the standard library's breaks when a worker dies, as that would."""
-        super().__init__(replaces)
-        self.retries = retries
-        #: The request that each worker runs first, and its blobs.
-        self.initializer: tuple[bytes, ...] = ()
+        super().__init__(None)
+        function, args = initializer
+        self.retries, self.worker_initializer = retries, None if function is None else (function, args)
         self._size, self._devices, self._gpus = workers, devices, gpus
         self._lock = Lock()
         self._closed = threading.Event()
@@ -53,7 +52,7 @@ class PoolBackend(Backend):
         return self._size
 
     def connect(self, roster: Roster) -> None:
-        self._roster = roster
+        self._roster, self._first_task = roster, roster.initializer_payloads()
         self._variables = environment.for_workers(self._size, self._devices, self._gpus)
         for place in range(self._size):
             # The first worker starts here, so that it has the directory and `sys.path` of this moment.
@@ -69,7 +68,7 @@ class PoolBackend(Backend):
         with self._lock:
             if self._closed.is_set():
                 return None
-            process = WorkerProcess(self._variables[place], self.initializer)
+            process = WorkerProcess(self._variables[place], self._first_task)
             self._processes[process] = is_retry
         self._roster.joined(process)
         return process
@@ -101,9 +100,8 @@ class PoolBackend(Backend):
         cause = process.reap()
         with self._lock:
             del self._processes[process]
-        if self.executor is not None and not self._closed.is_set():
-            detail = process.start_failure.strip()
-            self._break(BrokenPoolError(f"A worker ended: {cause}. This pool cannot be used again. {detail}"))
+        if not self._closed.is_set():
+            self._worker_ended(process, cause)
         process.end_futures(cause)
         self._roster.left(process, cause)
         if process.is_ready or process.killed_for:
@@ -113,6 +111,9 @@ class PoolBackend(Backend):
                 f"A worker ended while starting, in its initializer:\n{process.start_failure}"
             )
         return BrokenPoolError(f"A worker ended while starting: {cause}. Any error of its own is on stderr.")
+
+    def _worker_ended(self, process: WorkerProcess, cause: str) -> None:
+        """Called before its tasks are ended."""
 
     def _give_up(self, error: BaseException, *, for_good: bool) -> None:
         """Leave the place empty until tasks are waiting. If no worker is left, fail those that wait now."""
@@ -136,7 +137,7 @@ class PoolBackend(Backend):
             raise copy.copy(self._breakage)
 
     def hints(self, *, timeout: float | None, resources: Mapping[str, Any] | None) -> dict[str, Any]:
-        return super().hints(timeout=None if self.executor is None else timeout, resources=resources)
+        return super().hints(timeout=None, resources=resources)
 
     def submit_to(
         self, worker: Any, fn: Callable[..., bytes], /, *payloads: bytes, **hints: Any
@@ -146,14 +147,10 @@ class PoolBackend(Backend):
         return future
 
     def interrupt(self, future: Future[Any]) -> None:
-        if self.executor is not None:
-            super().interrupt(future)
         for process in self._processes.copy():
             process.interrupt(future)
 
     def restart(self) -> None:
-        if self.executor is not None:
-            super().restart()
         with self._lock:
             self._variables = environment.for_workers(self._size, self._devices, self._gpus)
             processes, self._breakage = list(self._processes), None
@@ -165,17 +162,28 @@ class PoolBackend(Backend):
         for process in processes:
             process.popen.wait()
 
-    def disconnect(self, *, kill: bool) -> None:
+    def broadcast(self, fn: Callable[..., None], /, *payloads: bytes) -> None:
+        for process in self._processes.copy():
+            process.run_chore(pickle.dumps((fn, payloads)))
+
+    def terminate_workers(self) -> None:
+        for process in self._close():
+            process.kill(signal.SIGTERM)
+
+    def kill_workers(self) -> None:
+        for process in self._close():
+            process.kill()
+
+    def _close(self) -> list[WorkerProcess]:
+        """Start no more workers. Returns those that there are."""
         with self._lock:
             self._closed.set()
-            processes = list(self._processes)
-        for process in processes:
+            return list(self._processes)
+
+    def disconnect(self, *, kill: bool) -> None:
+        """Without `kill`, this waits for the threads that tasks have left running, as Python does at exit."""
+        for process in self._close():
             process.kill() if kill else process.dismiss()
-        for process in processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.popen.wait(SECONDS_TO_EXIT)
-            if process.popen.returncode is None:  # A task has left a thread running.
-                process.kill()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()

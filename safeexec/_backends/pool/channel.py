@@ -17,6 +17,8 @@ from safeexec._system.locks import Lock
 # A message's number and the sizes of its two parts. A first size of -1 stands for shared memory.
 _HEADER = struct.Struct("<qqq")
 _MAX_INLINE = 1 << 17
+#: The numbers of messages that are no task.
+DISMISSAL, CHORE = -1, -2
 
 
 def nameless_file() -> int:

@@ -1,6 +1,7 @@
 """The environment of each process in `pool()`: its share of the cores, and its device."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -8,17 +9,20 @@ from collections.abc import Sequence
 from safeexec._compat import jax_presence
 from safeexec._errors import InputError
 
-_THREAD_VARIABLES = (
-    "PJRT_NPROC",
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMBA_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-)
+# Each variable that sets a library's threads, with the others that the library reads if it is not set.
+_THREAD_VARIABLES = {
+    "PJRT_NPROC": ("NPROC",),
+    "OMP_NUM_THREADS": (),
+    "OPENBLAS_NUM_THREADS": ("GOTO_NUM_THREADS", "OMP_NUM_THREADS"),
+    "MKL_NUM_THREADS": ("MKL_DOMAIN_NUM_THREADS", "OMP_NUM_THREADS"),
+    "BLIS_NUM_THREADS": ("OMP_NUM_THREADS",),
+    "VECLIB_MAXIMUM_THREADS": (),
+    "NUMBA_NUM_THREADS": (),
+    "NUMEXPR_NUM_THREADS": ("NUMEXPR_MAX_THREADS", "OMP_NUM_THREADS"),
+}
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+# A line of `nvidia-smi -L`, with the indented ones of its slices.
+_LISTED_GPU = re.compile(r"^GPU (\d+):.*UUID: ([^)]+)\)\n?((?:[ \t]+MIG.*\n?)*)", re.MULTILINE)
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -30,7 +34,7 @@ def cores() -> int:
 
 
 def find_gpus() -> list[str]:
-    """The GPUs that JAX can use, as `CUDA_VISIBLE_DEVICES` names them. JAX is started elsewhere to ask."""
+    """The GPUs or slices that JAX can use, as `CUDA_VISIBLE_DEVICES` names them. Starts no JAX here."""
     variables = os.environ | {_PREALLOCATE: "false", "JAX_PLATFORMS": ""}
     command = [sys.executable, "-c", "import jax; print(len(jax.devices('gpu')))"]
     probe = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
@@ -41,12 +45,42 @@ def find_gpus() -> list[str]:
             "install JAX with CUDA support, or leave out `devices` to run on the CPU."
         )
     count, visible = int(probe.stdout.split()[-1]), os.environ.get(_VISIBLE)
-    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
+    named = [name.strip() for name in visible.split(",")] if visible else None
+    return _with_slices(named, count, _list_gpus())
+
+
+def _list_gpus() -> str:
+    try:
+        return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    except OSError:
+        return ""
+
+
+def _with_slices(named: list[str] | None, count: int, listing: str) -> list[str]:
+    """The visible GPUs, with each one that MIG has split replaced by its slices.
+
+    A process sees one slice at most, so JAX's `count` of devices says nothing of how many there are.
+    """
+    slices: dict[str, list[str]] = {}  # by a GPU's number, and by its UUID
+    numbers = []
+    for number, uuid, lines in _LISTED_GPU.findall(listing):
+        slices[number] = slices[uuid] = re.findall(r"UUID: (MIG-[^)]+)", lines)
+        numbers.append(number)
+    if not any(slices.values()) and not any(name.startswith("MIG-") for name in named or ()):
+        return named[:count] if named else [str(number) for number in range(count)]
+
+    def slices_of(name: str) -> list[str]:
+        """CUDA accepts the start of a UUID."""
+        matches = (each for uuid, each in slices.items() if name.startswith("GPU-") and uuid.startswith(name))
+        return slices.get(name) or next(matches, [])
+
+    return [device for name in named or numbers for device in slices_of(name) or [name]]
 
 
 def for_workers(workers: int, devices: str | None, gpus: Sequence[str]) -> list[dict[str, str]]:
     """Variables that the user has set are kept, except those that choose the device."""
-    shared = dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores() // workers)))
+    unset = [name for name, others in _THREAD_VARIABLES.items() if not any(map(os.environ.get, others))]
+    shared = dict.fromkeys(unset, str(max(1, cores() // workers)))
     # Even a worker with a GPU of its own may share it with the driver, which loads the results.
     shared |= {_PREALLOCATE: "false"} | os.environ.copy()
     if jax_presence.imported() and (platforms := sys.modules["jax"].config.jax_platforms):

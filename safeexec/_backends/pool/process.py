@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from safeexec._backends.futures import SlimFuture
-from safeexec._backends.pool.channel import Channel, nameless_file
+from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel, nameless_file
 from safeexec._backends.pool.progress_file import ProgressFile
 from safeexec._errors import SafeExecError, WorkerDiedError
 from safeexec._system.locks import Lock
@@ -26,12 +26,12 @@ _BOOT = (
     "sys.path[:], sys.argv[:] = json.loads(sys.argv[1]); "
     "from safeexec._backends.pool.worker import main as safeexec_worker; safeexec_worker(*descriptors)"
 )
-SECONDS_TO_EXIT = 3
+_SECONDS_TO_EXIT = 3
 
 
 class WorkerProcess:
     def __init__(self, variables: dict[str, str], initializer: tuple[bytes, ...]) -> None:
-        self.is_ready = False
+        self.is_ready = self._is_dismissed = False
         self.start_failure = ""  # the traceback of its initializer
         #: Why safeexec killed it, if it did.
         self.killed_for: SafeExecError | None = None
@@ -104,22 +104,27 @@ class WorkerProcess:
             if self._progress.begun() == number:
                 self.kill()
 
+    def run_chore(self, pickled: bytes) -> None:
+        """Have it call a function with arguments, between two tasks and without an answer."""
+        self._channel.post(CHORE, pickled)
+
     def dismiss(self) -> None:
         """Have it exit once it has nothing to do."""
         if self.is_ready and self._barred_from == math.inf:
-            self._channel.post(-1)
+            self._is_dismissed = True
+            self._channel.post(DISMISSAL)
         else:
             self.kill()
 
-    def kill(self) -> None:
+    def kill(self, number: int = signal.SIGKILL) -> None:
         if self._unanswered is not None:
             with contextlib.suppress(OSError):
-                os.killpg(self.popen.pid, signal.SIGKILL)
+                os.killpg(self.popen.pid, number)
 
     def reap(self) -> str:
         """Make sure that it has ended, with its children, and say how."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.popen.wait(SECONDS_TO_EXIT)
+            self.popen.wait(None if self._is_dismissed else _SECONDS_TO_EXIT)
         if self.popen.returncode != 0:
             self.kill()
         code = self.popen.wait()

@@ -3,27 +3,33 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import socket
 import sys
 
-from safeexec._backends.pool.channel import Channel
+from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel
 from safeexec._backends.pool.progress_file import ProgressFile
 from safeexec._protocol import messages
 from safeexec._system.framing import Chunk
 from safeexec._worker import serve
 
 
-def main(connection: int, progress_file: int) -> None:
+def main(descriptor: int, progress_file: int) -> None:
     """Message 0 is the initializer's request, or empty. It is answered with nothing, or with its failure."""
-    channel, progress = Channel(socket.socket(fileno=connection)), ProgressFile(progress_file)
+    connection = socket.socket(fileno=descriptor)
+    channel, progress = Channel(connection), ProgressFile(progress_file)
     os.set_inheritable(progress_file, False)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with connection, contextlib.suppress(EOFError, ConnectionError):
         # Without the driver's key, the proxies of its `multiprocessing.Manager` would be refused.
         multiprocessing.current_process().authkey = bytes(channel.receive()[1])  # type: ignore[arg-type]
         while True:
             number, request, blobs = channel.receive()
-            if number < 0 or isinstance(request, Exception):
+            if number == DISMISSAL or isinstance(request, Exception):
                 return
+            if number == CHORE:
+                function, args = pickle.loads(request)
+                function(*args)
+                continue
             if not progress.begin(number):
                 os._exit(0)
             reply = serve(request, blobs) if len(request) else []

@@ -1,5 +1,7 @@
 """The concrete types behind JAX's arrays."""
 
+import functools
+import importlib
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ from safeexec._jax.compat.capability import Missing, capability, private_class
 
 ARRAY_TYPE: type = next((c for c in jax.Array.__subclasses__() if c.__module__.startswith("jaxlib")), Missing)
 TYPED_ARRAY_TYPE: type = private_class("jax._src.literals", "TypedNdArray")
+KEY_TYPE: type = next((c for c in jax.Array.__subclasses__() if c.__name__ == "PRNGKeyArray"), Missing)
 TRACEBACK_TYPE: type = private_class("jaxlib._jax", "Traceback")
 
 
@@ -40,3 +43,57 @@ def typed_array(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
     if weak.dtype != values.dtype:
         weak_types.require()
     return weak
+
+
+# `jax.device_put`, `key_data` and `wrap_key_data` each go through a primitive, which takes ten times as long
+# as moving a small array. These functions call what lies beneath.
+
+
+@functools.lru_cache(1024)
+def _putter(shape: tuple[int, ...], dtype: Any, weak_type: bool, default: Any) -> Any:
+    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    aval = jax.core.ShapedArray(shape, dtype, weak_type=weak_type)
+    put = importlib.import_module("jaxlib._jax").batched_device_put
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    return functools.partial(put, aval, sharding, devices=[device], committed=False, enable_x64=True)
+
+
+def _put(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return _putter(values.shape, values.dtype, weak_type, default)([values])
+
+
+@capability("small arrays", "each array and key that is sent costs about 0.1 ms more")
+def small_arrays() -> bool:
+    with jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
+        values = np.array([1, 2], np.uint32)
+        ours, theirs = _put(values, False), jax.device_put(values)
+        key: Any = jax.random.wrap_key_data(theirs, impl="threefry2x32")
+        again: Any = KEY_TYPE(key._impl, ours)
+        alike = [(each.committed, each.sharding, jax.typeof(each), each.tolist()) for each in (ours, theirs)]
+        is_same_key = type(key) is KEY_TYPE and again.dtype == key.dtype and again._base_array is ours
+        return bool(alike[0] == alike[1] and is_same_key)
+
+
+def put_quickly(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
+    """An uncommitted array, or None where `jax.device_put` would do more than copy."""
+    guard = jax.config.jax_transfer_guard_host_to_device  # type: ignore[attr-defined]
+    is_simple = values.dtype.kind in "biufc" and guard in (None, "allow")
+    if is_simple and jax.sharding.get_abstract_mesh().empty and small_arrays.works():
+        return _put(values, weak_type)
+    return None
+
+
+def key_data(key: Any) -> Any:
+    return key._base_array if small_arrays.works() else jax.random.key_data(key)
+
+
+_implementations: dict[str, Any] = {}
+
+
+def wrap_key_data(data: Any, name: str) -> Any:
+    if name in _implementations and type(data) is ARRAY_TYPE and small_arrays.works():
+        return KEY_TYPE(_implementations[name], data)
+    key = jax.random.wrap_key_data(data, impl=name)
+    _implementations[name] = getattr(key, "_impl", None)
+    return key

@@ -1,0 +1,102 @@
+"""What happens while workers are away: closing one that stays away, and giving up when there are none."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed.scheduler import NoWorkerError
+
+from safeexec._errors import SafeExecError, SafeExecWarning
+from safeexec._system.locks import Lock
+
+#: How long a worker that has left may take to be replaced.
+SECONDS_TO_RETURN = 60
+_LOST_WORKER_TIMEOUT = "distributed.deploy.lost-worker-timeout"
+_NEVER = 10**9
+_SECONDS_BEFORE_WARNING = 5
+
+
+class LostWorkers:
+    """Stands in for dask's `lost-worker-timeout` until it is closed.
+
+    dask looks for a worker once, that long after each death, and closes its nanny if it is away just then.
+    Timeouts and interrupts make deaths routine, so it soon would be. Here it must be away all that time.
+    """
+
+    _lock = Lock()
+    _users = 0
+    _override: Any = None
+    _seconds = 0.0  # the user's setting
+
+    def __init__(self, cluster: Any) -> None:
+        self._cluster = cluster
+        self._due: dict[Any, float] = {}  # by the worker's name, which its replacement has too
+        self._is_open = True
+        with LostWorkers._lock:
+            if not LostWorkers._users:
+                LostWorkers._seconds = parse_timedelta(dask.config.get(_LOST_WORKER_TIMEOUT))
+                LostWorkers._override = dask.config.set({_LOST_WORKER_TIMEOUT: _NEVER})
+            LostWorkers._users += 1
+
+    def note_departure(self, name: Any, *, is_expected_back: bool) -> None:
+        self._due[name] = time.monotonic() + max(self._seconds, SECONDS_TO_RETURN * is_expected_back)
+
+    def close_overdue(self, present: Collection[Any]) -> None:
+        """As dask would, so that an adaptive cluster asks for another."""
+        for name, due in list(self._due.items()):
+            if name in present or due < time.monotonic():
+                del self._due[name]
+                started = getattr(self._cluster, "workers", {})
+                if name not in present and isinstance(started, dict) and name in started:
+                    self._cluster.loop.add_callback(started.pop(name).close)
+
+    def close(self) -> None:
+        with LostWorkers._lock:
+            was_open, self._is_open = self._is_open, False
+            LostWorkers._users -= was_open
+            if was_open and not LostWorkers._users:
+                LostWorkers._override.__exit__(None, None, None)
+
+
+class NoWorkersTimeoutError(SafeExecError, NoWorkerError):
+    def __str__(self) -> str:
+        return (
+            f"The dask cluster has had no workers for {self.timeout:g} s, which is its no-workers-timeout. "
+            "Start some, or raise distributed.scheduler.no-workers-timeout."
+        )
+
+
+class EmptyCluster:
+    """The scheduler cannot time out the tasks that wait on the driver, so this does."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._since: float | None = None
+        self._has_warned = False
+
+    def check(self, waiting: Mapping[str, int], *, has_workers: bool) -> BaseException | None:
+        """The error for the waiting tasks, once their time is up."""
+        if has_workers or not waiting:
+            self._since, self._has_warned = None, False
+            return None
+        self._since = self._since or time.monotonic()
+        seconds = time.monotonic() - self._since
+        if self.timeout is not None and seconds > self.timeout:
+            self._since = None
+            return NoWorkersTimeoutError(next(iter(waiting)), self.timeout)
+        if seconds > _SECONDS_BEFORE_WARNING and not self._has_warned:
+            self._has_warned = True
+            with contextlib.suppress(
+                Warning
+            ):  # A filter may make it an error, which nobody here could catch.
+                warnings.warn(
+                    f"The dask cluster has no workers, and {', '.join(waiting)} has waited {seconds:.0f} s "
+                    "for one. It will run when one joins. Start or scale the cluster if none is on its way.",
+                    SafeExecWarning,
+                    stacklevel=1,
+                )
+        return None
