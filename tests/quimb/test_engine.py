@@ -181,8 +181,3 @@ def test_terms_are_kept_together_if_they_are_small_or_share_their_work():
     small, large = ([np.ones((size, size), "float32")] * 4 for size in (4, 500))
     assert (part_sizes(apart, *small), part_sizes(together, *large)) == ([5], [5])
     assert len(part_sizes(apart, *large)) == 4
-
-
-def test_parts_are_dealt_evenly():
-    assert partition.deal([100, 600, 100, 100, 100, 100, 100], 2) == [[0, 2, 3, 4, 5, 6], [1]]
-    assert partition.deal([5], 3) == [[0]]

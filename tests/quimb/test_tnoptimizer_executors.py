@@ -18,8 +18,6 @@ import safeexec
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize.loading import blob_cache
 from safeexec.quimb import TNOptimizer
-from safeexec.quimb._optimizer.overhead import OverheadCheck
-from safeexec.quimb._optimizer.share import Evaluation
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:A step takes", "error:.*term by term"),
@@ -120,16 +118,13 @@ def test_a_killed_worker_does_not_change_the_run():
     assert disturbed.losses == undisturbed.losses
 
 
-def test_a_slower_executor_is_reported_once_with_both_figures(pool):
+def test_an_executor_that_cannot_pay_is_reported_once(pool):
     optimizer = small(executor=pool)
-    with pytest.warns(SafeExecWarning, match=r"[\d.]+ ms on this executor .* [\d.]+ ms in-process") as caught:
-        optimizer.optimize(10)
+    with pytest.warns(SafeExecWarning, match=r"[\d.]+ ms in-process") as caught:
+        optimizer.optimize(3), optimizer.reset(), optimizer.optimize(3, jac=False)
     assert sum("A step takes" in str(warning.message) for warning in caught) == 1
 
 
-def test_a_faster_executor_is_not_reported():
-    check = OverheadCheck()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(10):
-            check.note(0.6, [Evaluation({}, 0.5)] * 2)
-    assert not caught
+def test_an_executor_that_pays_is_not_reported(pool):
+    with warnings.catch_warnings(action="error"):
+        assert np.isfinite(ising.step(divisible(executor=pool))[0])

@@ -1,19 +1,108 @@
-"""Operations on nodes. Each works out the shape and dtype of its result, and adds it to the graph."""
+"""Nodes, which stand for arrays, and the functions that make one node from others.
 
-from __future__ import annotations
+Each function works out the shape and dtype of its result, and adds it to the graph of its operands.
+"""
 
 import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 import numpy as np
-
-if TYPE_CHECKING:
-    from safeexec.quimb._autodiff.graph import Node
 
 BOOL = np.dtype(bool)
 _PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
+
+
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Builder(Protocol):
+    """What nodes need of the `Graph` that holds them."""
+
+    separates: bool
+
+    def constant(self, array: Any, dtype: Any = None) -> "Node": ...
+
+    def add(
+        self, op: str, params: Hashable, inputs: tuple["Node", ...], shape: tuple[int, ...], dtype: Any
+    ) -> "Node": ...
+
+    def add_several(
+        self, op: str, params: Hashable, inputs: Sequence["Node"], results: Sequence[ArrayType]
+    ) -> list["Node"]: ...
+
+    def is_moving(self, node: "Node") -> bool: ...
+
+
+class Node:
+    """An array: the operation `op`, with its static `params`, applied to `inputs`."""
+
+    __slots__ = ("data", "dtype", "graph", "inputs", "op", "params", "results", "serial", "shape", "size")
+
+    def __init__(
+        self,
+        graph: Builder,
+        serial: int,
+        op: str,
+        params: Any,
+        inputs: tuple["Node", ...],
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+    ) -> None:
+        self.graph, self.op, self.params, self.inputs = graph, op, params, inputs
+        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
+        #: Higher than that of each input.
+        self.serial = serial
+        #: The array, for a constant.
+        self.data: Any = None
+        #: An operation with several results has no array of its own. A "result" node stands for each.
+        self.results: Sequence[ArrayType] = ()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> ArrayType:
+        return ArrayType(self.shape, self.dtype)
+
+    def __add__(self, other: "Node | complex") -> "Node":
+        return arithmetic("add", self, other)
+
+    def __sub__(self, other: "Node | complex") -> "Node":
+        return arithmetic("sub", self, other)
+
+    def __mul__(self, other: "Node | complex") -> "Node":
+        return arithmetic("mul", self, other)
+
+    def __truediv__(self, other: "Node | complex") -> "Node":
+        return arithmetic("div", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: complex) -> "Node":
+        return full_like(self, other) - self
+
+    def __rtruediv__(self, other: complex) -> "Node":
+        return full_like(self, other) / self
+
+    def __neg__(self) -> "Node":
+        return elementwise("neg", self)
+
+    def __matmul__(self, other: "Node") -> "Node":
+        return matmul(self, other)
+
+    def __getitem__(self, key: Any) -> "Node":
+        return index(self, key)
+
+
+@functools.cache
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 @functools.cache
@@ -97,8 +186,13 @@ def take(x: Node, indices: Any) -> Node:
     return x.graph.add("take", None, (x, table), table.shape, x.dtype)
 
 
+def put(values: Node, indices: Node, shape: tuple[int, ...]) -> Node:
+    """Zeros, with each value added at its index into the flattened array. `indices` is a constant."""
+    return values.graph.add("put", shape, (values, indices), shape, values.dtype)
+
+
 def elementwise(op: str, *operands: Node) -> Node:
-    """One of `semantics.ELEMENTWISE`, or "complex"."""
+    """The operands are broadcast. They have one dtype, apart from a condition."""
     last = operands[-1]
     shape, dtype = last.shape, last.dtype
     if any(operand.shape != shape for operand in operands):
@@ -120,7 +214,7 @@ def _common_shape(shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
     return tuple(np.broadcast_shapes(*sizes)[0] for sizes in zip(*padded, strict=True))
 
 
-def _promoted(x: Node, y: Node) -> tuple[Node, Node]:
+def promoted(x: Node, y: Node) -> tuple[Node, Node]:
     if x.dtype == y.dtype:
         return x, y
     dtype = np.promote_types(x.dtype, y.dtype)
@@ -129,7 +223,7 @@ def _promoted(x: Node, y: Node) -> tuple[Node, Node]:
 
 def arithmetic(op: str, x: Node, y: Node | complex) -> Node:
     """A binary op whose operands are promoted. A Python number takes the dtype of `x`."""
-    return elementwise(op, *_promoted(x, full_like(x, y) if isinstance(y, int | float | complex) else y))
+    return elementwise(op, *promoted(x, full_like(x, y) if isinstance(y, int | float | complex) else y))
 
 
 def where(condition: Node, x: Node, y: Node | complex) -> Node:
@@ -186,7 +280,7 @@ def contract(
     numbers = {label: number for number, label in enumerate(dict.fromkeys([*x_labels, *y_labels]))}
     sizes: dict[Hashable, int] = {}
     operands = []
-    for node, own, other in zip(_promoted(x, y), (x_labels, y_labels), (y_labels, x_labels), strict=True):
+    for node, own, other in zip(promoted(x, y), (x_labels, y_labels), (y_labels, x_labels), strict=True):
         lengths = tuple(map(sizes.setdefault, own, node.shape))
         if lengths != node.shape or len(set(own)) != node.ndim:
             raise ValueError(
@@ -214,15 +308,13 @@ def matmul(x: Node, y: Node) -> Node:
     """For matrices, or equally shaped stacks of them."""
     batch = tuple(range(3, x.ndim + 1))
     params = (*batch, 0, 1), (*batch, 1, 2), (*batch, 0, 2), "highest"
-    return product(*_promoted(x, y), params, (*x.shape[:-1], y.shape[-1]))
+    return product(*promoted(x, y), params, (*x.shape[:-1], y.shape[-1]))
 
 
-def several(
-    op: str, params: Hashable, inputs: Sequence[Node], results: Sequence[tuple[tuple[int, ...], Any]]
-) -> list[Node]:
-    """An op with several results, each of the given shape and dtype."""
-    graph = inputs[0].graph
-    node = graph.add(op, params, tuple(inputs), (), BOOL)
-    return [
-        graph.add("result", at, (node,), shape, np.dtype(dtype)) for at, (shape, dtype) in enumerate(results)
-    ]
+def swapped(x: Node) -> Node:
+    """The transpose of each matrix."""
+    return transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def adjoint(x: Node) -> Node:
+    return swapped(conj(x))

@@ -4,11 +4,12 @@ The parts depend on the graph alone, never on the number of threads or workers. 
 wherever it runs, and they are added in order, so the result does not depend on those either.
 """
 
-import heapq
+import itertools
 import math
 from collections.abc import Sequence
 
-from safeexec.quimb._autodiff.graph import Node
+from safeexec.quimb._autodiff.ops import Node
+from safeexec.quimb._autodiff.table import TABLE
 
 #: A part's forward pass should take this long, to repay a thread's start and a gradient of its own.
 _NANOSECONDS_PER_PART = 400_000
@@ -18,20 +19,7 @@ _NANOSECONDS_PER_PARAMETER = 2
 _MOST_PARTS = 256
 #: Parts repeat the work that they have in common. This much is accepted for speed, and for memory.
 _REPETITION_FOR_SPEED, _REPETITION_FOR_MEMORY = 1.2, 2.0
-_VIEWS = frozenset(
-    [
-        "broadcast",
-        "constant",
-        "imag",
-        "input",
-        "real",
-        "reshape",
-        "result",
-        "slice",
-        "stop_gradient",
-        "transpose",
-    ]
-)
+_FACTORISING = frozenset({"eigh", "expm", "qr", "svd", "triangular_solve"})
 
 
 def terms_of(totals: Sequence[Node]) -> list[Node]:
@@ -49,15 +37,34 @@ def terms_of(totals: Sequence[Node]) -> list[Node]:
 
 def _nanoseconds(node: Node) -> float:
     """A rough running time."""
-    if node.op in _VIEWS:
-        return 0
+    row = TABLE[node.op]
+    if row.is_view or row.nanoseconds:
+        return row.nanoseconds(node) if row.nanoseconds else 0
     touched = node.size + sum(x.size for x in node.inputs)
     if node.op == "contract":
         products = math.sqrt(node.size * node.inputs[0].size * node.inputs[1].size)
         return 50 + 0.4 * touched + products * node.dtype.itemsize * (1 + (node.dtype.kind == "c")) / 60
-    if node.op == "lapack":
+    if node.op in _FACTORISING:
         return 3000 + 4 * touched * min(node.inputs[0].shape[-2:])
-    return (30_000 if node.op == "foreign" else 20) + 0.4 * touched
+    return (30_000 if node.op == "foreign" else 5000 if node.results else 20) + 0.4 * touched
+
+
+def own_bytes(node: Node) -> int:
+    types = () if TABLE[node.op].is_view else node.results or [node.type]
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
+
+
+def peak_bytes(nodes: Sequence[Node]) -> int:
+    """The most memory that `nodes` hold at once if they run in order. A view keeps its array alive."""
+    last_uses: dict[Node, int] = {}
+    changes = [0] * (len(nodes) + 1)
+    for at, node in reversed(list(enumerate(nodes))):
+        last, size = last_uses.get(node, len(nodes) - 1), own_bytes(node)
+        changes[at] += size
+        changes[last + 1] -= size
+        for x in node.inputs:
+            last_uses[x] = max(last_uses.get(x, 0), last if TABLE[node.op].is_view else at)
+    return max(itertools.accumulate(changes))
 
 
 def _unseen(terms: Sequence[Node], seen: set[Node]) -> list[Node]:
@@ -79,19 +86,21 @@ def into_parts(terms: Sequence[Node], parameters: int) -> list[tuple[list[Node],
     times = {node: _nanoseconds(node) for nodes in added for node in nodes}
     own = [sum(map(times.__getitem__, nodes)) for nodes in added]
     total = sum(own)
-    for_memory = (
-        sum(node.size * node.dtype.itemsize for node in times if node.op not in _VIEWS) // _BYTES_PER_PART
-    )
+    for_memory = sum(map(own_bytes, times)) // _BYTES_PER_PART
+    unrepeatable = {node for node in times if TABLE[node.op].nanoseconds}
     count = int(min(max(total // _NANOSECONDS_PER_PART, for_memory + 1), len(terms), _MOST_PARTS))
     # Even counts are tried, since they share out best.
     while count > 1:
         count -= count % 2 * (count < len(terms))
         allowed = total * (_REPETITION_FOR_MEMORY if count <= for_memory + 1 else _REPETITION_FOR_SPEED)
-        parts = []
+        parts, taken = [], set[Node]()
         for run in _runs(terms, own, count):
-            parts.append((run, sum(map(times.__getitem__, _unseen(run, set())))))
-            if (allowed := allowed - parts[-1][1] - _NANOSECONDS_PER_PARAMETER * parameters) < 0:
+            nodes = _unseen(run, set())
+            parts.append((run, sum(map(times.__getitem__, nodes))))
+            allowed -= parts[-1][1] + _NANOSECONDS_PER_PARAMETER * parameters
+            if allowed < 0 or not taken.isdisjoint(nodes):
                 break
+            taken |= unrepeatable.intersection(nodes)
         else:
             return parts
         count = (count + 1) // 2
@@ -105,12 +114,3 @@ def _runs(terms: Sequence[Node], times: Sequence[float], count: int) -> list[lis
         runs[min(int((elapsed + time / 2) / each), count - 1)].append(term)
         elapsed += time
     return [run for run in runs if run]
-
-
-def deal(times: Sequence[float], hands: int) -> list[list[int]]:
-    """Which parts each of at most `hands` workers or threads takes, so that they finish together."""
-    loads: list[tuple[float, int, list[int]]] = [(0.0, hand, []) for hand in range(min(hands, len(times)))]
-    for number in sorted(range(len(times)), key=lambda number: -times[number]):
-        load, hand, numbers = loads[0]
-        heapq.heapreplace(loads, (load + times[number] + 1, hand, [*numbers, number]))
-    return sorted(sorted(numbers) for _, _, numbers in loads)

@@ -1,4 +1,4 @@
-"""Runs nodes through XLA: a whole graph on a GPU, and on a CPU the ops that the native engine lacks.
+"""Runs nodes through XLA: a whole graph on a GPU, and on a CPU the operations that the table lacks.
 
 XLA takes tens of milliseconds to compile each kernel, so like operations at one depth run under one `vmap`.
 Constants are arguments, so new values compile nothing.
@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import pickle
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -21,8 +22,8 @@ from safeexec._errors import LoadError, SendError
 from safeexec._jax import executables, machine
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.tables import LRU
-from safeexec.quimb._autodiff import decompositions, semantics
-from safeexec.quimb._autodiff.graph import Node
+from safeexec.quimb._autodiff.ops import Node
+from safeexec.quimb._autodiff.table import TABLE
 
 #: Stacking arrays larger than this costs more than it saves.
 _LARGEST_BATCHED = 1 << 12
@@ -31,28 +32,9 @@ _WIDE = frozenset(np.dtype(name) for name in ("float64", "complex128", "int64", 
 _compiled: LRU[str, Any] = LRU(max_entries=256)
 
 
-def _lapack(routine: str, x: Any) -> Sequence[Any]:
-    if routine == "qr":
-        return jax.lax.linalg.qr(x, full_matrices=False)
-    if routine == "upper_inverse":
-        identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
-        return [jax.lax.linalg.triangular_solve(x, identity, left_side=True)]
-    status = jnp.zeros(x.shape[:-2], np.int32)
-    if routine == "svd":
-        return *jax.lax.linalg.svd(x, full_matrices=False), status
-    return *jax.lax.linalg.eigh(x, lower=routine == "eigh_lower", symmetrize_input=False), status
-
-
 def _apply(node: Node, *inputs: Any) -> Any:
-    if node.op == "foreign":
-        return node.params.function(*inputs)
-    if node.op == "lapack":
-        return _lapack(node.params, *inputs)
-    if node.op == "result":
-        return inputs[0][node.params]
-    if node.op in decompositions.GRADIENTS:
-        return inputs[1:]
-    return semantics.MEANINGS[node.op](jnp, node.params, node.shape, node.dtype, *inputs)
+    value = TABLE[node.op].value
+    return node.params.function(*inputs) if value is None else value(jnp, node, *inputs)
 
 
 def _batches(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -61,10 +43,8 @@ def _batches(nodes: Sequence[Node]) -> list[list[Node]]:
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in nodes:
         depth = depths[node] = 1 + max(depths.get(each, 0) for each in node.inputs)
-        # Only the engine's own ops are known to be safe under `vmap`.
-        is_safe = (
-            node.op in semantics.MEANINGS and max(x.size for x in (node, *node.inputs)) <= _LARGEST_BATCHED
-        )
+        # Those with several results include JAX's own primitives, some of which `vmap` would change.
+        is_safe = all(x.size <= _LARGEST_BATCHED and not x.results for x in (node, *node.inputs))
         signature = depth, node.op, node.params, *((each.shape, each.dtype) for each in node.inputs)
         groups[signature if is_safe else node].append(node)
     return sorted(groups.values(), key=lambda group: depths[group[0]])
@@ -122,9 +102,10 @@ def _executable(lowered: Any, cache: DiskCache | None) -> Any:
     chosen = jax.default_device.value
     device = jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
     setting = jax.__version__, machine.signature(device.platform), device.id, os.environ.get("XLA_FLAGS")
-    key = hashlib.sha256(
-        f"{lowered.in_tree}{lowered.out_tree}{lowered.as_text()}{setting}".encode()
-    ).hexdigest()
+    text = lowered.as_text()
+    if re.search(r"custom_call @\w*callback", text):  # the text does not say which function is called
+        return lowered.compile()
+    key = hashlib.sha256(f"{lowered.in_tree}{lowered.out_tree}{text}{setting}".encode()).hexdigest()
     compiled = _compiled.get(key)
     is_saved = cache is None or cache.holds(key)
     if compiled is None:

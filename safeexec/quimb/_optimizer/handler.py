@@ -2,33 +2,55 @@
 
 import contextlib
 import functools
-import time
+import math
+import threading
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from quimb.tensor.optimize import ArrayInfo
 from quimb.utils import tree_flatten, tree_unflatten
 
-from safeexec._errors import SafeExecWarning
+from safeexec._errors import InputError, SafeExecWarning
 from safeexec._jax import config
-from safeexec._serialize.resident import Resident
 from safeexec._system.disk_cache import DiskCache
 from safeexec._telemetry.progress import Progress
-from safeexec.quimb._autodiff import partition
+from safeexec.quimb import _threads
 from safeexec.quimb._autodiff.reader import UnreadableError
+from safeexec.quimb._memory_limit import memory_limit
+from safeexec.quimb._optimizer import parts
 from safeexec.quimb._optimizer.objective import Objective
-from safeexec.quimb._optimizer.overhead import OverheadCheck
-from safeexec.quimb._optimizer.parts import Part, Quantity, graph_parts, plain_parts
-from safeexec.quimb._optimizer.share import Evaluation, Share, evaluate_resident, worker_platform
+from safeexec.quimb._optimizer.parts import Contribution, Part, Quantity
 from safeexec.quimb._optimizer.tracing import TracedLosses, without_garbage_collection
 from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_vector
-from safeexec.quimb._tasks import map_pure
+from safeexec.quimb._parallel import Runner, map_pure, warn_if_wasted
 
-#: The attributes that the first release stored under other names.
-_RENAMED = {"_store": "cache", "_problem": "_objective"}
+
+class _Machine(NamedTuple):
+    platform: str
+    memory: int
+    cores: int
+
+
+def _platform() -> str:
+    """Where JAX computes by default."""
+    chosen = jax.default_device.value
+    return str(jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen))
+
+
+def _machine() -> _Machine:
+    """Asking a worker also makes it import what the parts need."""
+    return _Machine(_platform(), 2 * memory_limit(), _threads.available())
+
+
+class _Program(NamedTuple):
+    """Computes one quantity."""
+
+    run: Runner[Part, Contribution]
+    has_decompositions: bool
 
 
 class Handler:
@@ -54,7 +76,8 @@ class Handler:
         self.failure: Exception | None = None
         self.cache = cache
         self._shows_progress = shows_progress
-        self._overhead = OverheadCheck()
+        self._lock = threading.RLock()
+        self._has_judged_executor = False
 
     def set_objective(self, objective: Objective) -> None:
         self._given = objective
@@ -73,15 +96,8 @@ class Handler:
         self._settings = config.raw_values()
         vars(self).pop("_objective", None)
         self._traced: TracedLosses | None = None
-        self._shares: dict[Quantity, list[Resident[Share]]] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy traces and plans again."""
-        return vars(self) | {"_settings": None, "_traced": None, "_shares": {}, "failure": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({_RENAMED.get(name, name): value for name, value in state.items()})
-        self.set_objective(vars(self).get("_given") or self._objective)
+        #: By their quantity, and by whether they move equal values of a spectrum apart.
+        self._programs: dict[tuple[Quantity, bool], _Program] = {}
 
     # quimb's interface for handlers, which takes and gives the variables' pytree.
 
@@ -104,107 +120,106 @@ class Handler:
         self, quantity: Quantity, vector: Vector, tangent: Vector | None = None
     ) -> tuple[float, Vector]:
         """The loss, and the derivative that `quantity` names."""
-        self.failure = None
-        try:
-            device = jax.default_device(jax.devices(self.device)[0]) if self.device else None
-            with device or contextlib.nullcontext(), self.precision():
+        device = jax.default_device(jax.devices(self.device)[0]) if self.device else contextlib.nullcontext()
+        with self._lock, device, self.precision():
+            self.failure = None
+            try:
                 if config.raw_values() != self._settings:
                     self._forget()
                 if self.shortcut and quantity is not Quantity.HESSP and self._may_take_shortcut():
                     return self.shortcut(vector)
-                loss, derivative = _total(self._evaluations(quantity, vector, tangent), vector.size)
-                if _is_checking_numbers() and not (np.isfinite(loss) and np.isfinite(derivative).all()):
-                    # JAX finds the operation at fault, and raises what it would in quimb.
-                    parts = plain_parts(self._objective, quantity, jit=self.jit_fn)
-                    Share(dict(enumerate(parts)), None).evaluate(vector, tangent)
-                return loss, derivative
-        except Exception as error:
-            self.failure = error
-            raise
+                return self._evaluate(quantity, vector, tangent)
+            except Exception as error:
+                self.failure = error
+                raise
 
     def _may_trace(self) -> bool:
         settings: Any = jax.config
         return self.jit_fn and not settings.jax_disable_jit
 
     def _may_take_shortcut(self) -> bool:
-        return self._may_trace() and not _is_checking_numbers() and worker_platform() == "cpu"
+        return self._may_trace() and not _is_checking_numbers() and _platform() == "cpu"
 
-    def _evaluations(self, quantity: Quantity, vector: Vector, tangent: Vector | None) -> list[Evaluation]:
-        if quantity not in self._shares:
-            return self._first_evaluations(quantity, vector, tangent)
-        started = time.perf_counter()
-        evaluations = self._run(self._shares[quantity], vector, tangent)
-        if self.executor is not None:
-            self._overhead.note(time.perf_counter() - started, evaluations)
-        return evaluations
+    def _evaluate(self, quantity: Quantity, vector: Vector, tangent: Vector | None) -> tuple[float, Vector]:
+        loss, derivative = self._run(quantity, vector, tangent)
+        has_decompositions = self._programs[quantity, False].has_decompositions
+        if has_decompositions and math.isfinite(loss) and not np.isfinite(derivative).all():
+            _, derivative = self._run(quantity, vector, tangent, separates=True)
+        if _is_checking_numbers() and not (math.isfinite(loss) and np.isfinite(derivative).all()):
+            # JAX finds the operation at fault, and raises what it would in quimb.
+            parts.load(None, parts.plain_parts(self._objective, quantity, jit=self.jit_fn), 1)(
+                vector, tangent
+            )
+        return loss, derivative
 
     def _run(
-        self,
-        shares: list[Resident[Share]],
-        vector: Vector,
-        tangent: Vector | None,
-        on_done: Callable[[], object] = lambda: None,
-    ) -> list[Evaluation]:
-        if self.executor is not None:
-            return map_pure(
-                self.executor, evaluate_resident, [(share, vector, tangent) for share in shares], on_done
-            )
-        evaluation = shares[0].value.evaluate(vector, tangent)
-        on_done()
-        return [evaluation]
-
-    def _progress(self, label: str, total: int, *, enabled: bool = True) -> Progress:
-        return Progress(label, total, enabled=enabled and self._shows_progress())
-
-    def _first_evaluations(
-        self, quantity: Quantity, vector: Vector, tangent: Vector | None
-    ) -> list[Evaluation]:
+        self, quantity: Quantity, vector: Vector, tangent: Vector | None, *, separates: bool = False
+    ) -> tuple[float, Vector]:
+        if program := self._programs.get((quantity, separates)):
+            return _total(program.run(vector, tangent), vector.size)
         with without_garbage_collection():
-            planned = self._planned(quantity) if self._may_trace() else None
+            machines = self._trace() if self._may_trace() else []
+            planned = self._planned(quantity, machines, separates) if machines else None
         is_planned = isinstance(planned, list)
-        parts = (
-            planned if isinstance(planned, list) else plain_parts(self._objective, quantity, jit=self.jit_fn)
+        own = (
+            planned
+            if isinstance(planned, list)
+            else parts.plain_parts(self._objective, quantity, jit=self.jit_fn)
         )
-        hands = partition.deal([part.nanoseconds for part in parts], self._workers())
-        shares = [
-            Resident(Share({at: parts[at] for at in hand}, self.cache), "TNOptimizer parts") for hand in hands
-        ]
         is_ready = is_planned and self.executor is None
         if is_ready:
-            shares[0].value.load(progress=self._shows_progress())
+            parts.compile_kernels(own, self.cache, progress=self._shows_progress())
+        run = Runner(own, partial(parts.load, self.cache), self.executor, threads=_fit_threads(own, machines))
         label = f"{'Loading' if is_planned else 'Compiling'} the {quantity.value}"
-        with self._progress(label, len(shares), enabled=self.jit_fn and not is_ready) as progress:
-            evaluations = self._run(shares, vector, tangent, progress.advance)
-        self._shares[quantity] = shares
+        with self._progress(label, len(run.shares), enabled=self.jit_fn and not is_ready) as progress:
+            contributions = run(vector, tangent, on_share=progress.advance)
+        self._programs[quantity, separates] = _Program(run, own[0].has_decompositions)
         # Only now: if the loss is itself at fault, its plain parts have raised the error that quimb would.
         if isinstance(planned, str):
             message = f"The {quantity.value} is compiled term by term, which is slower, because {planned}."
             warnings.warn(message, SafeExecWarning, stacklevel=2)
-        return evaluations
+        if parts.plans_of(own) and not self._has_judged_executor:
+            self._has_judged_executor = True
+            warn_if_wasted(own, self.executor)
+        return _total(contributions, vector.size)
 
-    def _workers(self) -> int:
-        return 1 if self.executor is None else max(1, self.executor.size)
+    def _progress(self, label: str, total: int, *, enabled: bool = True) -> Progress:
+        return Progress(label, total, enabled=enabled and self._shows_progress())
 
-    def _planned(self, quantity: Quantity) -> list[Part] | str:
-        """The parts, or why the losses must run as they were written."""
-        probes = [] if self.executor is None else [()] * self._workers()
-        for _ in probes:
-            self.executor.submit(worker_platform)  # not awaited: the workers start while this process traces
+    def _trace(self) -> list[_Machine]:
+        """Trace the losses unless that is done, and meanwhile learn where they will run."""
+        probes = [()] * (1 if self.executor is None else max(1, self.executor.size))
+        for _ in () if self.executor is None else probes:
+            self.executor.submit(_machine)  # not awaited: the workers start while this process traces
         if self._traced is None:
             with self._progress("Tracing the losses", len(self._objective.losses)) as progress:
                 self._traced = TracedLosses(self._objective, progress.advance)
-        platforms = sorted(set(map_pure(self.executor, worker_platform, probes))) or [worker_platform()]
+        return map_pure(self.executor, _machine, probes)
+
+    def _planned(self, quantity: Quantity, machines: Sequence[_Machine], separates: bool) -> list[Part] | str:
+        """The parts, or why the losses must run as they were written."""
+        assert self._traced is not None
+        platforms = sorted({machine.platform for machine in machines})
+        memory = min(machine.memory for machine in machines) if platforms == ["cpu"] else None
         try:
-            parts = graph_parts(
-                self._traced, self._objective.infos, quantity, self.cache, native=platforms == ["cpu"]
+            planned = parts.graph_parts(
+                self._traced, self._objective.infos, quantity, self.cache, separates=separates, memory=memory
             )
-            for part in parts if probes else ():
+            for part in () if self.executor is None else planned:
                 part.export(platforms)
         except UnreadableError as error:
             return str(error)
+        except InputError:
+            raise
         except Exception as error:  # such as a custom rule that holds on to the trace that it came from
             return f"planning it raised {type(error).__name__}: {error}"
-        return list(parts)
+        return list(planned)
+
+
+def _fit_threads(own: Sequence[Part], machines: Sequence[_Machine]) -> bool:
+    """Whether the parts are plans, and there is room for each thread's own block of memory."""
+    sizes = sorted((plan.arena_bytes for plan in parts.plans_of(own)), reverse=True)
+    return bool(sizes) and all(sum(sizes[: each.cores]) <= each.memory // 2 for each in machines)
 
 
 def _is_checking_numbers() -> bool:
@@ -212,10 +227,10 @@ def _is_checking_numbers() -> bool:
     return bool(settings.jax_debug_nans or settings.jax_debug_infs)
 
 
-def _total(evaluations: list[Evaluation], size: int) -> tuple[float, Vector]:
+def _total(contributions: Sequence[Contribution], size: int) -> tuple[float, Vector]:
     """Parts are added in their order, wherever they ran."""
     loss, derivative = 0.0, np.zeros(size)
-    for _, (term, addend) in sorted(item for each in evaluations for item in each.contributions.items()):
+    for term, addend in contributions:
         loss += term
         if addend is not None:
             derivative += addend

@@ -1,6 +1,7 @@
 """The parts of a loss, each of which gives its own value and derivative."""
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,18 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from safeexec._errors import InputError
 from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb._autodiff import Graph, Node, Plan, gradients, make_plan, ops, partition
-from safeexec.quimb._autodiff.cpu.plan import XlaStage
+from safeexec.quimb._autodiff.cpu.plan import Arena
 from safeexec.quimb._autodiff.graph import ancestors
 from safeexec.quimb._autodiff.reader import Reader, UnreadableError
-from safeexec.quimb._autodiff.reverse import hessian_product, is_inexact
+from safeexec.quimb._autodiff.reverse import hessian_product
+from safeexec.quimb._autodiff.table import decompositions
+from safeexec.quimb._autodiff.table.calls import Call
 from safeexec.quimb._autodiff.xla import XlaFunction
+from safeexec.quimb._llvm import linker
+from safeexec.quimb._memory_limit import in_units
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.tracing import TracedLosses
 from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_nodes, to_vector
@@ -25,7 +31,12 @@ Contribution = tuple[float, NDArray[Any] | None]
 #: `(vector, tangent) -> contribution`
 Evaluator = Callable[[Vector, Vector | None], Contribution]
 
-_PLAIN_NANOSECONDS = 1e6
+
+def _too_large(size: int, reason: str) -> InputError:
+    return InputError(
+        f"A step needs {in_units(size)} of memory, {reason}. Use smaller bonds, contract approximately with "
+        "max_bond=, or search harder for a contraction order with optimize=."
+    )
 
 
 class Quantity(enum.Enum):
@@ -34,28 +45,28 @@ class Quantity(enum.Enum):
     HESSP = "Hessian product"
 
 
+#: How often each quantity differentiates the loss.
+_DERIVATIVES = {Quantity.LOSS: 0, Quantity.GRADIENT: 1, Quantity.HESSP: 2}
+
+
 @dataclass
 class GraphPart:
-    """`code` takes the vector, the scalar that decompositions take, and for a Hessian product the tangent."""
+    """`code` takes the vector, and for a Hessian product the tangent."""
 
     code: Plan | XlaFunction
     nanoseconds: float
     has_decompositions: bool
 
     def export(self, platforms: Sequence[str]) -> None:
-        stages = self.code.stages if isinstance(self.code, Plan) else ()
-        functions = [stage.function for stage in stages if isinstance(stage, XlaStage)]
-        for function in [self.code] if isinstance(self.code, XlaFunction) else functions:
-            function.export(platforms)
+        for function in self.code.python_functions if isinstance(self.code, Plan) else [self.code]:
+            if isinstance(function, XlaFunction):
+                function.export(platforms)
 
     def load(self, cache: DiskCache | None, **options: Any) -> Evaluator:
         run = self.code.load(cache, **options) if isinstance(self.code, Plan) else self.code.load(cache)
 
         def evaluate(vector: Vector, tangent: Vector | None) -> Contribution:
-            tangents = () if tangent is None else (tangent,)
-            terms, *derivative = run(vector, 0, *tangents)
-            if self.has_decompositions and derivative and not np.isfinite(derivative[0]).all():
-                _, *derivative = run(vector, 1, *tangents)
+            terms, *derivative = run(vector) if tangent is None else run(vector, tangent)
             return sum(terms.tolist()), derivative[0] if derivative else None
 
         return evaluate
@@ -68,7 +79,8 @@ class PlainPart:
     objective: Objective
     quantity: Quantity
     jit: bool
-    nanoseconds: float = _PLAIN_NANOSECONDS
+    nanoseconds: float = math.inf
+    has_decompositions: bool = False
 
     def _differentiated(self, arrays: list[Any], tangents: list[Any]) -> tuple[Any, list[Any]]:
         if self.quantity is Quantity.LOSS:
@@ -102,32 +114,78 @@ def plain_parts(objective: Objective, quantity: Quantity, *, jit: bool) -> list[
 
 
 def graph_parts(
-    traced: TracedLosses, infos: Sequence[Any], quantity: Quantity, cache: DiskCache | None, *, native: bool
+    traced: TracedLosses,
+    infos: Sequence[Any],
+    quantity: Quantity,
+    cache: DiskCache | None,
+    *,
+    separates: bool,
+    memory: int | None,
 ) -> list[GraphPart]:
-    graph = Graph()
+    """`memory` is that of the machines whose CPUs will run the parts, or None for other devices."""
+    graph, derivatives = Graph(separates=separates), _DERIVATIVES[quantity]
     dtype = np.result_type(*{ops.real_dtype(np.dtype(info.dtype)) for info in infos})
-    vector = graph.input([int(sum(info.real_size for info in infos))], dtype)
-    inputs = [vector, graph.input((), np.float32)]
-    inputs += [graph.input(vector.shape, dtype)] if quantity is Quantity.HESSP else []
-    reader = Reader(graph, [] if quantity is Quantity.LOSS else [vector], inputs[1], cache)
-    losses = traced.read(reader, to_nodes(vector, infos))
-    if any(loss.shape or loss.dtype.kind == "c" or not is_inexact(loss.dtype) for loss in losses):
+    vector = graph.input([int(sum(info.real_size for info in infos))], dtype, moves=derivatives > 0)
+    inputs = [vector, graph.input(vector.shape, dtype)] if quantity is Quantity.HESSP else [vector]
+    losses = traced.read(Reader(graph, derivatives, cache), to_nodes(vector, infos))
+    if any(loss.shape or loss.dtype.kind == "c" or not ops.is_inexact(loss.dtype) for loss in losses):
         raise UnreadableError("it is not a real scalar")
-    parts = []
-    for terms, nanoseconds in partition.into_parts(partition.terms_of(losses), vector.size):
-        outputs = _outputs(terms, inputs, quantity)
-        code = make_plan(inputs, outputs) if native else XlaFunction(inputs, ancestors(outputs), outputs)
-        parts.append(GraphPart(code, nanoseconds, reader.has_decompositions))
-    return parts
+    with_results = [node for node in ancestors(losses) if node.results]
+    has_decompositions = any(node.op in decompositions.ROWS for node in with_results)
+    # A derivative that is not linear must get one loss's whole cotangent, as in quimb, and no other's.
+    is_linear = all(node.params.is_linear for node in with_results if isinstance(node.params, Call))
+    groups = partition.into_parts(partition.terms_of(losses) if is_linear else losses, vector.size)
+    outputs = [_outputs(terms, inputs, quantity, is_linear=is_linear) for terms, _ in groups]
+    codes: list[Plan | XlaFunction] = [
+        XlaFunction(inputs, ancestors(own), own) if memory is None else _plan_within(memory, inputs, own)
+        for own in outputs
+    ]
+    return [
+        GraphPart(code, forward * 3**derivatives, has_decompositions)
+        for code, (_, forward) in zip(codes, groups, strict=True)
+    ]
 
 
-def _outputs(terms: Sequence[Node], inputs: Sequence[Node], quantity: Quantity) -> list[Node]:
+def _outputs(
+    terms: Sequence[Node], inputs: Sequence[Node], quantity: Quantity, *, is_linear: bool
+) -> list[Node]:
     widest = max((term.dtype for term in terms), key=lambda dtype: dtype.itemsize)
     values = ops.stack([ops.convert(term, np.promote_types(widest, np.float32)) for term in terms])
     if quantity is Quantity.LOSS:
         return [values]
-    (gradient,) = gradients(terms, inputs[:1])
-    return [
-        values,
-        gradient if quantity is Quantity.GRADIENT else hessian_product(gradient, inputs[0], inputs[2]),
-    ]
+    first, *others = (gradients(own, inputs[:1])[0] for own in ([terms] if is_linear else zip(terms)))
+    gradient = sum(others, first)
+    return [values, gradient if quantity is Quantity.GRADIENT else hessian_product(gradient, *inputs)]
+
+
+def _plan_within(memory: int, inputs: Sequence[Node], outputs: Sequence[Node]) -> Plan:
+    """The size is checked before planning too, since the tables for huge arrays are themselves large."""
+    nodes = ancestors(outputs)
+    is_roomy = max(node.size for node in nodes) * len(nodes) < memory
+    if is_roomy or (size := partition.peak_bytes(nodes)) <= memory:
+        plan = make_plan(inputs, outputs)
+        if (size := plan.bytes) <= memory:
+            return plan
+    raise _too_large(size, f"and there are {in_units(memory)}")
+
+
+def plans_of(parts: Sequence[Part]) -> list[Plan]:
+    return [part.code for part in parts if isinstance(part, GraphPart) and isinstance(part.code, Plan)]
+
+
+def compile_kernels(parts: Sequence[Part], cache: DiskCache | None, *, progress: bool) -> None:
+    names = [name for plan in plans_of(parts) for name in plan.kernels]
+    linker.kernel_addresses(names, cache, progress=progress)
+
+
+def load(
+    cache: DiskCache | None, parts: Sequence[Part], thread_count: int
+) -> Callable[[Vector, Vector | None], list[Contribution]]:
+    """What one thread calls at each step. Its parts take turns in one block of memory."""
+    size = max((plan.arena_bytes for plan in plans_of(parts)), default=0)
+    try:
+        arena = Arena(size)
+    except MemoryError:
+        raise _too_large(size, "which this process could not get") from None
+    evaluators = [part.load(cache, arena=arena, thread_count=thread_count) for part in parts]
+    return lambda vector, tangent: [evaluate(vector, tangent) for evaluate in evaluators]

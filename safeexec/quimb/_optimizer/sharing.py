@@ -15,18 +15,40 @@ from typing import Any
 import autoray
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
-
-from safeexec.quimb._autodiff.reader import plain_tensordot
 
 _SHARED_FUNCTIONS = ("conj", "einsum", "reshape", "tensordot", "transpose")
 _STATIC_TYPES = frozenset({int, str, type(None)})
+_INEXACT = frozenset(map(np.dtype, "fdFD"))
 
 _thread = threading.local()
 
 
 class _NotSharedError(Exception):
     """An argument belongs to one term, or could change."""
+
+
+_tensordot_p = core.Primitive("safeexec_tensordot")
+_tensordot_p.def_abstract_eval(lambda x, y, *, shape, **_: jax.core.ShapedArray(shape, x.dtype))
+
+
+def _plain_tensordot(x: Any, y: Any, axes: Any = None) -> Any:
+    """A cheaper `jnp.tensordot`, for a trace that only a reader will see. None for unusual arguments."""
+    if not (isinstance(x, jax.core.Tracer) and isinstance(axes, tuple | list) and isinstance(y, jax.Array)):
+        return None
+    left, right = jax.typeof(x), jax.typeof(y)
+    if left.dtype != right.dtype or left.dtype not in _INEXACT or left.weak_type or right.weak_type:
+        return None
+    summed = tuple(tuple(side) for side in axes if isinstance(side, tuple | list))
+    if len(summed) != 2 or len(axes) != 2:
+        return None
+    sizes = [dict(enumerate(each.shape)) for each in (left, right)]
+    lengths = [[own.pop(axis, None) for axis in side] for own, side in zip(sizes, summed, strict=True)]
+    if lengths[0] != lengths[1] or None in lengths[0] or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined, unused-ignore]
+        return None
+    shape = (*sizes[0].values(), *sizes[1].values())
+    return _tensordot_p.bind(x, y, shape=shape, dimension_numbers=(summed, ((), ())), precision=None)
 
 
 def _current_trace() -> Any:
@@ -80,7 +102,7 @@ class SharedWork:
             return function(*arguments)
         if (result := self._results.get(key)) is None:
             with core.set_current_trace(self._outer):
-                result = plain_tensordot(*arguments) if function is jnp.tensordot else None
+                result = _plain_tensordot(*arguments) if function is jnp.tensordot else None
                 result = self._results[key] = function(*arguments) if result is None else result
             self._arrays[id(result)] = result
         return result

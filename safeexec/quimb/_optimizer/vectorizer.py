@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from quimb.tensor import optimize
 
 from safeexec.quimb._autodiff import Node, ops
 
@@ -41,7 +40,3 @@ def to_nodes(vector: Node, infos: Sequence[Any]) -> list[Node]:
         nodes.append(ops.reshape(numbers, info.shape))
         start = stop
     return nodes
-
-
-#: Optimisers that the first release stored name quimb's class by way of this module.
-Vectorizer = optimize.Vectorizer

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from safeexec.quimb._autodiff.cpu.control_kernels import HEADER_WORDS
 from safeexec.quimb._autodiff.cpu.layout import Layout
 from safeexec.quimb._autodiff.cpu.memory import Allocator
-from safeexec.quimb._autodiff.cpu.plan import Exposed, KernelStage, Plan, XlaStage
-from safeexec.quimb._autodiff.foreign import ArrayType
+from safeexec.quimb._autodiff.cpu.plan import Exposed, KernelStage, Plan, PythonStage
+from safeexec.quimb._autodiff.ops import ArrayType
 from safeexec.quimb._llvm.linker import KernelName
 
 #: An argument of an instruction: a buffer's number, and an offset into it in bytes.
@@ -39,7 +39,7 @@ class Assembler:
         self._kernels: dict[KernelName, int] = {}
         self._words: list[Address] = []
         self._lengths: list[int] = []
-        self._stages: list[KernelStage | XlaStage] = []
+        self._stages: list[KernelStage | PythonStage] = []
         #: The first word and the first instruction that are in no stage yet.
         self._unstaged = 0, 0
 
@@ -53,7 +53,7 @@ class Assembler:
         return buffer
 
     def input(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-        self._inputs[buffer := self._new_buffer()] = shape, dtype
+        self._inputs[buffer := self._new_buffer()] = ArrayType(shape, dtype)
         return buffer
 
     def constant(self, array: NDArray[Any]) -> Address:
@@ -84,7 +84,7 @@ class Assembler:
         for arguments in calls:
             runs.append((len(self._words), 1))
             self.emit(kernel, *arguments)
-        self._add_stage(KernelStage(runs))
+        self.add_stage(KernelStage(runs))
 
     def expose(self, arrays: Sequence[tuple[Address, tuple[int, ...], np.dtype[Any]]]) -> list[Exposed]:
         """Have `arrays` alive at this point, for Python to use between stages."""
@@ -94,17 +94,14 @@ class Assembler:
         self._unstaged = len(self._words), len(self._lengths)
         return [Exposed(first + at, shape, dtype) for at, (_, shape, dtype) in enumerate(arrays)]
 
-    def add_xla_stage(self, stage: XlaStage) -> None:
-        self._add_stage(stage)
-
-    def _add_stage(self, stage: KernelStage | XlaStage) -> None:
+    def add_stage(self, stage: KernelStage | PythonStage) -> None:
         self._stages.append(stage)
         self._unstaged = len(self._words), len(self._lengths)
 
     def _end_stage(self) -> None:
         word, instruction = self._unstaged
         if instruction < len(self._lengths):
-            self._add_stage(KernelStage([(word, len(self._lengths) - instruction)]))
+            self.add_stage(KernelStage([(word, len(self._lengths) - instruction)]))
 
     def _places(self, buffers: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
         """The offset of each buffer in the arena, and the size of that."""

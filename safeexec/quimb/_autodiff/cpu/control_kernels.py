@@ -1,10 +1,13 @@
-"""The loop that runs a plan's instructions, and the kernel that calls BLAS or LAPACK."""
+"""The loop that runs a plan's instructions, and the kernels that call BLAS and LAPACK."""
 
+import math
 import platform
+from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from safeexec.quimb._llvm.language import ADDRESS, IMPORTED, Expression, Kernel
+from safeexec.quimb._llvm.language import ADDRESS, IMPORTED, WORD, Expression, Kernel, Pointer, scalar_type
 
 #: An instruction is its length in words and its kernel's address, and then the kernel's arguments.
 HEADER_WORDS = 2
@@ -33,3 +36,30 @@ def interpreter(kernel: Kernel) -> None:
 def fortran_call(kernel: Kernel, routine: str, count: int) -> None:
     """Arguments: those of `routine`, such as "lapack.dgeqrf", which are `count` addresses."""
     kernel.call(IMPORTED + routine, [kernel.arguments.pointer(index) for index in range(count)])
+
+
+def clear_unless_finite(kernel: Kernel, dtype: np.dtype[Any]) -> None:
+    """Arguments: a flag to write, an array of reals, and its length.
+
+    An array that is not finite becomes zeros, since LAPACK may never return from it, and sets the flag.
+    """
+    flag, array, length = kernel.arguments.pointer(0), kernel.arguments.pointer(1), kernel.arguments[2]
+    flag.store(kernel.constant(WORD, 0))
+    for at in kernel.loop(length):
+        x = (array + at * dtype.itemsize).load(scalar_type(dtype))
+        with kernel.when((x - x).compare("!=", 0)):
+            flag.store(kernel.constant(WORD, 1))
+    with kernel.when(flag[0].compare("!=", 0)):
+        _fill(kernel, array, length, dtype, 0.0)
+
+
+def nan_if_failed(kernel: Kernel, dtype: np.dtype[Any]) -> None:
+    """Arguments: the flag of `clear_unless_finite`, LAPACK's status, an array of reals, and its length."""
+    flag, status, array = (kernel.arguments.pointer(index) for index in range(3))
+    with kernel.when(flag[0].compare("!=", 0) | status.load(ir.IntType(32)).compare("!=", 0)):
+        _fill(kernel, array, kernel.arguments[3], dtype, math.nan)
+
+
+def _fill(kernel: Kernel, array: Pointer, length: Expression, dtype: np.dtype[Any], value: float) -> None:
+    for at in kernel.loop(length):
+        (array + at * dtype.itemsize).store(kernel.constant(scalar_type(dtype), value))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from safeexec.quimb._autodiff.table import TABLE
 from safeexec.quimb._llvm.language import BYTE, Expression, Kernel, Pointer, scalar_type
 
 
@@ -104,7 +105,7 @@ def _convert(target: np.dtype[Any], x: Expression | ComplexValue) -> Expression 
 
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_LIBM = ("atan2", "cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh")
+_LIBM = {name: row.libm for name, row in TABLE.items() if row.libm}
 _Formulas = dict[str, Callable[..., Any]]
 _ANY_SCALAR: _Formulas = {
     "copy": lambda x: x,
@@ -126,7 +127,7 @@ _FORMULAS: dict[str, _Formulas] = {
     "f": {
         **_ANY_SCALAR,
         **_ORDERED,
-        **{name: partial(_libm, name) for name in _LIBM},
+        **{name: partial(_libm, function) for name, function in _LIBM.items()},
         "abs": lambda x: x.intrinsic("fabs"),
         "complex": ComplexValue,
         "div": operator.truediv,

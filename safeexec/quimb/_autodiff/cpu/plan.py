@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from safeexec._system.locks import Lock
 from safeexec.quimb import _threads
 from safeexec.quimb._autodiff.cpu import control_kernels
 from safeexec.quimb._autodiff.cpu.memory import ALIGNMENT
-from safeexec.quimb._autodiff.foreign import ArrayType
+from safeexec.quimb._autodiff.ops import ArrayType
+from safeexec.quimb._autodiff.table.calls import as_list
 from safeexec.quimb._autodiff.xla import XlaFunction
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._llvm import linker
@@ -36,8 +37,10 @@ class KernelStage(NamedTuple):
     runs: list[tuple[int, int]]
 
 
-class XlaStage(NamedTuple):
-    function: XlaFunction
+class PythonStage(NamedTuple):
+    """Work that no kernel does. `function` gives an array, or a list of them."""
+
+    function: XlaFunction | Callable[..., Any]
     inputs: list[Exposed]
     outputs: list[Exposed]
 
@@ -61,7 +64,7 @@ class Plan:
     constants: list[NDArray[Any]]
     inputs: list[ArrayType]
     kernels: list[linker.KernelName]
-    stages: list[KernelStage | XlaStage]
+    stages: list[KernelStage | PythonStage]
     outputs: list[Exposed]
     multiplications: int
 
@@ -72,8 +75,8 @@ class Plan:
         return int(self.arena_bytes + inputs + sum(a.nbytes for a in (self.words, *self.constants)))
 
     @property
-    def uses_blas(self) -> bool:
-        return any(name[0] is control_kernels.fortran_call for name in self.kernels)
+    def python_functions(self) -> list[Any]:
+        return [stage.function for stage in self.stages if isinstance(stage, PythonStage)]
 
     def load(
         self,
@@ -102,13 +105,20 @@ class LoadedPlan:
         addresses = np.array([0, *(array.ctypes.data for array in self._memory), *kernels], np.int64)
         self._words = plan.words + addresses[plan.bases]
         self._stages = [
-            self._xla_stage(stage, cache)
-            if isinstance(stage, XlaStage)
+            self._python_stage(stage, cache)
+            if isinstance(stage, PythonStage)
             else self._kernel_stage(stage, thread_count)
             for stage in plan.stages
         ]
         self._outputs = [self._array(output) for output in plan.outputs]
-        self._blas_limit = one_blas_thread if plan.uses_blas else contextlib.nullcontext
+        calls_fortran = any(name[0] is control_kernels.fortran_call for name in plan.kernels)
+        self._settings = (
+            _as_kernels
+            if plan.python_functions
+            else one_blas_thread
+            if calls_fortran
+            else contextlib.nullcontext
+        )
         self._lock = arena.lock
 
     def _array(self, exposed: Exposed) -> NDArray[Any]:
@@ -128,17 +138,24 @@ class LoadedPlan:
             else partial(_threads.run_all, runs, thread_count or _threads.available())
         )
 
-    def _xla_stage(self, stage: XlaStage, cache: DiskCache | None) -> Callable[[], object]:
-        function = stage.function.load(cache)
+    def _python_stage(self, stage: PythonStage, cache: DiskCache | None) -> Callable[[], object]:
+        function = stage.function.load(cache) if isinstance(stage.function, XlaFunction) else stage.function
         inputs, outputs = ([self._array(each) for each in side] for side in (stage.inputs, stage.outputs))
-        return lambda: _fill(outputs, function(*inputs))
+        return lambda: _fill(outputs, as_list(function(*inputs)))
 
     def __call__(self, *inputs: Any) -> list[NDArray[Any]]:
-        with self._lock, self._blas_limit():
+        with self._lock, self._settings():
             _fill(self._inputs, inputs)
             for stage in self._stages:
                 stage()
             return [output.copy() for output in self._outputs]
+
+
+@contextlib.contextmanager
+def _as_kernels() -> Iterator[None]:
+    """NumPy runs as the kernels do: on one thread, and silent about infinities."""
+    with one_blas_thread(), np.errstate(all="ignore"):
+        yield
 
 
 def _fill(places: Sequence[NDArray[Any]], arrays: Sequence[Any]) -> None:

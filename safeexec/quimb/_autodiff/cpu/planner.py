@@ -1,47 +1,71 @@
-"""Turns a graph into a plan: views are free, most nodes become one instruction, and the rest go to XLA."""
+"""Turns a graph into a plan. Views are free, and most nodes become one instruction.
+
+NumPy computes the nodes that have no kernel, and XLA the foreign ones.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeexec.quimb._autodiff import decompositions, semantics
 from safeexec.quimb._autodiff.cpu import elementwise_kernel, layout
 from safeexec.quimb._autodiff.cpu.assembler import Assembler, View
 from safeexec.quimb._autodiff.cpu.fortran import Lapack
 from safeexec.quimb._autodiff.cpu.loops import Loops
-from safeexec.quimb._autodiff.cpu.plan import Plan, XlaStage
+from safeexec.quimb._autodiff.cpu.plan import Plan, PythonStage
 from safeexec.quimb._autodiff.cpu.products import Products
-from safeexec.quimb._autodiff.graph import Node, ancestors
-from safeexec.quimb._autodiff.reverse import concatenated_ranges
+from safeexec.quimb._autodiff.graph import ancestors
+from safeexec.quimb._autodiff.ops import ArrayType, Node
+from safeexec.quimb._autodiff.table import TABLE
+from safeexec.quimb._autodiff.table.arrays import concatenated_ranges
+from safeexec.quimb._autodiff.table.calls import NumpyValue
+from safeexec.quimb._autodiff.table.elementwise import FORMULAS
 from safeexec.quimb._autodiff.xla import XlaFunction
 
-_FORMULA_OPS = frozenset({*semantics.ELEMENTWISE, "complex", "convert"})
 #: The formula that each of these is made from.
 _MADE_FROM = {"assemble": "add", "put": "add", "reduce_max": "max", "reduce_min": "min"}
-_NEVER_IN_XLA = frozenset({"contract", "lapack", *decompositions.GRADIENTS})
+#: XLA compiles these quickly and runs them with their neighbours, so it may as well keep them.
+_CHEAP_IN_XLA = frozenset(
+    {*FORMULAS, *_MADE_FROM, "concatenate", "sum", "take", *(op for op, row in TABLE.items() if row.is_view)}
+)
 
 
-def _is_native(node: Node) -> bool:
-    if node.op in _FORMULA_OPS or node.op in _MADE_FROM:
-        operand = node.inputs[-1].dtype if node.op in _FORMULA_OPS else node.dtype
+def _has_kernel(node: Node) -> bool:
+    """For a node whose operation has a handler."""
+    if node.op in FORMULAS or node.op in _MADE_FROM:
+        operand = node.inputs[-1].dtype if node.op in FORMULAS else node.dtype
         return elementwise_kernel.has_formula(_MADE_FROM.get(node.op, node.op), node.dtype, operand)
-    return node.dtype.char in "fdFD" if node.op in ("contract", "sum") else node.op != "foreign"
+    if node.op in ("eigh", "qr", "svd"):
+        return not node.params[0]  # only NumPy moves equal values apart
+    return node.op not in ("contract", "sum") or node.dtype.char in "fdFD"
 
 
 def _in_stages(nodes: list[Node]) -> list[tuple[bool, list[Node]]]:
     """Runs of nodes, and whether XLA computes each. Cheap nodes stay with XLA if that may save a trip."""
-    foreign = {node for node in nodes if not _is_native(node)}
-    if not foreign:
+    if not any(node.op == "foreign" for node in nodes):
         return [(False, nodes)]
     stages: dict[Node, int] = {}  # odd for XLA
     for node in nodes:
         latest = max((stages[x] for x in node.inputs), default=0)
-        in_xla = node in foreign or (latest % 2 == 1 and node.op not in _NEVER_IN_XLA)
+        in_xla = node.op == "foreign" or (latest % 2 == 1 and node.op in _CHEAP_IN_XLA)
         stages[node] = latest + (latest % 2 != in_xla)
     ordered = itertools.groupby(sorted(nodes, key=stages.__getitem__), stages.__getitem__)
     return [(stage % 2 == 1, list(group)) for stage, group in ordered]
+
+
+class _InNumpy(NamedTuple):
+    """Computes a node's value. It has what values read of a node, and can be pickled without the graph."""
+
+    op: str
+    params: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    results: Sequence[ArrayType]
+
+    def __call__(self, *arrays: Any) -> Any:
+        value: Any = TABLE[self.op].value
+        return value(np, self, *arrays)
 
 
 class _Planner:
@@ -55,28 +79,29 @@ class _Planner:
             for x in inputs
         }
         self._handlers: dict[str, Callable[..., Any]] = {
-            **dict.fromkeys(_FORMULA_OPS, self._elementwise),
-            **dict.fromkeys(decompositions.GRADIENTS, lambda node, matrix, *results: results),
+            **dict.fromkeys(FORMULAS, self._elementwise),
             "assemble": self._assemble,
             "broadcast": lambda node, x: View(x.buffer, x.offset, layout.broadcast(x.layout, node.shape)),
             "concatenate": self._concatenate,
             "constant": lambda node: self._constant(node.data),
             "contract": self._contract,
+            "eigh": lambda node, x: self._lapack(node, x).eigh(node.params[1]),
             "imag": lambda node, x: View(x.buffer, x.offset + node.dtype.itemsize, x.layout),
             "input": self._input,
-            "lapack": lambda node, x: Lapack(self._assembler, self._loops, x, node.inputs[0].dtype).results(
-                node.params
-            ),
             "put": self._put,
+            "qr": lambda node, x: self._lapack(node, x).qr(),
             "real": lambda node, x: x,
             "reduce_max": self._reduce_extreme,
             "reduce_min": self._reduce_extreme,
             "reshape": self._reshape,
             "result": lambda node, results: results[node.params],
+            "rule": lambda node, *inputs: inputs[-len(node.results) :],
             "slice": self._slice,
             "stop_gradient": lambda node, x: x,
             "sum": self._sum,
+            "svd": lambda node, x: self._lapack(node, x).svd(),
             "take": self._take,
+            "triangular_solve": lambda node, a, b: self._lapack(node, b).solved(a, *node.params),
             "transpose": lambda node, x: View(
                 x.buffer, x.offset, tuple([x.layout[at] for at in node.params])
             ),
@@ -93,7 +118,10 @@ class _Planner:
                 self._through_xla(nodes, [node for node in nodes if node in escaping])
                 continue
             for node in nodes:
-                views[node] = handlers[node.op](node, *[views[x] for x in node.inputs])
+                if node.op in handlers and _has_kernel(node):
+                    views[node] = handlers[node.op](node, *[views[x] for x in node.inputs])
+                else:
+                    self._through_numpy(node)
         return self._assembler.finish(self._assembler.expose(self._in_c_order(outputs)))
 
     def _in_c_order(self, nodes: Sequence[Node]) -> list[Any]:
@@ -103,10 +131,29 @@ class _Planner:
         outside = dict.fromkeys(
             x for node in nodes for x in node.inputs if x in self._views and x.data is None
         )
-        self._views |= {node: self._loops.empty(node.shape, node.dtype) for node in outputs}
-        exposed = self._assembler.expose(self._in_c_order([*outside, *outputs]))
         function = XlaFunction(list(outside), nodes, outputs)
-        self._assembler.add_xla_stage(XlaStage(function, exposed[: len(outside)], exposed[len(outside) :]))
+        results = self._in_python(function, list(outside), [node.type for node in outputs])
+        self._views.update(zip(outputs, results, strict=True))
+
+    def _through_numpy(self, node: Node) -> None:
+        value = TABLE[node.op].value
+        function = (
+            value.bound(node.params)
+            if isinstance(value, NumpyValue)
+            else _InNumpy(node.op, node.params, node.shape, node.dtype, node.results)
+        )
+        results = self._in_python(function, node.inputs, node.results or [node.type])
+        self._views[node] = results if node.results else results[0]
+
+    def _in_python(self, function: Any, inputs: Sequence[Node], types: Sequence[ArrayType]) -> list[View]:
+        results = [self._loops.empty(*each) for each in types]
+        outputs = [(view[:2], *each) for view, each in zip(results, types, strict=True)]
+        exposed = self._assembler.expose([*self._in_c_order(inputs), *outputs])
+        self._assembler.add_stage(PythonStage(function, exposed[: len(inputs)], exposed[len(inputs) :]))
+        return results
+
+    def _lapack(self, node: Node, x: View) -> Lapack:
+        return Lapack(self._assembler, self._loops, x, node.inputs[0].dtype)
 
     def _input(self, node: Node) -> Any:
         if node not in self._views:
@@ -166,7 +213,8 @@ class _Planner:
 
     def _assemble(self, node: Node, *pieces: View) -> View:
         result = self._zeros(node)
-        for piece, ranges, x in zip(pieces, node.params[1], node.inputs, strict=True):
+        self._loops.copy(pieces[0], node.dtype, _part(result, node.params[1][0]))
+        for piece, ranges, x in zip(pieces[1:], node.params[1][1:], node.inputs[1:], strict=True):
             part = _part(result, ranges)
             self._loops.apply("add", x.shape, (node.dtype,) * 3, [part, piece], part)
         return result
