@@ -4,11 +4,13 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+import quimb.tensor as qtn
 from autoray import to_numpy
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._arrays import are_single, as_complex
+from safeexec.quimb._arrays import Array, are_single, as_complex
 from safeexec.quimb._circuit.gates import Family, consecutive
 from safeexec.quimb._circuit.sequence import GateSequence, read_sequence
 from safeexec.quimb._network.states import operand_of, scale_operands
@@ -32,6 +34,18 @@ def sites_of(network: Any) -> tuple[Hashable, ...]:
     return sites
 
 
+def entries_of(tensor: Any) -> Array:
+    """A constant tensor's data. quimb remembers a gate's, which JAX may have computed in 32 bits."""
+    if (
+        isinstance(tensor, qtn.PTensor)
+        and isinstance(tensor.data, jax.Array)
+        and not are_single([tensor.params])
+    ):
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            return as_complex(tensor.fn(tensor.params))
+    return as_complex(to_numpy(tensor.data))
+
+
 def sequence_of(
     network: Any, movable: Sequence[Any], families: Sequence[Family | None], dtype: Any = None
 ) -> GateSequence:
@@ -45,9 +59,7 @@ def sequence_of(
     operands = []
     for tensor in network:
         gate = gate_of.get(id(tensor), -1)
-        array = (
-            as_complex(to_numpy(tensor.data)) if gate < 0 else positions[slots[gate]].reshape(tensor.shape)
-        )
+        array = entries_of(tensor) if gate < 0 else positions[slots[gate]].reshape(tensor.shape)
         operands.append(operand_of(tensor.inds, array, gate))
     outputs = list(map(network.site_ind, network.sites))
     return read_sequence(operands + scale_operands(network), outputs, families, dtype)
