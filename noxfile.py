@@ -64,6 +64,14 @@ def tests(session):
 
 
 @nox.session
+def slow_share(session):
+    """A share of the slow tests. The commit's hash chooses it, so that in time every one is run."""
+    install(session, "--editable", ".[test]")
+    commit = session.run("git", "rev-parse", "HEAD", external=True, silent=True).strip()
+    session.run(*PYTEST, "-m", "slow and not cluster", f"--share={commit}", *session.posargs)
+
+
+@nox.session
 @nox.parametrize("python,jax", PAIRS)
 def pairs(session, jax):
     """All the tests, slow ones included, on one supported pair of Python and JAX."""

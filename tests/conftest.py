@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import hashlib
 import signal
 
 import pytest
@@ -14,9 +15,19 @@ settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+SLOW_SHARES = 12
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share", metavar="SEED", help=f"run one test in {SLOW_SHARES}, chosen by this text")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Marks as slow the cases that a `slow_on` marker picks."""
+def pytest_collection_modifyitems(config, items):
+    """Marks as slow the cases that a `slow_on` marker picks, and applies `--share`."""
+    if seed := config.getoption("--share"):
+        digests = {item: hashlib.sha256(f"{seed} {item.nodeid}".encode()).digest() for item in items}
+        items[:] = [item for item in items if int.from_bytes(digests[item]) % SLOW_SHARES == 0]
     for item in items:
         case = item.callspec.id.split("-") if hasattr(item, "callspec") else []
         for marker in item.iter_markers("slow_on"):

@@ -5,6 +5,9 @@ import re
 import pytest
 from checks import ROOT, run_script
 
+import safeexec
+import safeexec.quimb
+
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())
@@ -25,4 +28,13 @@ def test_troubleshooting_quotes_messages_that_exist():
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text()
+    (command,) = re.findall(r"^.*nox --no-venv$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert command in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def test_every_public_name_is_in_the_reference():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    public = [
+        f"{package.__name__}.{name}" for package in (safeexec, safeexec.quimb) for name in package.__all__
+    ]
+    assert sorted(listed) == sorted(name for name in public if name != "safeexec.__version__")
