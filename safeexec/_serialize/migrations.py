@@ -42,13 +42,11 @@ _ROWS = (
     ("quimb._circuits.expectation", "quimb._energy.expectation", "Expectation expectation"),
     # The insides of optimisers and results, which `quimb/_migrations.py` only takes values from
     ("_jax.graph.store", "quimb._migrations", "Store=Fields"),
-    ("_system.disk_cache", "quimb._migrations", "DiskCache=Fields"),
     ("quimb._circuits.ansatz", "quimb._migrations", "Ansatz=Fields"),
     ("quimb._circuits.optimizing", "quimb._migrations", "CircuitVector=Fields NetworkVector=Fields"),
     ("quimb._circuits.shortcut", "quimb._migrations", "Shortcut=Fields"),
     ("quimb._circuits.variables", "quimb._migrations", "Variables=Fields"),
     ("quimb._optimizer.handler", "quimb._migrations", "Handler=Fields"),
-    ("quimb._optimizer.objective", "quimb._migrations", "Objective=Fields"),
     ("quimb._optimizer.overhead", "quimb._migrations", "OverheadCheck=Fields"),
     ("quimb._optimizer.problem", "quimb._migrations", "Problem=Fields"),
     ("quimb._optimizer.vectorizer", "quimb._migrations", "Vectorizer"),
