@@ -3,21 +3,54 @@
 import contextlib
 import resource
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
 from safeexec._errors import InputError
 
 BYTES_PER_ENTRY = 16
+# The rest is left for what no estimate counts, such as the optimiser's own arrays.
+_USABLE_SHARE = 0.9
+
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves empty: the files of the limit and the use, and the droppable cache.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
 
 
 def memory_limit() -> int:
-    """Half of the machine's memory, or of what `ulimit -v` leaves this process."""
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    total: int = psutil.virtual_memory().total
-    if address_space != resource.RLIM_INFINITY:
-        total = min(total, address_space - psutil.Process().memory_info().vms)
-    return total // 2
+    """Most of the least that the machine, this process's cgroups, `ulimit -v` and `ulimit -d` leave free."""
+    free = [psutil.virtual_memory().available, *_free_in_cgroups()]
+    for kind, counted in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free.append(limit - getattr(psutil.Process().memory_info(), counted, 0))
+    return max(int(_USABLE_SHARE * min(free)), 0)
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """A limit may be set on any group above this process's own, as SLURM does for a job."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, used, caches = _CGROUP_FILES[controller]
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            folder = _CGROUP_ROOT / controller / group
+            # A container does not see the groups above its own, and "max" stands for no limit.
+            with contextlib.suppress(OSError, ValueError):
+                free = int((folder / limit).read_text())
+                with contextlib.suppress(OSError):
+                    free -= int((folder / used).read_text())
+                    counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    free += sum(int(counts.get(name, 0)) for name in caches)
+                yield free
 
 
 def in_units(size: int) -> str:

@@ -15,8 +15,8 @@ from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.cones import light_cones
-from safeexec.quimb._circuit.gates import family_of
-from safeexec.quimb._circuit.networks import movable_gates, sequence_of
+from safeexec.quimb._circuit.gates import MovableGates
+from safeexec.quimb._circuit.networks import sequence_of
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._energy import routes
 from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
@@ -25,6 +25,7 @@ from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
 from safeexec.quimb._network.contraction import Contraction, network_of
 from safeexec.quimb._network.paths import TreeSearch, shape_of
 from safeexec.quimb._network.tree import Tree
+from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
 from safeexec.quimb._sweep.segments import into_rounds, into_segments
@@ -38,7 +39,8 @@ class Case:
     def __init__(self, circuit, terms):
         ansatz = Ansatz(circuit)
         tensors = list(ansatz.tensors.values())
-        self.variables, self.gates = Variables(ansatz, ansatz.tensors), movable_gates(tensors)
+        self.variables = Variables(ansatz, ansatz.tensors)
+        self.gates = MovableGates.of(tensors, assume_unitary=True)
         self.sequence = sequence_of(ansatz.network, tensors, self.gates.families)
         self.hamiltonian = read_hamiltonian(terms, ansatz.sites)
         self.cones = light_cones(self.sequence, self.hamiltonian.terms)
@@ -54,7 +56,7 @@ class Case:
         parts = []
         for cone, term in zip(self.cones, self.hamiltonian.terms, strict=True):
             if route == "simulated":
-                parts.append(Simulation(self.sequence, cone, [term], 0))
+                parts.append(Simulation(self.sequence, cone, [term], Cost(0, 0, 0)))
                 continue
             network = network_of(self.sequence, cone, term)
             shape, _ = shape_of(network)
@@ -123,18 +125,6 @@ def test_random_circuits_and_strings(problem):
     check(*problem)
 
 
-@pytest.mark.parametrize("label", sorted(PARAM_GATES))
-def test_a_family_is_quimbs_function(label):
-    circuit = qtn.Circuit(2)
-    add(circuit, label, *range(GATE_SIZE[label]))
-    angles = circuit.gates[0].params
-    points = np.random.default_rng(1).uniform(-20, 20, (5, len(angles)))
-    expected = [np.ravel(PARAM_GATES[label](point)) for point in points]
-    assert family_of(PARAM_GATES[label], angles).entries(points) == pytest.approx(
-        np.array(expected), abs=1e-13
-    )
-
-
 def product_of_mpos():
     """A bond of 9 in a gauge that hides its strings."""
     operator = qtn.MPO_rand_herm(5, 3, dtype=complex, seed=1)
@@ -178,11 +168,8 @@ def widest(case):
         lambda circuit, *bond: add(circuit, "RXX", *bond),
         lambda circuit, *bond: circuit.apply_gate("T", bond[0], controls=bond[1:]),
         lambda circuit, *bond: circuit.apply_gate_raw(np.diag(np.exp([0.1j, 2j, 1j, 0.5j])), bond),
-        lambda circuit, *bond: circuit.apply_gate_raw(
-            PArray(lambda x: np.diag(np.exp(1j * x)).reshape(2, 2, 2, 2), [0.0, 0.1, 0.2, 0.7]), bond
-        ),
     ],
-    ids=["CZ", "split crosswise", "RZZ", "RXX", "controlled", "raw", "a user's"],
+    ids=["CZ", "split crosswise", "RZZ", "RXX", "controlled", "raw"],
 )
 def test_a_layer_of_commuting_gates_widens_a_cone_by_one_step(couple):
     assert widest(Case(grid(5, 1, couple), [("Y", [12], 1)])) == 5

@@ -9,12 +9,23 @@ from safeexec.quimb._circuit.sequence import Factor, GateSequence
 from safeexec.quimb._hamiltonian.paulis import X, Y, Z
 from safeexec.quimb._hamiltonian.terms import Overlap, Term
 
+# Python goes through this many bits one by one sooner than NumPy starts.
+_FEW_BITS = 16
+_ROWS_AT_ONCE = 4096
+
 
 class Cone(NamedTuple):
-    """The gates and wires that a term's value depends on. The union of two cones serves both terms."""
+    """The gates and wires that a term's value depends on. The union of two cones serves both terms.
 
-    gates: frozenset[int]
+    `gate_bits` has a bit for each gate of the circuit, so a deep circuit's many cones take little memory.
+    """
+
+    gate_bits: int
     qubits: frozenset[int]
+
+    @property
+    def gates(self) -> list[int]:
+        return _set_bits(self.gate_bits)
 
 
 def light_cones(sequence: GateSequence, terms: Sequence[Term]) -> list[Cone]:
@@ -24,46 +35,64 @@ def light_cones(sequence: GateSequence, terms: Sequence[Term]) -> list[Cone]:
     """
     gates, wires = sequence.gates, range(len(sequence.factors))
     if any(isinstance(term, Overlap) for term in terms):
-        return [Cone(frozenset(range(len(gates))), frozenset(wires))] * len(terms)
-    held = {letter: [0] * len(wires) for letter in (X, Y, Z)}
+        return [Cone((1 << len(gates)) - 1, frozenset(wires))] * len(terms)
+    held, touched = {letter: [0] * len(wires) for letter in (X, Y, Z)}, [0] * len(wires)
+    holding = [[row for letter, row in held.items() if axes & letter] for axes in range(8)]
+    disturbed = [[row for letter, row in held.items() if axes & ~letter] for axes in range(8)]
 
     def spread(qubits: Sequence[int], axes: Sequence[int], bits: int) -> None:
         for qubit, own in zip(qubits, axes, strict=True):
-            for letter, row in held.items():
-                if own & letter:
-                    row[qubit] |= bits
+            touched[qubit] |= bits
+            for row in holding[own]:
+                row[qubit] |= bits
 
     for number, term in enumerate(terms):
         spread(term.qubits, term.axes, 1 << number)
-    members: list[list[int]] = [[] for _ in terms]
-    for number in reversed(range(len(gates))):
-        qubits, _, _, axes = gates[number]
+    terms_of_gates = []
+    for gate in reversed(gates):
         reached = 0
-        for qubit, own in zip(qubits, axes, strict=True):
-            for letter, row in held.items():
-                if own & ~letter:
-                    reached |= row[qubit]
-        spread(qubits, axes, reached)
-        for term_number in _set_bits(reached):
-            members[term_number].append(number)
+        for qubit, own in zip(gate.qubits, gate.axes, strict=True):
+            for row in disturbed[own]:
+                reached |= row[qubit]
+        spread(gate.qubits, gate.axes, reached)
+        terms_of_gates.append(reached)
 
-    cones = []
-    for term, own_gates in zip(terms, members, strict=True):
-        touched = {qubit for number in own_gates for qubit in gates[number].qubits}.union(term.qubits)
-        factors = {id(factor): factor.qubits for factor in map(sequence.factors.__getitem__, touched)}
-        cones.append(Cone(frozenset(own_gates), frozenset().union(*factors.values())))
-    return cones
+    # A cone holds all of a factor of the initial state, or none of it.
+    for qubit, factor in enumerate(sequence.factors):
+        touched[factor.qubits[0]] |= touched[qubit]
+    qubit_bits = _transposed([touched[factor.qubits[0]] for factor in sequence.factors], len(terms))
+    qubits = {bits: frozenset(_set_bits(bits)) for bits in set(qubit_bits)}
+    gate_bits = _transposed(terms_of_gates[::-1], len(terms))
+    return [Cone(own, qubits[bits]) for own, bits in zip(gate_bits, qubit_bits, strict=True)]
+
+
+def _transposed(rows: Sequence[int], count: int) -> list[int]:
+    """The `count` columns of a matrix of bits."""
+    columns, size = [0] * count, count // 8 + 1
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[first : first + _ROWS_AT_ONCE]
+        if sum(map(int.bit_count, some)) * 100 < len(some) * count + 10_000:
+            for number, row in enumerate(some, first):
+                for column in _set_bits(row):
+                    columns[column] |= 1 << number
+            continue
+        packed = np.frombuffer(b"".join(row.to_bytes(size, "little") for row in some), np.uint8)
+        bits = np.unpackbits(packed.reshape(-1, size).T.copy(), axis=0, count=count, bitorder="little")
+        for column, own in enumerate(np.packbits(bits, axis=1, bitorder="little")):
+            columns[column] |= int.from_bytes(own.tobytes(), "little") << first
+    return columns
 
 
 def _set_bits(bits: int) -> list[int]:
-    if bits.bit_count() > 16:
+    """In rising order."""
+    if bits.bit_count() > _FEW_BITS:
         packed = np.frombuffer(bits.to_bytes(bits.bit_length() // 8 + 1, "little"), np.uint8)
         return np.flatnonzero(np.unpackbits(packed, bitorder="little")).tolist()
     found = []
     while bits:
         found.append(bits.bit_length() - 1)
         bits ^= 1 << found[-1]
-    return found
+    return found[::-1]
 
 
 def factors_of(sequence: GateSequence, cone: Cone) -> list[Factor]:

@@ -1,11 +1,13 @@
 """Choosing, by estimated time, which terms share a state vector and which are contracted."""
 
+import functools
 import math
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from safeexec._errors import InputError
 from safeexec.quimb._arrays import Operand
 from safeexec.quimb._circuit.cones import Cone, light_cones
 from safeexec.quimb._circuit.sequence import GateSequence
@@ -13,14 +15,16 @@ from safeexec.quimb._hamiltonian.terms import MatrixTerm, Overlap, Term
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, in_units, memory_limit, require_memory, too_large
 from safeexec.quimb._network.contraction import Contraction, network_of
 from safeexec.quimb._network.paths import (
+    GRADIENTS_FOR_SEARCH,
     TENSOR_NANOSECONDS,
+    TRIAL_NANOSECONDS,
     Shape,
     TreeSearch,
     gradient_bytes,
     gradient_nanoseconds,
     shape_of,
 )
-from safeexec.quimb._statevector import simulation
+from safeexec.quimb._statevector.costs import Cost, CostModel, Load
 from safeexec.quimb._statevector.native import KEPT_BYTES
 from safeexec.quimb._statevector.simulation import Simulation
 
@@ -33,25 +37,35 @@ _NEIGHBOURS_TRIED = 3
 # How much a thorough search may gain on the first tree.
 _SEARCH_GAIN = 2
 _MOST_DENSIFIED_QUBITS = 10
+# Each slice takes a few milliseconds to set up, however small it is.
+_MOST_ASKED_SLICES = 1 << 12
 
 
 class _Batch(NamedTuple):
-    """Terms that one state vector would serve. `passes` counts the work for each amplitude."""
+    """Terms that one state vector would serve. `nanoseconds` is infinite if it does not fit."""
 
-    terms: tuple[int, ...]
+    terms: list[int]
     cone: Cone
-    passes: float
-    vectors: float
+    load: Load
+    cost: Cost
     nanoseconds: float
 
 
 def choose_route(
-    sequence: GateSequence, terms: Sequence[Term], optimize: Any = None, *, traced: bool = False
+    sequence: GateSequence,
+    terms: Sequence[Term],
+    optimize: Any = None,
+    *,
+    traced: bool = False,
+    observables: Sequence[int] | None = None,
 ) -> list[Part]:
-    """Parts whose values add up to the terms'. A `traced` state vector keeps a copy for each gate."""
-    parts = _Chooser(sequence, terms, TreeSearch(optimize), traced).parts()
-    for part in parts:
-        require_memory(part.bytes, part.name)
+    """Parts whose values add up to the terms'. A `traced` state vector keeps a copy for each gate.
+
+    `observables` gives the number of each term's observable, if their values are wanted apart.
+    """
+    parts = _Chooser(sequence, terms, observables or [0] * len(terms), TreeSearch(optimize), traced).parts()
+    if largest := max(parts, key=lambda part: part.bytes, default=None):
+        require_memory(largest.bytes, largest.name)
     return parts
 
 
@@ -86,16 +100,19 @@ def announce(parts: Sequence[Part]) -> None:
 
 class _Chooser:
     def __init__(
-        self, sequence: GateSequence, terms: Sequence[Term], search: TreeSearch, traced: bool
+        self,
+        sequence: GateSequence,
+        terms: Sequence[Term],
+        observables: Sequence[int],
+        search: TreeSearch,
+        traced: bool,
     ) -> None:
-        self._sequence, self._terms, self._search, self._traced = sequence, terms, search, traced
-        self._limit = memory_limit()
-        self._passes = [simulation.gate_passes(gate) for gate in sequence.gates]
+        self._sequence, self._terms, self._observables, self._search = sequence, terms, observables, search
+        self._limit, self._cost_of = memory_limit(), CostModel(sequence, traced=traced)
         self._networks: dict[int, tuple[list[Operand], Shape]] = {}
-        self._alone: list[_Batch] = []
-        for number, (term, cone) in enumerate(zip(terms, light_cones(sequence, terms), strict=True)):
-            passes = term.passes + sum(map(self._passes.__getitem__, cone.gates))
-            self._alone.append(self._batch((number,), cone, passes, simulation.vectors_for(term)))
+        self._slice_count = 0
+        cones = light_cones(sequence, terms)
+        self._alone = [self._batch([at], cones[at], Load.of(term)) for at, term in enumerate(terms)]
 
     def parts(self) -> list[Part]:
         parts: list[Part] = []
@@ -103,27 +120,16 @@ class _Chooser:
             parts += self._contracted(batch) or [self._simulated(batch)]
         return parts
 
-    def _batch(self, terms: tuple[int, ...], cone: Cone, passes: float, vectors: float) -> _Batch:
-        width, held = len(cone.qubits), vectors + (len(cone.gates) + len(terms)) * self._traced
+    def _batch(self, terms: list[int], cone: Cone, load: Load) -> _Batch:
+        cost = self._cost_of(cone, load)
         # An initial state that varies cannot be taken back by the adjoint method.
-        fits = (
-            self._sequence.norm is not None
-            and width < 50
-            and held * BYTES_PER_ENTRY * 2**width <= self._limit
-        )
-        time = simulation.nanoseconds(width, len(cone.gates), passes) if fits else math.inf
-        return _Batch(terms, cone, passes, vectors, time)
+        fits = self._sequence.norm is not None and cost.bytes <= self._limit
+        return _Batch(terms, cone, load, cost, cost.nanoseconds if fits else math.inf)
 
-    def _joined(self, batch: _Batch, others: Sequence[_Batch]) -> _Batch:
-        cone, terms = batch.cone, tuple(number for other in others for number in other.terms)
-        gates = frozenset().union(*(other.cone.gates for other in others)) - cone.gates
-        passes = sum(self._terms[number].passes for number in terms) + sum(
-            map(self._passes.__getitem__, gates)
-        )
-        qubits = cone.qubits.union(*(other.cone.qubits for other in others))
-        cone = Cone(cone.gates | gates if gates else cone.gates, qubits)
-        vectors = max(one.vectors for one in (batch, *others))
-        return self._batch(batch.terms + terms, cone, batch.passes + passes, vectors)
+    def _joined(self, batch: _Batch, other: _Batch) -> _Batch:
+        """Its list of terms is still `batch`'s own, which the caller extends if it keeps the result."""
+        cone = Cone(batch.cone.gate_bits | other.cone.gate_bits, batch.cone.qubits | other.cone.qubits)
+        return self._batch(batch.terms, cone, batch.load.plus(other.load))
 
     def _batches(self, alone: Sequence[_Batch]) -> list[_Batch]:
         """Widest first, each term joins the state vector to which it adds least, or gets its own."""
@@ -134,25 +140,27 @@ class _Chooser:
             near = {
                 at for qubit in (*qubits[:1], *qubits[-1:]) for at in on_qubit[qubit][-_NEIGHBOURS_TRIED:]
             }
-            added, place, best = one.nanoseconds, len(batches), one
+            added, place, best = one.nanoseconds, len(batches), one._replace(terms=[])
             for at in sorted(near) if one.nanoseconds < math.inf else ():
-                joined = self._joined(batches[at], [one])
+                joined = self._joined(batches[at], one)
                 if joined.nanoseconds - batches[at].nanoseconds < added:
                     added, place, best = joined.nanoseconds - batches[at].nanoseconds, at, joined
             known = batches[place].cone.qubits if place < len(batches) else frozenset()
+            best.terms.extend(one.terms)
             batches[place : place + 1] = [best]
             for qubit in best.cone.qubits - known if best.nanoseconds < math.inf else ():
                 on_qubit[qubit].append(place)
         if len(batches) > 1 and len(self._sequence.factors) < 50:
-            whole = self._joined(batches[0], batches[1:])
+            whole = functools.reduce(self._joined, batches)
             if whole.nanoseconds < sum(batch.nanoseconds for batch in batches):
-                return [whole]
+                return [whole._replace(terms=[number for batch in batches for number in batch.terms])]
         return batches
 
     def _simulated(self, batch: _Batch) -> Simulation:
-        return Simulation(
-            self._sequence, batch.cone, [self._terms[n] for n in sorted(batch.terms)], batch.nanoseconds
+        terms, observables = (
+            [own[n] for n in sorted(batch.terms)] for own in (self._terms, self._observables)
         )
+        return Simulation(self._sequence, batch.cone, terms, batch.cost, observables)  # type: ignore[arg-type]
 
     def _contracted(self, batch: _Batch) -> list[Part] | None:
         """The batch with its costliest terms contracted, if that beats its state vector."""
@@ -165,7 +173,7 @@ class _Chooser:
         budget, spent, kept = batch.nanoseconds, 0.0, members[len(costly) :]
         parts: list[Part] = []
         for one in costly:
-            slices = self._slices(one)
+            slices = self._slices(one) if is_asked or self._hoped_for(one) <= one.nanoseconds else []
             time = sum(part.nanoseconds for part in slices) if slices else math.inf
             if is_asked and len(slices) > 1 and max(slices[0].tree.entries) < 2 ** len(one.cone.qubits):
                 budget = math.inf  # The user's optimiser slices, to keep arrays smaller than this state.
@@ -183,24 +191,35 @@ class _Chooser:
         return None
 
     def _may_beat(self, members: Sequence[_Batch], budget: float) -> bool:
-        """By their numbers of gates and then by first trees, which take less to know than good trees."""
+        """By their numbers of gates and then by first trees, which take less to know than good trees.
+
+        The search is given up once it has cost a few of the state vector's gradients, or once the terms so
+        far show that all together will lose. Its cost is counted and not timed, so the route repeats.
+        """
         if budget == math.inf:
             return True
-        if sum(2 * TENSOR_NANOSECONDS * len(one.cone.gates) for one in members) >= budget:
+        tensors = [2 * one.cone.gate_bits.bit_count() for one in members]
+        if TENSOR_NANOSECONDS * sum(tensors) >= budget:
             return False
-        contracted = simulated = 0.0
-        for one in members:
-            network = self._network(one)
-            time = (
-                gradient_nanoseconds(self._search.first(network[1])) / _SEARCH_GAIN if network else math.inf
-            )
-            if time < one.nanoseconds:
+        allowed = self._search.spent + GRADIENTS_FOR_SEARCH * budget
+        contracted = simulated = seen = 0.0
+        whole = sum(one.nanoseconds for one in members)
+        for one, count in zip(members, tensors, strict=True):
+            if self._search.spent + TRIAL_NANOSECONDS * count > allowed:
+                return False
+            if (time := self._hoped_for(one)) < one.nanoseconds:
                 contracted += time
             else:
                 simulated = max(simulated, one.nanoseconds)
-            if contracted + simulated >= budget:
+            seen += one.nanoseconds
+            if max(contracted, contracted * whole / seen / _SEARCH_GAIN) + simulated >= budget:
                 return False
         return True
+
+    def _hoped_for(self, one: _Batch) -> float:
+        """The time that a thorough search might bring the term's contraction down to."""
+        network = self._network(one)
+        return gradient_nanoseconds(self._search.first(network[1])) / _SEARCH_GAIN if network else math.inf
 
     def _network(self, one: _Batch) -> tuple[list[Operand], Shape] | None:
         """None for a large sparse matrix that a state vector can take: in a network it would be dense."""
@@ -220,8 +239,18 @@ class _Chooser:
         if (found := self._network(one)) is None:
             return []
         tree, name = self._search.best(found[1]), _name(self._terms[one.terms[0]])
+        self._slice_count += tree.slices * (tree.slices > 1)
+        if self._search.optimize is not None and self._slice_count > _MOST_ASKED_SLICES:
+            raise InputError(
+                f"{name} takes {tree.slices:.3g} slices as optimize= cuts it, which brings all terms to more "
+                f"than {_MOST_ASKED_SLICES}. Raise its target_size, or leave the slicing out: a contraction "
+                "that does not fit in memory is sliced anyway."
+            )
         if gradient_bytes(tree) <= self._limit:
-            return Contraction.slices(name, tree, found[0])
+            slices = Contraction.slices(name, tree, found[0])
+            for part in slices:
+                part.observables = (self._observables[one.terms[0]],)
+            return slices
         if one.nanoseconds < math.inf:
             return []
         reason = f"and slicing does not bring that below the limit here, which is {in_units(self._limit)}"

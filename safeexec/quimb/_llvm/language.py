@@ -13,6 +13,7 @@ from llvmlite import ir
 
 WORD = ir.IntType(64)
 BYTE = ir.IntType(8)
+_FLAG = ir.IntType(1)
 ADDRESS = ir.PointerType()
 #: Functions of other libraries are declared under this prefix, and `linker` finds them.
 IMPORTED = "safeexec.imported."
@@ -72,6 +73,15 @@ class Expression:
     def __or__(self, other: "Expression | int") -> "Expression":
         return self._arithmetic("or_", other)
 
+    def __xor__(self, other: "Expression | int") -> "Expression":
+        return self._arithmetic("xor", other)
+
+    def __lshift__(self, other: "Expression | int") -> "Expression":
+        return self._arithmetic("shl", other)
+
+    def __rshift__(self, other: "Expression | int") -> "Expression":
+        return self._arithmetic("ashr", other)
+
     def __neg__(self) -> "Expression":
         return self.emitted(self.builder.fneg(self.raw))
 
@@ -94,6 +104,11 @@ class Expression:
         """One of LLVM's own functions, such as "sqrt" or "fmuladd"."""
         suffix = ("" if self.lanes == 1 else f"v{self.lanes}") + self.element.intrinsic_name
         return self._call(f"llvm.{name}.{suffix}", others)
+
+    def trailing_zeros(self) -> "Expression":
+        """Of a word that is not zero."""
+        function = declare(self.builder, "llvm.cttz.i64", WORD, [WORD, _FLAG])
+        return self.emitted(self.builder.call(function, [self.raw, _FLAG(1)]))
 
     def libm(self, name: str, *others: "Expression") -> "Expression":
         """A function of C's maths library, for scalars."""
@@ -162,6 +177,16 @@ class Pointer:
     def store(self, value: Expression) -> None:
         self.builder.store(value.raw, self.raw, align=1)
 
+    def prefetch(self) -> None:
+        """Start to bring its cache line in from memory."""
+        option = ir.IntType(32)
+        function = declare(self.builder, "llvm.prefetch.p0", ir.VoidType(), [ADDRESS, option, option, option])
+        self.builder.call(function, [self.raw, option(0), option(3), option(1)])
+
+    def take_ticket(self) -> Expression:
+        """Add one to the word here, atomically, and return what it was."""
+        return Expression(self.builder, self.builder.atomic_rmw("add", self.raw, WORD(1), "monotonic"))
+
 
 class Register:
     """A value that changes in a loop. It ends up in a register."""
@@ -227,6 +252,28 @@ class Kernel:
         self.builder.position_at_end(inside)
         yield
         self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def branches(self, condition: Expression) -> Iterator[bool]:
+        """Use in a `for` statement, whose body is emitted for a true condition and then for a false one."""
+        if_true, if_false, after = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.cbranch(condition.raw, if_true, if_false)
+        for holds, block in ((True, if_true), (False, if_false)):
+            self.builder.position_at_end(block)
+            yield holds
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def tickets(self, counter: Pointer, stop: Expression) -> Iterator[Expression]:
+        """A loop over the numbers below `stop`, of which threads that share `counter` each take the next."""
+        head = self.builder.append_basic_block()
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        ticket, body, after = counter.take_ticket(), *(self.builder.append_basic_block() for _ in range(2))
+        self.builder.cbranch(ticket.compare("<", stop).raw, body, after)
+        self.builder.position_at_end(body)
+        yield ticket
+        self.builder.branch(head)
         self.builder.position_at_end(after)
 
     def call(self, name: str, arguments: Sequence[Pointer]) -> None:

@@ -20,8 +20,8 @@ _SLICE_BYTES = 1 << 30
 _MOST_SLICES = 1 << 10
 
 # One trial of the search takes this long for each tensor. All trials may take as long as ten gradients.
-_TRIAL_NANOSECONDS = 100_000
-_GRADIENTS_FOR_SEARCH = 10
+TRIAL_NANOSECONDS = 100_000
+GRADIENTS_FOR_SEARCH = 10
 _MOST_TRIALS = 32
 
 #: What each tensor of a network adds to a gradient's time, however small it is.
@@ -81,6 +81,8 @@ class TreeSearch:
     def __init__(self, optimize: Any = None) -> None:
         self.optimize = optimize
         self._trees: dict[Hashable, Tree] = {}
+        #: The nanoseconds that its first trees take to find, by their sizes, whether or not they were cached.
+        self.spent = 0
 
     def first(self, shape: Shape) -> Tree:
         """A tree that is good enough to tell whether contracting is worth a thought."""
@@ -103,6 +105,7 @@ class TreeSearch:
 
     def _once(self, key: tuple[Hashable, Shape], find: Callable[[], Tree]) -> Tree:
         if key not in self._trees:
+            self.spent += TRIAL_NANOSECONDS * len(key[1].inputs) * (key[0] == "first")
             is_repeatable = key[0] is not None
             self._trees[key] = (_found.get(key) if is_repeatable else None) or find()
             if is_repeatable:
@@ -207,15 +210,18 @@ def _by_elimination(shape: Shape, seed: int = 0) -> Path:
 
 
 def _improved(shape: Shape, tree: Tree) -> Tree:
-    trials = min(_GRADIENTS_FOR_SEARCH * _work(tree) // (_TRIAL_NANOSECONDS * tree.leaves), _MOST_TRIALS)
-    seeds = range(1, 1 + trials) if tree.size < 2**60 else ()
-    return min([tree, *(Tree(*shape, _by_elimination(shape, seed)) for seed in seeds)], key=_work)
+    for trial in range(1, 1 + _MOST_TRIALS) if tree.size < 2**60 else ():
+        if trial * TRIAL_NANOSECONDS * tree.leaves > GRADIENTS_FOR_SEARCH * _work(tree):
+            break
+        tree = min(tree, Tree(*shape, _by_elimination(shape, trial)), key=_work)
+    return tree
 
 
 def _sliced(shape: Shape, whole: Tree) -> Tree:
     """`whole` with more indices sliced, or as it is if no number of slices that is allowed makes it fit."""
     limit = memory_limit()
-    wanted = min(_SLICE_BYTES, limit // 4)
+    # A power of two, so that the slices, and with them the last digits, seldom change with the free memory.
+    wanted = min(_SLICE_BYTES, 1 << max(limit.bit_length() - 3, 0))
     if not wanted < gradient_bytes(whole) <= limit * _MOST_SLICES:
         return whole
     slicer = cotengra.ContractionTree.from_path(

@@ -1,25 +1,39 @@
-"""The machine code and working memory that a process has loaded for one loss."""
+"""The machine code, programs and working memory that a process has loaded for one loss."""
 
 import threading
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.tables import LRU
+from safeexec.quimb._arrays import Array
 from safeexec.quimb._llvm.linker import kernel_addresses, kernel_function
-from safeexec.quimb._statevector import kernels
+from safeexec.quimb._statevector.kernels import KERNELS
+from safeexec.quimb._statevector.passes import aligned
+from safeexec.quimb._statevector.program import Program
+from safeexec.quimb._statevector.statevector import Kernels, StateVector
 
-_KERNELS = kernels.advance, kernels.apply_strings, kernels.overlap, kernels.retreat
-
-
-#: The working memory that plans keep between calls. Loading a large one takes less than running it.
+#: The working memory that contractions keep between calls. Loading a large one takes less than running it.
 KEPT_BYTES = 512 << 20
 
 
-class _Workspace(threading.local):
+class Workspace:
+    """Memory for one state vector at a time. Small ones thus find it in the cache."""
+
     def __init__(self) -> None:
-        self.kept: dict[Hashable, Any] = {}
+        self._memory: Array = np.empty(0, np.uint8)
+        self.vectors: dict[Program, StateVector] = {}
+        #: The simulation and the entries whose final state the memory holds, if any.
+        self.holds: Hashable = None
+
+    def memory(self, size: int) -> Array:
+        if size > len(self._memory):
+            self.vectors.clear()
+            self._memory = np.empty(0, np.uint8)  # The old memory goes before the new comes.
+            self._memory = aligned(size)
+        return self._memory
 
 
 class NativeCode:
@@ -29,20 +43,37 @@ class NativeCode:
         self._cache, self._progress = cache, progress
         self._plans: dict[Hashable, Any] = {}
         self._loaded: LRU[Hashable, Callable[..., Any]] = LRU(max_entries=1 << 16, max_bytes=KEPT_BYTES)
-        #: Each thread's arrays for state vectors.
-        self.workspace = _Workspace()
+        self._kernels: dict[Hashable, Kernels] = {}
+        self._idle: dict[int, Workspace] = {}
+        #: By simulation, and by what a program is made from, so that light cones of one shape share theirs.
+        self.programs: dict[Hashable, Program] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeCode, (self._cache,)
 
-    @cached_property
-    def kernels(self) -> dict[Callable[..., None], Callable[[int], None]]:
-        """The state vector's kernels, by the functions that write them."""
-        cache = DiskCache.from_environment() if self._cache else None
-        kernel_addresses([(write,) for write in _KERNELS], cache, progress=self._progress)
-        return {write: kernel_function(write, cache=cache) for write in _KERNELS}
+    def borrow(self) -> Workspace:
+        """The workspace that this thread gave back, or else any that is idle, or else a new one."""
+        try:
+            return self._idle.pop(threading.get_ident(), None) or self._idle.popitem()[1]
+        except KeyError:
+            return Workspace()
+
+    def give_back(self, workspace: Workspace) -> None:
+        self._idle[threading.get_ident()] = workspace
+
+    def vector(self, program: Program, workspace: Workspace) -> StateVector:
+        if (vector := workspace.vectors.get(program)) is None:
+            variant = program.layout.real.char, program.layout.lanes
+            if variant not in self._kernels:
+                cache = DiskCache.from_environment() if self._cache else None
+                kernel_addresses([(write, *variant) for write in KERNELS], cache, progress=self._progress)
+                self._kernels[variant] = {one: kernel_function(one, *variant, cache=cache) for one in KERNELS}
+            vector = StateVector(program, workspace.memory, self._kernels[variant])
+            workspace.vectors[program] = vector
+        return vector
 
     def loaded(self, key: Hashable, make_plan: Callable[[], Any], size: int) -> Callable[..., Any]:
+        """A contraction's plan, ready to run."""
         if (run := self._loaded.get(key)) is None:
             if key not in self._plans:
                 self._plans[key] = make_plan()

@@ -1,180 +1,279 @@
 """Terms that share a state vector on their light cones, differentiated by the adjoint method."""
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.cones import Cone, factors_of
-from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
-from safeexec.quimb._hamiltonian.paulis import String, Z
+from safeexec.quimb._circuit.gates import MovableGates, consecutive
+from safeexec.quimb._circuit.sequence import Factor, GateSequence, UnitaryGate
+from safeexec.quimb._hamiltonian.paulis import String
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm, Term
-from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
 from safeexec.quimb._network.states import dense_state
-from safeexec.quimb._statevector.kernels import FEWEST_BITS
-from safeexec.quimb._statevector.native import NativeCode
-from safeexec.quimb._statevector.statevector import StateVector, Tables, applied
+from safeexec.quimb._statevector.cliffords import Gate, fixed_gate
+from safeexec.quimb._statevector.costs import Cost, gate_form
+from safeexec.quimb._statevector.native import NativeCode, Workspace
+from safeexec.quimb._statevector.program import Program
+from safeexec.quimb._statevector.statevector import StateVector, applied
 
-# Beyond this many qubits, the two states no longer fit in a core's own cache.
-_CACHED_QUBITS = 14
-
-
-def gate_passes(gate: UnitaryGate) -> float:
-    """About how many multiplications a gate adds to a gradient, for each amplitude."""
-    if len(gate.qubits) > 2:
-        return 4 * 2.0 ** len(gate.qubits) + 200
-    # A gate on one qubit is fused with its neighbour, which then costs 16 if it cost 6 before.
-    return 5.0 if len(gate.qubits) == 1 else 14.0 if any(axes & ~Z for axes in gate.axes) else 6.0
+_NO_LIMIT = contextlib.nullcontext()
 
 
-def vectors_for(term: Term) -> float:
-    """How many arrays of a state's size measuring it takes, with room for an initial state."""
-    if isinstance(term, ChainTerm):
-        return 7 + 2 * term.bond
-    return 8 if isinstance(term, MatrixTerm) else 4 if isinstance(term, Overlap) else 3
+class _Observable(NamedTuple):
+    """A Hamiltonian's strings and its other terms, or an overlap, on the qubits of the cone."""
 
-
-def nanoseconds(width: int, gates: int, passes: float) -> float:
-    """As measured on the processor that `paths` was, so that the two compare."""
-    each_pass = 0.3 if width <= _CACHED_QUBITS else 0.4
-    return 20_000 + 300 * gates + passes * 2.0 ** max(width, FEWEST_BITS) * each_pass
+    strings: dict[String, float]
+    wide: list[tuple[MatrixTerm | ChainTerm, list[int]]]
+    overlaps: list[Overlap]
 
 
 class Simulation:
-    """`gates`, `strings` and the qubits of `wide` are numbered within the cone."""
+    """`gates`, `strings` and the qubits of `wide` are numbered within the cone.
 
-    def __init__(self, sequence: GateSequence, cone: Cone, terms: Sequence[Term], nanoseconds: float) -> None:
-        local = {qubit: at for at, qubit in enumerate(sorted(cone.qubits))}
-        self.width, self.nanoseconds = len(local), nanoseconds
+    Term `t` belongs to the observable numbered `observables[t]`, and by default all belong to one.
+    """
+
+    def __init__(
+        self,
+        sequence: GateSequence,
+        cone: Cone,
+        terms: Sequence[Term],
+        cost: Cost,
+        observables: Sequence[int] | None = None,
+    ) -> None:
+        self._local = local = {qubit: at for at, qubit in enumerate(sorted(cone.qubits))}
+        self.width, self._dtype = len(local), np.dtype(sequence.dtype)
+        self.nanoseconds, self.multiplications, self.bytes = cost
         self.name = f"A state vector of {self.width} qubits"
         self._factors = factors_of(sequence, cone)
-        self.gates = [
-            UnitaryGate(tuple(map(local.__getitem__, qubits)), matrix, movable, axes)
-            for qubits, matrix, movable, axes in map(sequence.gates.__getitem__, sorted(cone.gates))
-        ]
-        self.strings: dict[String, float] = {
-            tuple((local[qubit], letter) for qubit, letter in string): value
-            for term in terms
-            if isinstance(term, PauliTerm)
-            for string, value in term.strings.items()
-        }
-        self.wide = [
-            (term, [local[qubit] for qubit in term.qubits])
-            for term in terms
-            if isinstance(term, MatrixTerm | ChainTerm)
-        ]
-        self._overlap = terms[0] if isinstance(terms[0], Overlap) else None
-        self.bytes = int(BYTES_PER_ENTRY * 2**self.width * max(map(vectors_for, terms)))
-        self.multiplications = 2**self.width * (
-            sum(map(gate_passes, self.gates)) + sum(term.passes for term in terms)
-        )
+        self.gates = [sequence.gates[number] for number in cone.gates]
+        if self.width < len(sequence.factors):
+            self.gates = [
+                UnitaryGate(
+                    tuple([local[q] for q in one.qubits]), one.matrix, one.movable, one.axes, one.span
+                )
+                for one in self.gates
+            ]
+        numbers = observables or [0] * len(terms)
+        by_number = {number: _Observable({}, [], []) for number in sorted(set(numbers))}
+        for number, term in zip(numbers, terms, strict=True):
+            strings, wide, overlaps = by_number[number]
+            if isinstance(term, PauliTerm):
+                for string, value in term.strings.items():
+                    own = tuple((local[qubit], letter) for qubit, letter in string)
+                    strings[own] = strings.get(own, 0.0) + value
+            elif isinstance(term, Overlap):
+                overlaps.append(term)
+            else:
+                wide.append((term, [local[qubit] for qubit in term.qubits]))
+        self.observables, self._observables = tuple(by_number), list(by_number.values())
+        self.wide = [pair for one in self._observables for pair in one.wide]
+        self._overlaps = [term for one in self._observables for term in one.overlaps]
+        self._is_entangled = any(len(factor.qubits) > 1 for factor in self._factors)
+
+    @cached_property
+    def strings(self) -> dict[String, float]:
+        total: dict[String, float] = {}
+        for observable in self._observables:
+            for string, value in observable.strings.items():
+                total[string] = total.get(string, 0.0) + value
+        return total
 
     @cached_property
     def initial(self) -> Array | None:
         """The amplitudes that the gates start from, or None for the first basis state."""
-        vectors = [
-            dense_state(factor.operands, factor.qubits, "the initial state") for factor in self._factors
-        ]
+        vectors = list(map(_amplitudes_of, self._factors))
         if all(vector[0] == 1 and not vector[1:].any() for vector in vectors):
             return None
-        amplitudes = np.ones(1, complex)
-        for vector in vectors:
-            amplitudes = np.outer(amplitudes, vector).ravel()
         order = np.argsort([qubit for factor in self._factors for qubit in factor.qubits])
+        amplitudes = functools.reduce(np.multiply.outer, vectors)
         return amplitudes.reshape((2,) * self.width).transpose(order).ravel()
 
     @cached_property
-    def _target(self) -> Array:
-        assert self._overlap is not None
-        return dense_state(self._overlap.state, self._overlap.qubits, "target")
+    def _targets(self) -> dict[Overlap, Array]:
+        return {term: dense_state(term.state, term.qubits, "target") for term in self._overlaps}
 
     @cached_property
-    def _tables(self) -> Tables:
-        return Tables(self.width, self.gates, self.strings)
+    def places(self) -> dict[int, slice]:
+        """For each movable gate, where its entries are in `slots`."""
+        movable = [gate for gate in self.gates if gate.movable >= 0]
+        windows = consecutive([gate.matrix.size for gate in movable])
+        return {gate.movable: window for gate, window in zip(movable, windows, strict=True)}
 
-    @property
-    def places(self) -> dict[int, tuple[slice, int]]:
-        return self._tables.places
-
-    @property
+    @cached_property
     def slots(self) -> Array:
-        return self._tables.slots
+        matrices = (gate.matrix for gate in self.gates if gate.movable >= 0)
+        return np.concatenate([np.empty(0, int), *matrices], axis=None)
 
-    def differentiate(self, entries: Array, code: NativeCode) -> tuple[complex, Array]:
-        """The value, and its derivative by the ket's entry in each of `slots`."""
-        vector = self._start(entries, code)
-        with one_blas_thread() if self.wide or self._tables.wide else contextlib.nullcontext():
-            vector.advance()
-            self._measure(vector)
-            return vector.overlap(), vector.retreat()
+    def _program(self, code: NativeCode) -> Program:
+        gates, top = [], self.width - 1
+        for factor in () if self._is_entangled else self._factors:
+            # A product state is made by gates, and so takes no memory.
+            a, b = _amplitudes_of(factor).tolist()
+            if (a, b) != (1, 0):
+                matrix = np.array([[a, -b.conjugate()], [b, a.conjugate()]], complex)
+                gates.append(fixed_gate((top - self._local[factor.qubits[0]],), matrix))
+        for gate in self.gates:
+            bits, form = tuple([top - qubit for qubit in gate.qubits[::-1]]), gate_form(gate)
+            if gate.movable < 0:
+                gates.append(Gate(bits, form, gate.matrix.astype(complex, copy=False)))
+            else:
+                gates.append(Gate(bits, form, None, self.places[gate.movable].start))
+        strings = [observable.strings for observable in self._observables]
+        is_dense = bool(self._is_entangled or self.wide or self._overlaps)
+        key = (
+            (self.width, self._dtype, is_dense),
+            tuple((bits, form if matrix is None else matrix.tobytes()) for bits, form, matrix, _ in gates),
+            tuple(tuple(own.items()) for own in strings),
+        )
+        program = code.programs.get(key) or Program(
+            self.width, gates, strings, self._dtype, is_dense=is_dense
+        )
+        code.programs[key] = code.programs[self] = program
+        return program
 
-    def _start(self, entries: Array, code: NativeCode) -> StateVector:
-        vector = StateVector.ready(self._tables, entries, code)
-        if self.initial is None:
-            vector.state.fill(0)
-            vector.state[0, 0, 0] = 1
-        else:
-            vector.write(vector.state, self.initial)
+    def _vector(self, entries: Array, code: NativeCode, workspace: Workspace) -> StateVector:
+        workspace.holds = None
+        vector = code.vector(code.programs.get(self) or self._program(code), workspace)
+        vector.entries[:] = entries[self.slots]
         return vector
 
-    def _measure(self, vector: StateVector) -> None:
-        if self._overlap:
-            return vector.write(vector.costate, self._target)
-        vector.apply_strings()
-        if self.wide:
-            state, costate = vector.read(vector.state), vector.read(vector.costate)
-            for term, qubits in self.wide:
-                costate += applied(term.apply, state, qubits)
-            vector.write(vector.costate, costate)
+    def _start(self, vector: StateVector) -> None:
+        vector.start(self.initial if self._is_entangled else None)
+
+    def _measure(self, vector: StateVector, weights: Sequence[complex]) -> list[complex]:
+        """Each observable's value. The costate becomes the weighted sum of what each makes of the state."""
+        vector.clear_costate()
+        values = []
+        for number, (_, wide, overlaps) in enumerate(self._observables):
+            weight = weights[number]
+            value: complex = vector.add_strings(number, weight.real)
+            state = vector.amplitudes() if wide else None
+            for term, qubits in wide:
+                value += vector.add_vector(applied(term.apply, state, qubits), weight.real).real  # type: ignore[arg-type]
+            for overlap in overlaps:
+                value += vector.add_vector(self._targets[overlap], weight.conjugate())
+            values.append(value)
+        return values
+
+    def measure(self, entries: Array, code: NativeCode) -> Array:
+        """The value of each of `observables`."""
+        workspace = code.borrow()
+        try:
+            vector = self._vector(entries, code, workspace)
+            with one_blas_thread() if self.wide or vector.program.has_wide_gates else _NO_LIMIT:
+                self._start(vector)
+                vector.forward()
+                values = self._measure(vector, [0.0] * len(self.observables))
+            workspace.holds = self, vector.entries.tobytes()
+            return np.array(values, complex)
+        finally:
+            code.give_back(workspace)
+
+    def differentiate(
+        self, entries: Array, code: NativeCode, weights: Sequence[complex] | None = None
+    ) -> tuple[complex, Array]:
+        """The weighted sum of the observables, and a derivative `e` by the ket's entry in each of `slots`.
+
+        `Re(e . d entries)` is right for each change that the gates' angles can make. For an overlap without
+        `weights`, `Re(e . d entries / value)` is right instead, which is what its modulus needs.
+        """
+        workspace = code.borrow()
+        try:
+            held, vector = workspace.holds, self._vector(entries, code, workspace)
+            with one_blas_thread() if self.wide or vector.program.has_wide_gates else _NO_LIMIT:
+                if held is None or held != (self, vector.entries.tobytes()):
+                    self._start(vector)
+                    vector.forward()
+                if weights is not None:
+                    values = self._measure(vector, weights)
+                    return sum(w * value for w, value in zip(weights, values, strict=True)), vector.adjoint()
+                value = sum(self._measure(vector, [1.0] * len(self.observables)))
+                if not self._overlaps or not value:
+                    return value, vector.adjoint()
+                phase = value / abs(value)
+                self._measure(vector, [phase.conjugate()] * len(self.observables))
+                return value, vector.adjoint() * phase
+        finally:
+            code.give_back(workspace)
 
     def environments(self, entries: Array, gates: MovableGates, code: NativeCode) -> "StateEnvironments":
-        return StateEnvironments(lambda held: self._environment(self._start(entries, code), held, gates))
+        return StateEnvironments(functools.partial(self._environment, entries, gates, code))
+
+    @cached_property
+    def _bases(self) -> dict[int, tuple[Array, Array]]:
+        """For each movable gate, `_basis_of` its span."""
+        return {
+            gate.movable: _basis_of(
+                None if gate.span is None else gate.span.astype(complex).tobytes(), gate.matrix.size
+            )
+            for gate in self.gates
+            if gate.movable >= 0
+        }
 
     def environment_entries(self, held: Sequence[int], gates: MovableGates) -> int:
         """The size of the arrays that the environment of these gates takes to make."""
         size = math.prod(gates.families[gate].size for gate in held)
-        states = math.prod(len(gates.families[gate].support) for gate in held) << self.width
+        states = math.prod(len(self._bases[gate][0]) for gate in held) << self.width
         # A fit keeps none of those states, but takes as long to make them.
-        return max(size, states >> 2) if self._overlap else size**2 + 2 * states
+        return max(size, states >> 2) if self._overlaps else size**2 + 2 * states
 
-    def _environment(self, vector: StateVector, held: Sequence[int], gates: MovableGates) -> Array:
-        """The value is linear in each gate of the ket, so the circuit is run once for each of its entries."""
-        supports = [gates.families[gate].support for gate in held]
-        shape = [gates.families[gate].size for gate in held]
-        ends = self._ends(
-            vector, held, [gates.slots[g].start + own for g, own in zip(held, supports, strict=True)]
-        )
-        if self._overlap:
-            values = np.array([vector.overlap() for vector in ends])
-        else:
-            kets, bras = np.empty((2, math.prod(map(len, supports)), 1 << self.width), complex)
-            for ket, bra, vector in zip(kets, bras, ends, strict=True):
-                ket[:], bra[:] = vector.read(vector.state), vector.read(vector.costate).conj()
-            values, supports, shape = kets @ bras.T, supports * 2, shape * 2
-        whole = np.zeros(shape, complex)
-        whole[np.ix_(*supports)] = values.reshape(list(map(len, supports)))
-        return whole
+    def _environment(
+        self, entries: Array, gates: MovableGates, code: NativeCode, held: Sequence[int]
+    ) -> Array:
+        """The state is linear in each gate, so the circuit is run once for each matrix of its basis."""
+        windows, workspace = [self.places[gate] for gate in held], code.borrow()
+        try:
+            vector, kets, bras = self._vector(entries, code, workspace), [], []
+            first = min(vector.program.positions[window.start] for window in windows)
+            self._start(vector)
+            vector.forward(0, first)
+            before = vector.state.copy()
+            for matrices in itertools.product(*(self._bases[gate][0] for gate in held)):
+                for window, matrix in zip(windows, matrices, strict=True):
+                    vector.entries[window] = matrix
+                vector.state[:] = before
+                vector.forward(first)
+                (value,) = self._measure(vector, [1.0])
+                kets.append(value if self._overlaps else vector.amplitudes())
+                bras += [] if self._overlaps else [vector.costate_amplitudes()]
+        finally:
+            code.give_back(workspace)
+        # From the bases back to the gates' entries, in the order in which their families list them.
+        maps = [
+            self._bases[gate][1][np.argsort(self.slots[window])]
+            for gate, window in zip(held, windows, strict=True)
+        ]
+        if not self._overlaps:
+            maps += [one.conj() for one in maps]
+        tensor = np.array(kets) if self._overlaps else np.array(kets) @ np.array(bras).conj().T
+        for one in maps:
+            tensor = tensor.reshape(one.shape[1], -1).T @ one.T
+        return tensor.reshape([len(one) for one in maps])
 
-    def _ends(
-        self, vector: StateVector, held: Sequence[int], choices: Sequence[Array]
-    ) -> Iterator[StateVector]:
-        first = min(self.places[gate][1] for gate in held)
-        vector.advance(0, first)
-        before = vector.state.copy()
-        windows = [self.places[gate][0] for gate in held]
-        for chosen in itertools.product(*choices):
-            for window, slot in zip(windows, chosen, strict=True):
-                vector.entries[window] = self.slots[window] == slot
-            vector.state[:] = before
-            vector.advance(first)
-            self._measure(vector)
-            yield vector
+
+def _amplitudes_of(factor: Factor) -> Array:
+    return dense_state(factor.operands, factor.qubits, "the initial state")
+
+
+@functools.lru_cache(256)
+def _basis_of(span: bytes | None, size: int) -> tuple[Array, Array]:
+    """A complex basis picked from the span's matrices, and the map from entries to weights in it."""
+    if span is None:
+        return np.eye(size), np.eye(size)
+    matrices = np.frombuffer(span, complex).reshape(-1, size)
+    _, order = scipy.linalg.qr(matrices.T, mode="r", pivoting=True)
+    basis = matrices[order[: np.linalg.matrix_rank(matrices)]]
+    return basis, np.linalg.pinv(basis)
 
 
 class StateEnvironments:

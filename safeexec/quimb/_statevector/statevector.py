@@ -1,267 +1,221 @@
-"""Gates and Pauli strings as tables for the kernels, and a state vector that runs them."""
+"""A state and its costate in memory, and running a program's passes on them."""
 
 import ctypes
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
+from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
-from safeexec.quimb._circuit.sequence import UnitaryGate
-from safeexec.quimb._hamiltonian.paulis import String, X, Y, Z
 from safeexec.quimb._statevector import kernels
-from safeexec.quimb._statevector.kernels import FEWEST_BITS, LANE_BITS, LANES, Argument, Block
-from safeexec.quimb._statevector.native import NativeCode
+from safeexec.quimb._statevector.passes import Blocks, GatePass
+from safeexec.quimb._statevector.program import Program, WideGate
 
-# A gate's entries, counted from 1, as a matrix on a block: alone on either qubit, or on both in either order.
-_ONE, _TWO = np.arange(1, 5).reshape(2, 2), np.arange(1, 17).reshape(2, 2, 2, 2)
-_EMBEDDINGS = np.array(
-    [
-        m.ravel()
-        for m in (
-            np.kron(_ONE, np.eye(2, dtype=int)),
-            np.kron(np.eye(2, dtype=int), _ONE),
-            _TWO,
-            _TWO.transpose(1, 0, 3, 2),
-        )
-    ]
-)
-_LOW_BITS = np.arange(1 << FEWEST_BITS)
-_SIGNS = np.concatenate(
-    [side * (-1.0) ** np.bitwise_count(_LOW_BITS[:, None] & _LOW_BITS) for side in (1, -1)]
-)
+Kernels = dict[Callable[..., None], Callable[[int], None]]
+
+# The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
+_GAP = 17 * 128
+_ALL = 2**62
 
 
-class _WideGate(NamedTuple):
-    """A gate on more qubits than a block has, which NumPy applies before block number `before`."""
+class _Call:
+    """The arguments of one pass."""
 
-    before: int
-    qubits: tuple[int, ...]
-    entries: slice
+    def __init__(self, blocks: Blocks | None = None, **fields: int) -> None:
+        if blocks:
+            fields |= blocks.arguments | {"runs": blocks.runs.ctypes.data}
+        self.arguments = kernels.Arguments(**fields)
+        self.address, self.chunks = ctypes.addressof(self.arguments), blocks.chunks if blocks else 1
 
-
-class Tables:
-    """Gates on the qubits 0 to `width - 1`, of which the first is the highest bit, and strings to measure.
-
-    The kernels read a vector of entries of their own: those at `slots`, then the constants, then a zero.
-    """
-
-    def __init__(self, width: int, gates: Sequence[UnitaryGate], strings: dict[String, float]) -> None:
-        self.width, self._bits = width, max(width, FEWEST_BITS)
-        self.packets = 1 << self._bits - LANE_BITS
-        order = sorted(range(len(gates)), key=lambda number: gates[number].movable < 0)
-        movable = sum(gate.movable >= 0 for gate in gates)
-        self.slots = np.concatenate(
-            [np.empty(0, int), *(gates[n].matrix for n in order[:movable])], axis=None
-        )
-        self.constants = np.concatenate([*(gates[n].matrix for n in order[movable:]), [0j]], axis=None)
-        starts = dict(
-            zip(order, itertools.accumulate((gates[n].matrix.size for n in order), initial=0), strict=False)
-        )
-        #: For each movable gate, where its entries are, and the first block that must wait for it.
-        self.places: dict[int, tuple[slice, int]] = {}
-        self.wide: list[_WideGate] = []
-        self._lay_out(gates, starts)
-        self.runs, self.strings = self._string_tables(strings)
-
-    def _lay_out(self, gates: Sequence[UnitaryGate], starts: dict[int, int]) -> None:
-        def place(number: int, block: int) -> slice:
-            entries = slice(starts[number], starts[number] + gates[number].matrix.size)
-            if gates[number].movable >= 0:
-                self.places[gates[number].movable] = entries, block
-            return entries
-
-        blocks: list[Block] = []
-        members: list[tuple[int, int]] = []
-        for qubits, numbers in _fused(gates):
-            if len(qubits) > 2:
-                self.wide.append(_WideGate(len(blocks), qubits, place(numbers[0], len(blocks))))
-                continue
-            bits = [self.width - 1 - qubit for qubit in qubits]
-            spare = (bit for bit in range(LANE_BITS, self._bits) if bit not in bits)
-            bits += (
-                [next(bit for bit in reversed(range(self._bits)) if bit not in bits)]
-                if len(bits) == 1
-                else []
-            )
-            high, low = (1 << (bit if bit >= LANE_BITS else next(spare)) - LANE_BITS for bit in bits)
-            high_lane, low_lane = (1 << bit if bit < LANE_BITS else 0 for bit in bits)
-            own = [gates[number] for number in numbers]
-            is_diagonal = not any(axes & ~Z for gate in own for axes in gate.axes)
-            is_movable = any(gate.movable >= 0 for gate in own)
-            for number, gate in zip(numbers, own, strict=True):
-                embedding = 2 * (len(gate.qubits) - 1) + qubits.index(gate.qubits[0])
-                members.append((place(number, len(blocks)).start, embedding))
-            first = len(members) - len(own)
-            blocks.append(Block(high, low, high_lane, low_lane, first, len(own), is_diagonal, is_movable))
-        self.blocks = np.array(blocks, np.int64)
-        offsets, embeddings = np.array(members, np.int64).reshape(-1, 2).T
-        zero = len(self.slots) + len(self.constants) - 1
-        self.members = np.where(_EMBEDDINGS[embeddings], _EMBEDDINGS[embeddings] + offsets[:, None] - 1, zero)
-
-    def _string_tables(self, strings: dict[String, float]) -> tuple[Array, Array]:
-        rows = []
-        for string, value in strings.items():
-            flips = sum(1 << self.width - 1 - qubit for qubit, letter in string if letter != Z)
-            signs = sum(1 << self.width - 1 - qubit for qubit, letter in string if letter != X)
-            # The kernel takes its signs from the packet that it writes, and not from the one that it reads.
-            quarter_turns = (
-                sum(letter == Y for _, letter in string) + 2 * ((flips & signs) >> LANE_BITS).bit_count()
-            )
-            value = -value if quarter_turns & 2 else value
-            rows.append(
-                (
-                    flips % LANES,
-                    quarter_turns & 1,
-                    flips >> LANE_BITS,
-                    signs >> LANE_BITS,
-                    signs % len(_LOW_BITS),
-                    value,
-                )
-            )
-        rows.sort()
-        runs, first = [], 0
-        for kind, run in itertools.groupby(row[:2] for row in rows):
-            runs.append((first, first := first + len(list(run)), *kind))
-        table = np.array([(*row[2:5], 0) for row in rows], np.int64).reshape(-1, kernels.STRING_WORDS)
-        table.view(float)[:, -1] = [row[-1] for row in rows]
-        return np.array(runs, np.int64), table
-
-
-def _fused(gates: Sequence[UnitaryGate]) -> list[tuple[tuple[int, ...], list[int]]]:
-    """The qubits and the gates of each block, and of each gate that is too wide for one."""
-    blocks: list[tuple[tuple[int, ...], list[int]]] = []
-    latest: dict[int, list[int]] = {}
-    waiting: dict[int, list[int]] = {}
-
-    def start_block(qubits: tuple[int, ...]) -> list[int]:
-        members = [number for qubit in qubits for number in waiting.pop(qubit, ())]
-        blocks.append((qubits, members))
-        latest.update(dict.fromkeys(qubits, members))
-        return members
-
-    def flush(qubits: Sequence[int]) -> None:
-        for at in range(0, len(qubits), 2):
-            start_block(tuple(qubits[at : at + 2]))
-
-    for number, (qubits, *_) in enumerate(gates):
-        if len(qubits) > 2:
-            flush([qubit for qubit in qubits if qubit in waiting])
-            blocks.append((qubits, [number]))
-            for qubit in qubits:
-                latest.pop(qubit, None)
-        elif qubits[0] in latest and latest[qubits[0]] is latest.get(qubits[-1]):
-            latest[qubits[0]].append(number)
-        elif len(qubits) == 1:
-            waiting.setdefault(qubits[0], []).append(number)
-        else:
-            start_block(qubits).append(number)
-    flush(list(waiting))
-    return blocks
+    def run(self, kernel: Callable[[int], None], filled: int, threads: int) -> None:
+        arguments = self.arguments
+        arguments.filled, arguments.next_chunk, arguments.next_thread = filled, 0, 0
+        if (threads := min(threads, self.chunks)) == 1:
+            return kernel(self.address)
+        _threads.run_all([functools.partial(kernel, self.address)] * threads, threads)
 
 
 class StateVector:
-    """The working memory of one evaluation: a state, its costate, the gates' entries and their slopes."""
+    """The working memory of one program. All but the gates' entries may be shared with other programs."""
 
-    def __init__(self, tables: Tables, states: Array, code: NativeCode) -> None:
-        self._tables, self._kernels = tables, code.kernels
-        self.state, self.costate = states
-        self.entries, self.slopes = np.zeros((2, len(tables.slots) + len(tables.constants)), complex)
-        self.entries[len(tables.slots) :] = tables.constants
-        self._fused = np.empty((len(tables.blocks), 16), complex)
-        arrays = self.state, self.costate, self.entries, self.slopes, self._fused
-        addresses = (
-            a.ctypes.data
-            for a in (*arrays, tables.blocks, tables.members, tables.runs, tables.strings, _SIGNS)
+    def __init__(self, program: Program, memory_of: Callable[[int], Array], loaded: Kernels) -> None:
+        self.program, self._kernels, layout = program, loaded, program.layout
+        passes = [step for step in program.steps if isinstance(step, GatePass)]
+        self._threads = 1 if layout.is_one_block else _threads.available()
+        chunks = max((one.blocks.chunks for own in (passes, *program.measurements) for one in own), default=1)
+        sums_bytes = max((one.sums_bytes for one in passes), default=0) + 1024
+        block_bytes = layout.packet_bytes << layout.block_bits
+        scratch_bytes = 2 * (block_bytes + _GAP) + 2 * sums_bytes
+        sizes = {
+            "state": layout.state_bytes,
+            "costate": layout.state_bytes,
+            "tables": program.table_bytes,
+            "sums": sums_bytes * chunks,
+            "scratch": scratch_bytes * min(self._threads, chunks),
+        }
+        memory, arrays = memory_of(sum(sizes.values()) + _GAP * len(sizes)), {}
+        for name, size in sizes.items():
+            arrays[name], memory = memory[:size], memory[size + _GAP :]
+        self.state, self._costate = (
+            arrays[name].view(layout.real).reshape(-1, 2, layout.lanes) for name in ("state", "costate")
         )
-        self._arguments = (ctypes.c_int64 * (len(Argument) + 2))(*addresses, tables.packets, len(tables.runs))
-        self._overlap = np.frombuffer(memoryview(self._arguments), complex, 1, 8 * len(Argument))
-        self._address = ctypes.addressof(self._arguments)
+        self._values = memoryview(arrays["sums"].view(float)[:: layout.packet_bytes // 8])
+        self.entries = np.concatenate([program.constants, np.zeros(program.entry_count)])[
+            len(program.constants) :
+        ]
+        self._slopes = np.zeros(program.entry_count, complex)
+        arrays |= program.arrays | {"slopes": self._slopes}
+        shared = {name: array.ctypes.data for name, array in arrays.items()}
+        shared |= {"entries": self.entries.base.ctypes.data + program.constants.nbytes}  # type: ignore[union-attr]
+        shared |= {"scratch_bytes": scratch_bytes}
+        self._steps: list[tuple[Any, Any]] = [
+            (step, _Call(step.blocks, **shared, stop=step.stop) if isinstance(step, GatePass) else None)
+            for step in program.steps
+        ]
+        self._measurements = [
+            [
+                _Call(
+                    blocks,
+                    **shared | {"tables": tables.ctypes.data},
+                    strings=strings.ctypes.data,
+                    families=families.ctypes.data,
+                    string_count=len(strings),
+                    stop=len(families),
+                    sums_bytes=layout.packet_bytes,
+                )
+                for blocks, strings, families, tables in own
+            ]
+            for own in program.measurements
+        ]
+        self._whole = _Call(**shared, block_bytes=layout.state_bytes)
+        self._costate_filled = 0
 
-    @classmethod
-    def ready(cls, tables: Tables, entries: Array, code: NativeCode) -> "StateVector":
-        """This thread's vector for the tables. Those of one width share their states, to stay in cache."""
-        kept = code.workspace.kept
-        if (vector := kept.get(tables)) is None:
-            if tables.packets not in kept:
-                kept[tables.packets] = _aligned((2, tables.packets, 2, LANES))
-            vector = kept[tables] = cls(tables, kept[tables.packets], code)
-        vector.entries[: len(tables.slots)] = entries[tables.slots]
-        return vector
+    def start(self, amplitudes: Array | None) -> None:
+        """None stands for the first basis state."""
+        layout = self.program.layout
+        if amplitudes is not None:
+            return self._write(self.state, amplitudes)
+        self.state[: None if self.program.is_dense or layout.is_one_block else 1 << layout.run_bits].fill(0)
+        self.state[0, 0, 0] = 1
 
-    def read(self, packets: Array) -> Array:
-        """The amplitudes of `state` or `costate`."""
-        amplitudes = np.empty((len(packets), LANES), complex)
+    def forward(self, first: int = 0, stop: int = _ALL) -> None:
+        """Apply the operations from number `first` up to `stop`."""
+        for step, call in self._steps:
+            if step.first >= stop:
+                break
+            if call is None:
+                if step.first >= first:
+                    self._apply(self.state, step, self._matrix(step))
+            elif step.stop > first:
+                arguments = call.arguments
+                arguments.first, arguments.stop, arguments.sums_bytes = (
+                    max(first, step.first),
+                    min(stop, step.stop),
+                    0,
+                )
+                self._kernels[kernels.fuse](call.address)
+                call.run(
+                    self._kernels[kernels.forward],
+                    step.filled if step.first >= first else _ALL,
+                    self._threads,
+                )
+
+    def clear_costate(self) -> None:
+        self._costate_filled = 0
+
+    def add_strings(self, observable: int, weight: float) -> float:
+        """Add `weight` times its strings times the state to the costate. Returns their expectation value."""
+        value = 0.0
+        for call in self._measurements[observable]:
+            call.arguments.weight_real = weight
+            call.run(self._kernels[kernels.apply_strings], self._costate_filled, self._threads)
+            self._costate_filled = _ALL
+            value += sum(self._values[: call.chunks])
+        return value
+
+    def add_vector(self, amplitudes: Array, weight: complex) -> complex:
+        """Add `weight` times a vector to the costate. Returns the vector's overlap with the state."""
+        arguments, missing = self._whole.arguments, self.state.size // 2 - len(amplitudes)
+        vector = np.ascontiguousarray(
+            np.append(amplitudes, np.zeros(missing)) if missing else amplitudes, complex
+        )
+        arguments.vector, arguments.weight_real, arguments.weight_imag = (
+            vector.ctypes.data,
+            weight.real,
+            weight.imag,
+        )
+        self._whole.run(self._kernels[kernels.add_vector], self._costate_filled, 1)
+        self._costate_filled = _ALL
+        return complex(arguments.value_real, arguments.value_imag)
+
+    def adjoint(self) -> Array:
+        """Take the gates back. Returns `e`: the overlap's real part changes by `Re(e . d entries)`."""
+        self._slopes.fill(0)
+        first = self.program.first_movable
+        for step, call in reversed(self._steps) if self._costate_filled else ():
+            if call is None and step.first >= first:
+                self._take_back(step)
+            elif call is not None and step.stop > first:
+                call.arguments.first, call.arguments.sums_bytes = max(first, step.first), step.sums_bytes
+                call.run(self._kernels[kernels.adjoint], _ALL, self._threads)
+                self._kernels[kernels.add_slopes](call.address)
+        return self._slopes.copy()
+
+    def amplitudes(self) -> Array:
+        return self._read(self.state)
+
+    def costate_amplitudes(self) -> Array:
+        if not self._costate_filled:
+            self._costate.fill(0)
+        return self._read(self._costate)
+
+    def _read(self, packets: Array) -> Array:
+        amplitudes = np.empty((len(packets), packets.shape[2]), complex)
         amplitudes.real, amplitudes.imag = packets[:, 0], packets[:, 1]
-        return amplitudes.ravel()[: 1 << self._tables.width]
+        return amplitudes.ravel()[: 1 << self.program.width]
 
-    def write(self, packets: Array, amplitudes: Array) -> None:
-        rows = amplitudes.reshape(-1, min(LANES, len(amplitudes)))
-        if rows.size < LANES * len(packets):
+    def _write(self, packets: Array, amplitudes: Array) -> None:
+        rows = amplitudes.reshape(-1, min(packets.shape[2], len(amplitudes)))
+        if 2 * rows.size < packets.size:
             packets.fill(0)
-        packets[: len(rows), 0, : rows.shape[1]], packets[: len(rows), 1, : rows.shape[1]] = (
-            rows.real,
-            rows.imag,
+        used = packets[: len(rows), :, : rows.shape[1]]
+        used[:, 0], used[:, 1] = rows.real, rows.imag
+
+    def _matrix(self, step: WideGate) -> Array:
+        bits, _, matrix, start = step.gate
+        return (
+            self.entries[start : start + 4 ** len(bits)].reshape(2 ** len(bits), -1)
+            if matrix is None
+            else matrix
         )
 
-    def advance(self, first: int = 0, stop: int | None = None) -> None:
-        """Apply the blocks from `first`, and the wide gates just before them, up to `stop` or to the end."""
-        for gate in self._tables.wide:
-            if first <= gate.before and (stop is None or gate.before < stop):
-                self._run(kernels.advance, first, gate.before)
-                self._apply(self.state, gate.qubits, self._matrix(gate))
-                first = gate.before
-        self._run(kernels.advance, first, len(self._tables.blocks) if stop is None else stop)
+    def _qubits(self, step: WideGate) -> list[int]:
+        return [self.program.width - 1 - bit for bit in reversed(step.gate.bits)]
 
-    def apply_strings(self) -> None:
-        self._kernels[kernels.apply_strings](self._address)
+    def _apply(self, packets: Array, step: WideGate, matrix: Array) -> None:
+        self._write(
+            packets, applied(functools.partial(np.matmul, matrix), self._read(packets), self._qubits(step))
+        )
 
-    def overlap(self) -> complex:
-        self._kernels[kernels.overlap](self._address)
-        return complex(self._overlap[0])
-
-    def retreat(self) -> Array:
-        """Take all gates back. Returns the overlap's derivative by the entry in each of the tables' slots."""
-        self.slopes.fill(0)
-        stop = len(self._tables.blocks)
-        for gate in reversed(self._tables.wide):
-            self._run(kernels.retreat, gate.before, stop)
-            inverse, stop = self._matrix(gate).conj().T, gate.before
-            self._apply(self.state, gate.qubits, inverse)
-            if gate.entries.start < len(self._tables.slots):
-                ket, bra = (by_qubits(self.read(one), gate.qubits) for one in (self.state, self.costate))
-                self.slopes[gate.entries] = (bra.conj() @ ket.T).ravel()
-            self._apply(self.costate, gate.qubits, inverse)
-        self._run(kernels.retreat, 0, stop)
-        return self.slopes[: len(self._tables.slots)].copy()
-
-    def _run(self, kernel: Callable[..., None], first: int, stop: int) -> None:
-        self._arguments[Argument.FIRST_BLOCK], self._arguments[Argument.BLOCK_COUNT] = first, stop - first
-        self._kernels[kernel](self._address)
-
-    def _matrix(self, gate: _WideGate) -> Array:
-        return self.entries[gate.entries].reshape(2 ** len(gate.qubits), -1)
-
-    def _apply(self, packets: Array, qubits: Sequence[int], matrix: Array) -> None:
-        self.write(packets, applied(functools.partial(np.matmul, matrix), self.read(packets), qubits))
+    def _take_back(self, step: WideGate) -> None:
+        inverse = self._matrix(step).conj().T
+        self._apply(self.state, step, inverse)
+        if step.gate.matrix is None:
+            ket, bra = (
+                _by_qubits(self._read(one), self._qubits(step)) for one in (self.state, self._costate)
+            )
+            self._slopes[step.gate.start :][: inverse.size] = (bra.conj() @ ket.T).ravel()
+        self._apply(self._costate, step, inverse)
 
 
-def _aligned(shape: tuple[int, ...]) -> Array:
-    """Packets that straddle cache lines take twice as long."""
-    memory = np.empty(math.prod(shape) + LANES)
-    skipped = -memory.ctypes.data % (8 * LANES) // 8
-    return memory[skipped : skipped + math.prod(shape)].reshape(shape)
-
-
-def by_qubits(amplitudes: Array, qubits: Sequence[int]) -> Array:
+def _by_qubits(amplitudes: Array, qubits: Sequence[int]) -> Array:
     """A state as a matrix whose rows run over these qubits."""
     tensor = amplitudes.reshape((2,) * (len(amplitudes).bit_length() - 1))
     return np.moveaxis(tensor, qubits, range(len(qubits))).reshape(2 ** len(qubits), -1)
 
 
 def applied(operator: Callable[[Array], Array], amplitudes: Array, qubits: Sequence[int]) -> Array:
-    tensor = operator(by_qubits(amplitudes, qubits)).reshape((2,) * (len(amplitudes).bit_length() - 1))
+    tensor = operator(_by_qubits(amplitudes, qubits)).reshape((2,) * (len(amplitudes).bit_length() - 1))
     return np.moveaxis(tensor, range(len(qubits)), qubits).ravel()

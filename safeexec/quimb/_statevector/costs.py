@@ -1,0 +1,103 @@
+"""What a state vector will take in time and memory, estimated before anything is planned."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from safeexec.quimb._circuit.cones import Cone
+from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
+from safeexec.quimb._hamiltonian.paulis import Z
+from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm, Term
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
+from safeexec.quimb._statevector.cliffords import Form, form_of, general_form
+from safeexec.quimb._statevector.fusion import multiplications
+
+# NumPy turns the state twice for each product, which takes as long as this many multiplications.
+_NUMPY_MULTIPLICATIONS = 400
+# Diagonal gates share an operation, and so do strings with one flip.
+_DIAGONAL_MULTIPLICATIONS, _STRING_MULTIPLICATIONS = 3, 3
+# On one core, as measured on the processor that `paths` was, so that the two compare.
+_CALL_NANOSECONDS, _GATE_NANOSECONDS, _MULTIPLICATION_NANOSECONDS = 15_000, 300, 0.075
+
+
+class Cost(NamedTuple):
+    """Of one gradient."""
+
+    nanoseconds: float
+    multiplications: float
+    bytes: int
+
+
+def gate_form(gate: UnitaryGate) -> Form:
+    if gate.movable < 0:
+        return form_of(gate.matrix, is_fixed=True)
+    return general_form(len(gate.matrix)) if gate.span is None else form_of(gate.span, is_fixed=False)
+
+
+def _gate_multiplications(gate: UnitaryGate) -> int:
+    """About how many real multiplications a gate adds to a gradient, for each amplitude."""
+    form = gate_form(gate)
+    if form.images is not None:
+        return 0
+    if form.flip_bits > 2:
+        return _NUMPY_MULTIPLICATIONS + 16 * len(gate.matrix)
+    if form.flip_bits == 0:
+        return _DIAGONAL_MULTIPLICATIONS
+    return multiplications(form.flip_bits, is_rotation=len(form.terms) == 2)
+
+
+def _term_multiplications(term: Term) -> float:
+    if not isinstance(term, PauliTerm):
+        return 8 if isinstance(term, Overlap) else 4 * term.passes + _NUMPY_MULTIPLICATIONS / 4
+    is_diagonal = len(term.strings) == 1 and all(letter == Z for _, letter in next(iter(term.strings)))
+    return 1 if is_diagonal else _STRING_MULTIPLICATIONS * len(term.strings)
+
+
+def _numpy_vectors(term: Term) -> int:
+    """How many double-precision vectors NumPy holds to measure the term."""
+    if isinstance(term, MatrixTerm | ChainTerm):
+        return 5 + (2 * term.bond if isinstance(term, ChainTerm) else 0)
+    return int(isinstance(term, Overlap))
+
+
+class Load(NamedTuple):
+    """What some terms add for each amplitude: multiplications, and vectors that NumPy holds."""
+
+    multiplications: float
+    vectors: int
+
+    @classmethod
+    def of(cls, term: Term) -> "Load":
+        return cls(_term_multiplications(term), _numpy_vectors(term))
+
+    def plus(self, other: "Load") -> "Load":
+        return Load(self.multiplications + other.multiplications, max(self.vectors, other.vectors))
+
+
+class CostModel:
+    """Prices the cones of one circuit. A `traced` state vector applies and keeps every gate."""
+
+    def __init__(self, sequence: GateSequence, *, traced: bool) -> None:
+        self._traced, self._itemsize = traced, np.dtype(sequence.dtype).itemsize
+        self._entangled = {qubit for qubit, factor in enumerate(sequence.factors) if len(factor.qubits) > 1}
+        prices = np.array(
+            [12 * len(gate.matrix) if traced else _gate_multiplications(gate) for gate in sequence.gates], int
+        )
+        # For each price but zero, the bits of the gates that have it.
+        self._priced = {
+            price: int.from_bytes(np.packbits(prices == price, bitorder="little").tobytes(), "little")
+            for price in set(prices.tolist()) - {0}
+        }
+
+    def __call__(self, cone: Cone, load: Load) -> Cost:
+        width, gates = len(cone.qubits), 0
+        total, vectors = load
+        for price, bits in self._priced.items():
+            if count := (bits & cone.gate_bits).bit_count():
+                gates, total = gates + count, total + price * count
+                vectors = max(vectors, 4 * (price > _NUMPY_MULTIPLICATIONS))
+        vectors += not self._entangled.isdisjoint(cone.qubits)
+        vectors += self._traced * (gates + int(load.multiplications) // _STRING_MULTIPLICATIONS)
+        total *= 2.0 ** min(width, 900)
+        time = _CALL_NANOSECONDS + _GATE_NANOSECONDS * gates + _MULTIPLICATION_NANOSECONDS * total
+        return Cost(time, total, 2 * self._itemsize + BYTES_PER_ENTRY * vectors << width)
