@@ -58,6 +58,57 @@ def with_own_tangent(x):
 with_own_tangent.defjvp(lambda xs, dxs: (xs[0] * xs[0] + 1, 3 * dxs[0] * jnp.cos(xs[0])))
 
 
+@jax.custom_vjp
+def with_clipped_gradient(x):
+    return x
+
+
+with_clipped_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(4 * cotangent) / 4,))
+#: Under `jit` all its uses have one trace, and so look alike.
+clip_gradient = jax.jit(with_clipped_gradient)
+
+
+@jax.custom_jvp
+def with_root(x):
+    return x, jnp.sqrt(x)
+
+
+with_root.defjvp(lambda xs, dxs: jax.jvp(with_root.fun, xs, dxs))
+
+
+def clipping(carry, x):
+    return clip_gradient(carry * x), None
+
+
+def crowded(x):
+    """A Hermitian matrix whose eigenvalues agree to nine digits."""
+    x = regular(x.astype(jnp.promote_types(x.dtype, "float64")))
+    return (x + x.conj().T) / 6 + 1e9 * np.eye(3)
+
+
+def lowest_projector(vectors):
+    return jnp.outer(vectors[:, 0], vectors[:, 0].conj())
+
+
+def gram(x):
+    return regular(x) @ regular(x).conj().T / 9
+
+
+def triangular_solves(a, b):
+    matrix, x = jnp.stack([regular(a) / 4, square(b)])
+    for left, lower, transpose in [(1, 1, 0), (1, 0, 1), (0, 1, 1), (0, 0, 0)]:
+        options = {"left_side": left, "lower": lower, "transpose_a": transpose}
+        options |= {"conjugate_a": left != lower, "unit_diagonal": lower}
+        x = lax.linalg.triangular_solve(matrix, x, **{name: bool(value) for name, value in options.items()})
+    return x
+
+
+def moving_window(a, b):
+    start = jnp.argmax(regular(b).real[2])
+    window = lax.dynamic_slice_in_dim(square(a), start, 2)
+    return lax.dynamic_update_slice_in_dim(square(a), 2 * window, start - 2, 0).at[start, 0].add(a.sum())
+
+
 def truncated(a, rows, columns):
     u, s, vh = jnp.linalg.svd(regular(a, rows, columns), full_matrices=False)
     return (u[:, :2] * s[:2] ** 0.5) @ vh[:2]
@@ -149,19 +200,9 @@ NATIVE = {
     "constant cond": lambda a, b: lax.cond(
         np.float32(1) > jnp.zeros(()), product, first, square(a) + 0 * b.sum(), square(b) + 0 * a.sum()
     ),
-}
-FOREIGN = {
-    "cond": lambda a, b: lax.cond(b.real.sum() > 0.1, product, first, square(a), square(a).T),
-    "scan": lambda a, b: lax.scan(scanned, shaped(a, 3), square(a))[1],
-    "fori": lambda a, b: lax.fori_loop(0, 3, added, a),
-    "while": lambda a, b: (
-        a / lax.while_loop(lambda x: x < 4, lambda x: 2 * x, lax.stop_gradient(positive(b.real.sum())))
-    ),
     "custom vjp": lambda a, b: with_own_backward(bounded(a)),
     "custom jvp": lambda a, b: with_own_tangent(bounded(a)),
     "relu": lambda a, b: jax.nn.relu(a.real - 0.05) + jax.nn.softplus(a.real),
-    "checkpoint": lambda a, b: jax.checkpoint(product)(square(a), square(b)),
-    "special": lambda a, b: jax.scipy.special.erf(a.real) + jnp.tan(bounded(a)),
     "cumsum": lambda a, b: jnp.cumsum(square(a), 1),
     "product": lambda a, b: jnp.prod(square(bounded(a)), 0),
     "sort": lambda a, b: jnp.sort(regular(a).real.diagonal()),
@@ -169,8 +210,41 @@ FOREIGN = {
     "scatter": lambda a, b: square(a).at[np.array([0, 0, 2])].add(square(b).real.astype(a.dtype)),
     "out of range": lambda a, b: square(a).at[np.array([1, 7])].get(mode="fill", fill_value=2),
     "integers": lambda a, b: a * ((bounded(a.real) * 2.9 + 0.123).astype("int32") % 2),
-    "random": lambda a, b: a + jax.random.normal(jax.random.key(3, impl="rbg"), a.shape, "float32"),
     "solve": lambda a, b: jnp.linalg.solve(regular(a), square(b)),
+    "clipped gradient": lambda a, b: 3 * clip_gradient(a.real) + clip_gradient(a.real) ** 2,
+    "gradient clipped once": lambda a, b: (lambda x: x * b.real.sum() + 2 * x)(clip_gradient(a.real)),
+    "unused result": lambda a, b: with_root(a.real - lax.stop_gradient(a.real))[0],
+    "steps": lambda a, b: a + jnp.ceil(jnp.sqrt(abs(a - lax.stop_gradient(a)))),
+    "close eigenvalues": lambda a, b: lowest_projector(jnp.linalg.eigh(crowded(a))[1]),
+    "close singular values": lambda a, b: lowest_projector(jnp.linalg.svd(crowded(a))[0]),
+    "wide qr": lambda a, b: jnp.linalg.qr(regular(a, 3, 4))[1][:, 1:] / 9,
+    "inverse": lambda a, b: jnp.linalg.inv(jnp.stack([regular(a), regular(b)[::-1]])),
+    "determinant": lambda a, b: jnp.linalg.det(regular(a, 4, 4)[::-1] / 3 + np.eye(4, dtype="float32")),
+    "cholesky": lambda a, b: jnp.linalg.cholesky(regular(a)),
+    "positive solve": lambda a, b: jax.scipy.linalg.solve(gram(a), square(b), assume_a="pos"),
+    "triangular solves": triangular_solves,
+    "exponential": lambda a, b: jax.scipy.linalg.expm(bounded(shaped(a, 2, 3, 3))),
+    "large exponential": lambda a, b: jax.scipy.linalg.expm(2 * (lambda x: x - x.conj().T)(regular(a))),
+    "set": lambda a, b: square(a).at[1:, np.array([2, 0])].set(shaped(b, 2, 2).real.astype(a.dtype)),
+    "moving window": moving_window,
+    "along an axis": lambda a, b: jnp.take_along_axis(square(a), jnp.argsort(regular(b).real, 1)[:, 2:], 1),
+    "pad and cut": lambda a, b: lax.pad(square(a), a.sum(), [(-1, 1, 0), (1, -3, 1)]),
+    "more trigonometry": lambda a, b: jnp.tan(jnp.arctan(a.real) / 2) + jnp.arcsin(bounded(a.real) / 2),
+}
+FOREIGN = {
+    "clipped in a scan": lambda a, b: lax.scan(clipping, shaped(a, 3).real, square(a).real)[0],
+    "exponentials along an axis": lambda a, b: jax.vmap(jax.scipy.linalg.expm, 1)(
+        bounded(shaped(a, 3, 3, 3))
+    ),
+    "cond": lambda a, b: lax.cond(b.real.sum() > 0.1, product, first, square(a), square(a).T),
+    "scan": lambda a, b: lax.scan(scanned, shaped(a, 3), square(a))[1],
+    "fori": lambda a, b: lax.fori_loop(0, 3, added, a),
+    "while": lambda a, b: (
+        a / lax.while_loop(lambda x: x < 4, lambda x: 2 * x, lax.stop_gradient(positive(b.real.sum())))
+    ),
+    "checkpoint": lambda a, b: jax.checkpoint(product)(square(a), square(b)),
+    "special": lambda a, b: jax.scipy.special.erf(a.real) + jnp.tan(bounded(a)),
+    "random": lambda a, b: a + jax.random.normal(jax.random.key(3, impl="rbg"), a.shape, "float32"),
     "unsorted broadcast": lambda a, b: lax.broadcast_in_dim(square(a), (2, 3, 3), (2, 1)),
 }
 OPERATIONS = NATIVE | FOREIGN
@@ -213,8 +287,10 @@ def check_recipe(variables, steps, **options):
     arrays = [random_array(*variable, seed) for seed, variable in enumerate(variables)]
     dtypes = {dtype for _, dtype in variables}
     is_double = dtypes <= {"float64", "complex128"} and all(name != "narrow" for name, _, _ in steps)
+    # Close values magnify rounding, in JAX too.
+    tolerance = 1e-3 if not is_double else 1e-5 if any("close" in name for name, _, _ in steps) else 1e-9
     with jax.enable_x64(True):
-        assert_same_as_jax(loss_of(steps), arrays, tolerance=1e-9 if is_double else 1e-3, **options)
+        assert_same_as_jax(loss_of(steps), arrays, tolerance=tolerance, **options)
 
 
 def assert_same_as_jax(loss, arrays, *, tolerance=1e-9, hessp=False, transform=jax.jit):

@@ -110,8 +110,9 @@ def _sqrt(xp: Any, node: Node, x: Any) -> Any:
     return xp.sqrt(x + 0 if x.dtype.kind == "c" else x)
 
 
-def _pow(xp: Any, node: Node, x: Any, y: Any) -> Any:
-    return xp.power(x, y)
+def _read_rsqrt(equation: Any, x: Node) -> Node:
+    """Unlike `sqrt`, this heeds the sign of zero on the branch cut, as a power does."""
+    return ops.arithmetic("pow", x, -0.5) if x.dtype.kind == "c" else 1 / _of("sqrt", x)
 
 
 def _nonzero(x: Node) -> Node:
@@ -177,8 +178,8 @@ _ROWS = [
         integer_pow=_read_integer_pow,
     ),
     _row("div", "fc", "divide", _div_rule),
-    _row("pow", "fc", _pow, _pow_rule, in_libm=True, pow=_read_pow),
-    _row("sqrt", "fc", _sqrt, lambda node, g, at: g * (0.5 / node), rsqrt=lambda _, x: 1 / _of("sqrt", x)),
+    _row("pow", "fc", "power", _pow_rule, in_libm=True, pow=_read_pow),
+    _row("sqrt", "fc", _sqrt, lambda node, g, at: g * (0.5 / node), rsqrt=_read_rsqrt),
     _row("abs", "ifc", "abs", _abs_rule),
     _row("sign", "iuf", "sign"),
     _row("max", "iuf", "maximum", _extreme_rule),
