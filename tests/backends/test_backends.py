@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import Executor, Future
 
 import jax
 import numpy as np
 import probes
 import pytest
-from checks import hide_files, run_script, until
+from checks import hide_files, run_script, start_script, until
 from engines import LOOPBACK, raw
 from probes import TraceLog
 
@@ -174,7 +175,45 @@ def test_pool_divides_the_cores(monkeypatch):
         assert ex.submit(blas_threads).result() == ({1}, "1")
     assert environment.for_workers(1, None, [])[0]["PJRT_NPROC"] == str(environment.cores())
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    assert environment.for_workers(2, None, [])[1]["OMP_NUM_THREADS"] == "7"
+    variables = environment.for_workers(2, None, [])[1]
+    assert variables["OMP_NUM_THREADS"] == "7"
+    # Each of these would take precedence.
+    assert not {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"} & (
+        set(variables) - set(os.environ)
+    )
+
+
+def test_pool_ends_without_a_warning(tmp_path):
+    script = """
+        import logging, safeexec
+
+        with safeexec.pool(1) as ex:
+            ex.submit(logging.getLogger("quiet").info, "").result()
+    """
+    with start_script(script, tmp_path, flags=["-X", "dev", "-W", "error"]) as process:
+        assert process.communicate(timeout=100) == ("", "")
+
+
+@pytest.mark.slow
+def test_shutdown_waits_for_the_threads_that_a_task_left_running(tmp_path):
+    with safeexec.pool(1) as ex:
+        ex.submit(lambda: threading.Timer(5, (tmp_path / "saved").touch).start()).result()
+    assert (tmp_path / "saved").exists()
+
+
+def test_pool_frees_a_dropped_handle_that_it_had_to_send_itself():
+    def cached():
+        from safeexec._serialize.loading import blob_cache
+
+        return max(len(entry.data) for entry in blob_cache.shared()._recent.values())
+
+    with safeexec.pool(1) as ex:
+        hide_files(ex)
+        handle = ex.put(np.ones(10**6))
+        assert ex.submit(np.max, handle).result() == 1
+        assert ex.submit(cached).result() == 8 * 10**6
+        del handle
+        until(lambda: ex.submit(cached).result() < 10**6)
 
 
 def test_workers_on_another_cpu_share_no_executable(tmp_path):

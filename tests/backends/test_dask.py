@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import dask
 import probes
 import pytest
-from checks import occupy, until
+from checks import occupy, on_every_worker, until
 from distributed import Client, get_worker
 from engines import LOOPBACK, raw
 
@@ -117,6 +120,7 @@ def test_a_retired_workers_task_moves_at_no_cost_to_its_retries(tmp_path):
         assert held.result() == 0
 
 
+@pytest.mark.filterwarnings("ignore:The dask cluster has no workers")
 def test_an_adaptive_cluster_grows_from_no_workers_to_the_demand(tmp_path):
     with raw("dask", workers=0) as client, safeexec.wrap(client) as ex:
         client.cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=100)
@@ -135,3 +139,91 @@ def test_an_asynchronous_client_is_refused():
                 safeexec.wrap(client)
 
     asyncio.run(main())
+
+
+def test_a_task_that_may_run_anywhere_passes_any_number_of_pinned_ones(client, tmp_path):
+    first, second = sorted(client.nthreads())
+    with safeexec.wrap(client) as ex:
+        with dask.annotate(workers=[first]):
+            pinned = [ex.submit(probes.hold, tmp_path, name) for name in range(600)]
+        try:
+            assert ex.submit(address).result(60) == second
+        finally:
+            for future in pinned:
+                future.cancel()
+            probes.release(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offered", [1, 4])
+def test_tasks_with_resources_use_every_worker_that_has_them(offered, tmp_path):
+    with raw("dask", threads=4, resources={"GPU": offered}) as client, safeexec.wrap(client) as ex:
+        on_gpu = ex.options(resources={"GPU": 1})
+        held = [on_gpu.submit(probes.hold, tmp_path, name) for name in range(4)]
+        until(lambda: len(set(probes.holders(tmp_path))) == 2)
+        assert sum(future.running() for future in held) == min(4, 2 * offered)
+        probes.release(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_loop_of_timeouts_loses_no_worker_but_one_that_stays_away_is_closed(tmp_path):
+    setting = "distributed.deploy.lost-worker-timeout"
+    with dask.config.set({setting: "1s"}), raw("dask") as client:
+        nannies = dict(client.cluster.workers)
+        with safeexec.wrap(client) as ex:
+            for _ in range(4):
+                futures = [ex.options(timeout=0.1).submit(time.sleep, 1000) for _ in range(2)]
+                assert all(isinstance(future.exception(60), TimeoutError) for future in futures)
+            assert len(set(on_every_worker(ex, os.getpid, tmp_path))) == 2
+        assert (client.cluster.workers, dask.config.get(setting)) == (nannies, "1s")
+        with safeexec.wrap(client) as ex:
+            on_every_worker(ex, int, tmp_path)
+            client.sync(nannies[0].close)
+            until(lambda: list(client.cluster.workers) == [1])
+
+
+@pytest.mark.slow
+def test_restart_while_a_worker_dies(tmp_path):
+    with raw("dask") as client, safeexec.wrap(client) as ex:
+        pids = on_every_worker(ex, os.getpid, tmp_path)
+        handlers = client.cluster.scheduler.handlers
+        broadcast = handlers["broadcast"]
+
+        async def after_a_death(**message):
+            handlers["broadcast"] = broadcast
+            victim = next(
+                each for each in client.cluster.workers.values() if each.worker_address in message["workers"]
+            )
+            os.kill(victim.pid, 9)
+            while set(message["workers"]) <= set(client.cluster.scheduler.workers):
+                await asyncio.sleep(0.01)
+            return await broadcast(**message)
+
+        handlers["broadcast"] = after_a_death
+        ex.restart()
+        assert len(set(on_every_worker(ex, os.getpid, tmp_path)) - set(pids)) == 2
+
+
+@pytest.mark.slow
+def test_a_wait_with_no_workers_is_reported_and_then_timed_out():
+    from distributed.scheduler import NoWorkerError
+
+    with (
+        dask.config.set({"distributed.scheduler.no-workers-timeout": "7s"}),
+        raw("dask", workers=0) as client,
+    ):
+        with safeexec.wrap(client) as ex, pytest.warns(safeexec.SafeExecWarning, match="no workers, and abs"):
+            error = ex.submit(abs, -1).exception(60)
+        assert isinstance(error, NoWorkerError)
+        assert "no-workers-timeout" in str(error)
+
+
+def test_shutdown_waits_for_a_tasks_threads_but_not_for_its_idle_pools(client, tmp_path):
+    def task():
+        os.idle_pool = ThreadPoolExecutor(1)
+        os.idle_pool.submit(int)
+        threading.Thread(target=lambda: time.sleep(0.5) or (tmp_path / "saved").touch(), daemon=False).start()
+
+    with safeexec.wrap(client) as ex:
+        wait([ex.submit(task)])
+    assert (tmp_path / "saved").exists()

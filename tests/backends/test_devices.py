@@ -101,3 +101,24 @@ def test_on_a_gpu(tmp_path):
     assert platforms == (["gpu"], ["gpu"])
     assert len(set(visible)) == min(2, jax.device_count())
     assert all(np.array_equal(result, 4 * np.eye(4)) for result in results)
+
+
+LISTING = """GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aaaa-1111)
+  MIG 3g.20gb     Device  0: (UUID: MIG-a0)
+  MIG 3g.20gb     Device  1: (UUID: MIG-a1)
+GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-bbbb-2222)
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        (None, ["MIG-a0", "MIG-a1", "1"]),
+        (["0"], ["MIG-a0", "MIG-a1"]),
+        (["GPU-aaaa"], ["MIG-a0", "MIG-a1"]),
+        (["MIG-a1", "MIG-a0"], ["MIG-a1", "MIG-a0"]),
+        (["1"], ["1"]),
+    ],
+)
+def test_a_gpu_that_is_split_counts_as_its_slices(visible, expected):
+    assert environment._with_slices(visible, 1, LISTING) == expected

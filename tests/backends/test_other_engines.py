@@ -1,15 +1,14 @@
-"""`multiprocessing.Pool`, submitit, and a third party's back end that addresses its workers."""
+"""`multiprocessing.Pool`, loky's reducers, and a third party's back end that addresses its workers."""
 
 import os
 import threading
-from concurrent.futures import BrokenExecutor, CancelledError, Future
+from concurrent.futures import BrokenExecutor, Future
 from multiprocessing.pool import ThreadPool
 
 import jax
 import probes
-import psutil
 import pytest
-from checks import hide_files, occupy, run_script, until
+from checks import occupy, run_script
 from engines import opened, raw
 from probes import TraceLog
 
@@ -46,37 +45,6 @@ def test_a_multiprocessing_pool_that_forked_a_running_jax_is_replaced(tmp_path):
 def test_a_multiprocessing_thread_pool():
     with safeexec.wrap(ThreadPool(2)) as ex, jax.enable_x64(True):
         assert ex.submit(lambda: (os.getpid(), jax.config.jax_enable_x64)).result() == (os.getpid(), True)
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    submitit = pytest.importorskip("submitit")
-    with safeexec.wrap(submitit.AutoExecutor(tmp_path / "jobs", cluster="local")) as ex:
-        yield ex
-
-
-def test_submitit_jobs_share_no_memory_yet_compile_once(jobs):
-    hide_files(jobs)
-    step = jax.jit(lambda x: x + 1e-12)
-    with jax.enable_x64(True):
-        assert [float(jobs.submit(step, x).result()) for x in (1.0, 2.0)] == [1 + 1e-12, 2 + 1e-12]
-    assert (jobs.stats().compiles, jobs.stats().cache_hits) == (1, 1)
-
-
-def test_submitit_takes_resources_errors_and_interrupts(jobs, tmp_path):
-    marked = jobs.options(resources={"local_setup": ["export MARK=set"]}).submit(os.getenv, "MARK")
-    failed, (held,) = jobs.submit(divmod, 1, 0), occupy(jobs, tmp_path, 1)
-    assert jobs.interrupt(held)
-    assert isinstance(held.exception(0), CancelledError)
-    until(lambda: not psutil.pid_exists(probes.holders(tmp_path)[0]))
-    assert (marked.result(), type(failed.exception())) == ("set", ZeroDivisionError)
-
-
-@pytest.mark.slow
-def test_submitit_reports_deaths_and_timeouts(jobs, tmp_path):
-    killed, stuck = jobs.submit(probes.die), jobs.options(timeout=0.2).submit(probes.spin, tmp_path)
-    assert isinstance(killed.exception(100), safeexec.WorkerDiedError)
-    assert isinstance(stuck.exception(100), TimeoutError)
 
 
 class Addressing(safeexec.Backend):

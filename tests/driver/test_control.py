@@ -1,5 +1,6 @@
 """Timeouts, retries, `interrupt`, `restart` and initializers."""
 
+import concurrent.futures
 import os
 import time
 from concurrent.futures import BrokenExecutor, CancelledError, Future
@@ -141,6 +142,7 @@ def test_engines_without_control_say_so(shared_executors, backend, tmp_path):
     ex = shared_executors(backend)
     (held,) = occupy(ex, tmp_path, 1)
     uses = [ex.restart, lambda: ex.interrupt(held)]
+    uses += [ex.kill_workers, ex.terminate_workers] if backend == "thread" else []
     uses += [lambda o=o: ex.options(**o) for o in ({"timeout": 1}, {"retries": 1}, {"resources": {"GPU": 1}})]
     for use in uses:
         with pytest.raises(safeexec.SafeExecError, match=r"is not supported on a .*It works on"):
@@ -195,3 +197,38 @@ def test_a_failing_initializer_is_quoted_and_restart_tries_again(tmp_path):
         (tmp_path / "table").touch()
         ex.restart()
         assert ex.submit(abs, -1).result(100) == 1
+
+
+@pytest.mark.parametrize("method", ["terminate_workers", "kill_workers"])
+@pytest.mark.parametrize("backend", ["pool", "spawn"])
+def test_ending_the_workers_ends_every_future_and_the_executor(backend, method, tmp_path):
+    if backend == "spawn" and not hasattr(concurrent.futures.ProcessPoolExecutor, method):
+        pytest.skip("new in Python 3.14")
+    with opened(backend, 1) as ex:
+        (running,) = occupy(ex, tmp_path, 1)
+        waiting = [ex.submit(int) for _ in range(8)]
+        getattr(ex, method)()
+        assert isinstance(running.exception(60), BrokenExecutor)
+        assert waiting[-1].cancelled()
+        with pytest.raises(RuntimeError, match="shutdown"):
+            ex.submit(int)
+    until(lambda: not psutil.pid_exists(probes.holders(tmp_path)[0]))
+
+
+@pytest.mark.skipif(not hasattr(concurrent.futures, "InterpreterPoolExecutor"), reason="new in Python 3.14")
+def test_a_pool_of_interpreters_is_refused_by_name():
+    with concurrent.futures.InterpreterPoolExecutor(1) as inner:
+        with pytest.raises(safeexec.UnsupportedError, match="InterpreterPoolExecutor"):
+            safeexec.wrap(inner)
+
+
+@pytest.mark.slow
+def test_a_timeout_covers_what_jax_is_still_computing_when_the_call_returns():
+    def endless():
+        import jax
+
+        ones = jax.numpy.ones((500, 500))
+        return jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0, 0] > 0, lambda x: x @ x / 500, x))(ones)
+
+    with safeexec.pool(1) as ex:
+        assert isinstance(ex.options(timeout=15).submit(endless).exception(100), TimeoutError)
