@@ -12,17 +12,42 @@ from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 
 
+def _is_per_thread(library: Any) -> bool:
+    """MKL and OpenMP keep a limit for each calling thread. So does an OpenBLAS that is built on OpenMP."""
+    if library.internal_api == "openblas":
+        return bool(library.threading_layer == "openmp")
+    return library.internal_api in ("mkl", "openmp")
+
+
 @functools.cache
-def _libraries() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+def _libraries() -> tuple[list[Any], list[Any]]:
+    """Those whose limit is the whole process's, and those whose limit is each thread's."""
+    found = threadpoolctl.ThreadpoolController().lib_controllers
+    return [each for each in found if not _is_per_thread(each)], list(filter(_is_per_thread, found))
+
+
+def _limit_to_one(libraries: list[Any]) -> list[tuple[Any, int]]:
+    """Returns what `_restore` needs."""
+    before = [(library, library.num_threads) for library in libraries]
+    for library in libraries:
+        library.set_num_threads(1)
+    return before
+
+
+def _restore(before: list[tuple[Any, int]]) -> None:
+    for library, threads in before:
+        library.set_num_threads(threads)
+
+
+def limit_this_thread() -> None:
+    """For good. It is the initializer of helper threads, which work inside another's `one_blas_thread`."""
+    _limit_to_one(_libraries()[1])
 
 
 @contextlib.contextmanager
 def _in_control() -> Iterator[None]:
     """From 3.8, threadpoolctl silently ignores every thread but the first that set OpenBLAS's limit."""
-    releases = [
-        getattr(library, "clear_controlling_thread", None) for library in _libraries().lib_controllers
-    ]
+    releases = [getattr(library, "clear_controlling_thread", None) for library in _libraries()[0]]
     for release in filter(None, releases):
         release(force=True)
     yield
@@ -31,30 +56,34 @@ def _in_control() -> Iterator[None]:
 
 
 class _ThreadLimit(PerProcess):
-    """The limit holds for the whole process, so the last thread to leave lifts it."""
+    """Each thread sets and lifts its own limits. The last to leave lifts those of the whole process."""
 
     def renew(self) -> None:
         self._lock = Lock()
         self._holders: set[object] = set()
-        self._limiter: Any = None
+        self._before: list[tuple[Any, int]] | None = None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        holder = object()
+        holder, (shared, own) = object(), _libraries()
+        own_before = []
         try:
             with self._lock:
                 self._holders.add(holder)
-                if not self._limiter:
+                if self._before is None:
                     with _in_control():
-                        self._limiter = _libraries().limit(limits=1)
+                        self._before = _limit_to_one(shared)
+            if own:
+                own_before = _limit_to_one(own)
             yield
         finally:
+            _restore(own_before)
             with self._lock:
                 self._holders.discard(holder)
-                if self._limiter and not self._holders:
-                    limiter, self._limiter = self._limiter, None
+                if self._before is not None and not self._holders:
+                    before, self._before = self._before, None
                     with _in_control():
-                        limiter.restore_original_limits()
+                        _restore(before)
 
 
 _limit = _ThreadLimit()

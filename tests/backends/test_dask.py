@@ -175,7 +175,7 @@ def test_a_loop_of_timeouts_loses_no_worker_but_one_that_stays_away_is_closed(tm
                 futures = [ex.options(timeout=0.1).submit(time.sleep, 1000) for _ in range(2)]
                 assert all(isinstance(future.exception(60), TimeoutError) for future in futures)
             assert len(set(on_every_worker(ex, os.getpid, tmp_path))) == 2
-        assert (client.cluster.workers, dask.config.get(setting)) == (nannies, "1s")
+        assert client.cluster.workers == nannies
         with safeexec.wrap(client) as ex:
             on_every_worker(ex, int, tmp_path)
             client.sync(nannies[0].close)

@@ -217,9 +217,8 @@ def test_ending_the_workers_ends_every_future_and_the_executor(backend, method, 
 
 @pytest.mark.skipif(not hasattr(concurrent.futures, "InterpreterPoolExecutor"), reason="new in Python 3.14")
 def test_a_pool_of_interpreters_is_refused_by_name():
-    with concurrent.futures.InterpreterPoolExecutor(1) as inner:
-        with pytest.raises(safeexec.UnsupportedError, match="InterpreterPoolExecutor"):
-            safeexec.wrap(inner)
+    with pytest.raises(safeexec.UnsupportedError, match="InterpreterPoolExecutor"):
+        safeexec.wrap(concurrent.futures.InterpreterPoolExecutor(1))
 
 
 @pytest.mark.slow

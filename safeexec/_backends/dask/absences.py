@@ -29,24 +29,31 @@ class LostWorkers:
 
     _lock = Lock()
     _users = 0
-    _override: Any = None
-    _seconds = 0.0  # the user's setting
+    _original: Any = None  # the setting before the first of them
+    _seconds = 0.0  # the user's latest
 
     def __init__(self, cluster: Any) -> None:
         self._cluster = cluster
         self._due: dict[Any, float] = {}  # by the worker's name, which its replacement has too
-        self._is_open = True
         with LostWorkers._lock:
             if not LostWorkers._users:
-                LostWorkers._seconds = parse_timedelta(dask.config.get(_LOST_WORKER_TIMEOUT))
-                LostWorkers._override = dask.config.set({_LOST_WORKER_TIMEOUT: _NEVER})
+                LostWorkers._original = dask.config.get(_LOST_WORKER_TIMEOUT)
             LostWorkers._users += 1
+            self._suspend_dasks_timer()
+
+    def _suspend_dasks_timer(self) -> None:
+        if (setting := dask.config.get(_LOST_WORKER_TIMEOUT)) != _NEVER:
+            LostWorkers._seconds = parse_timedelta(setting)
+            dask.config.set({_LOST_WORKER_TIMEOUT: _NEVER})
 
     def note_departure(self, name: Any, *, is_expected_back: bool) -> None:
         self._due[name] = time.monotonic() + max(self._seconds, SECONDS_TO_RETURN * is_expected_back)
 
     def close_overdue(self, present: Collection[Any]) -> None:
         """As dask would, so that an adaptive cluster asks for another."""
+        with LostWorkers._lock:
+            if LostWorkers._users:
+                self._suspend_dasks_timer()  # The user may have set it again.
         for name, due in list(self._due.items()):
             if name in present or due < time.monotonic():
                 del self._due[name]
@@ -56,10 +63,9 @@ class LostWorkers:
 
     def close(self) -> None:
         with LostWorkers._lock:
-            was_open, self._is_open = self._is_open, False
-            LostWorkers._users -= was_open
-            if was_open and not LostWorkers._users:
-                LostWorkers._override.__exit__(None, None, None)
+            LostWorkers._users -= 1
+            if not LostWorkers._users and dask.config.get(_LOST_WORKER_TIMEOUT) == _NEVER:
+                dask.config.set({_LOST_WORKER_TIMEOUT: LostWorkers._original})
 
 
 class NoWorkersTimeoutError(SafeExecError, NoWorkerError):
