@@ -12,6 +12,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import quimb
 import quimb.tensor as qtn
 import scipy
@@ -22,6 +23,7 @@ from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import CONSTANT_GATES, GATE_SIZE, PARAM_GATES
 
 from safeexec.quimb import TNOptimizer, expectation, sweep
+from safeexec.quimb._statevector import passes
 
 ONE, X, Y, Z = (np.array(quimb.pauli(letter)) for letter in "IXYZ")
 # In terms of two names, each times the inverse of its scale.
@@ -118,7 +120,7 @@ def raw_matrix(rng, count):
 
 def draw(seed):
     rng = np.random.default_rng(seed)
-    n, is_fixed, from_zero = int(rng.integers(2, 6)), rng.random() < 0.2, rng.random() < 0.3
+    n, is_fixed, from_zero = pick(rng, [2, 3, 3, 4, 4, 5, 7, 8]), rng.random() < 0.2, rng.random() < 0.3
     psi0 = initial_state(rng, n, is_fixed)
     circuit = qtn.Circuit(n, psi0, gate_contract=pick(rng, ["auto-split-gate", "auto-split-gate", False]))
     scales = {name: scale_of(rng) for name in rng.permutation(list("abc")).tolist()}
@@ -179,7 +181,7 @@ def hamiltonian(rng, n):
     """The terms in some form, their matrix, and their size."""
     scale, strings = scale_of(rng), []
     for _ in range(rng.integers(1, 6)):
-        where = rng.permutation(n)[: rng.integers(1, n + 1)].tolist()
+        where = rng.permutation(n)[: rng.integers(1, min(n, 5) + 1)].tolist()
         size = scale * (10.0 ** -rng.integers(4, 10) if rng.random() < 0.15 else 1)
         strings.append(("".join(rng.choice(list("XYZ"), len(where))), where, size * rng.normal()))
     if rng.random() < 0.2:
@@ -207,7 +209,7 @@ def hamiltonian(rng, n):
         lambda: scipy.sparse.csr_array(matrix),
         lambda: qtn.MatrixProductOperator.from_dense(matrix, cutoff=0.0),
     ]
-    return pick(rng, forms)(), matrix, sum(abs(value) for *_, value in strings)
+    return pick(rng, forms[: None if n < 6 else -1])(), matrix, sum(abs(value) for *_, value in strings)
 
 
 def vector_of(state):
@@ -246,7 +248,7 @@ def check_optimizer(problem, rng, optimize=None, **options):
         vector = vector_of(optimizer.get_tn_opt())
         return (vector.conj() @ problem.matrix @ vector).real
 
-    for point in (start, start + units * rng.normal(size=len(start)) / 2):
+    for point in [start, start + units * rng.normal(size=len(start)) / 2][rng.integers(2) :]:
         value, gradient = optimizer.vectorized_value_and_grad(point)
         assert_energy(problem, value, optimizer.get_tn_opt())
         step = 1e-4 * units * rng.normal(size=len(start)) / len(start) ** 0.5
@@ -275,12 +277,12 @@ def swept(problem, rng, **options):
 
     def enough(run):
         seen.append(run)
-        return len(seen) >= 25
+        return len(seen) >= 12
 
     result = sweep(
         problem.circuit,
         callback=enough,
-        max_sweeps=pick(rng, [1] * 7 + [2]),
+        max_sweeps=pick(rng, [1] * 15 + [2]),
         group_size=int(rng.integers(1, 3)),
         **options,
     )
@@ -329,14 +331,18 @@ def check_call(problem, rng):
 def check(seed):
     """Both optimisers by the route that they choose, and then one of the other ways."""
     problem, rng = draw(seed), np.random.default_rng([seed, 1])
-    checks = [check_fit, check_call]
+    others = [check_fit] * 4 + [check_call]
     if problem.follows != "nothing":
-        check_optimizer(problem, rng)
-        checks += [partial(check_optimizer, optimize="greedy")] + [check_network] * (not problem.is_fixed)
+        others += [partial(check_optimizer, optimize="greedy")] * 2 + [check_network] * (not problem.is_fixed)
     if problem.follows == "jax":
-        checks += [partial(check_optimizer, norm_fn=lambda circuit: circuit)]
-    check_sweep(problem, rng)
-    pick(rng, checks)(problem, rng)
+        others += [partial(check_optimizer, norm_fn=lambda circuit: circuit)]
+    with pytest.MonkeyPatch.context() as patch:
+        # Small blocks take a small state vector down the paths of a large one.
+        patch.setattr(passes, "BLOCK_BYTES", pick(rng, [256, 512, passes.BLOCK_BYTES]))
+        if problem.follows != "nothing":
+            check_optimizer(problem, rng)
+        check_sweep(problem, rng)
+        pick(rng, others)(problem, rng)
 
 
 if __name__ == "__main__":

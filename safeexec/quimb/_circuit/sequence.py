@@ -37,9 +37,6 @@ class UnitaryGate:
     axes: tuple[int, ...]
     span: Array | None = None
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.qubits, self.matrix, self.movable, self.axes))
-
 
 class Factor(NamedTuple):
     """A part of the initial state that is entangled with no other. Its open indices are its qubits."""

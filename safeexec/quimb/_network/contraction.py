@@ -62,6 +62,8 @@ class Contraction:
 
     def __init__(self, name: str, tree: Tree, network: Sequence[Operand], fixed: dict[Hashable, int]) -> None:
         self.name, self.tree, self._network, self._fixed = name, tree, network, fixed
+        #: Which of several observables this is a part of.
+        self.observables: tuple[int, ...] = (0,)
         self.bytes = gradient_bytes(tree)
         self.nanoseconds = gradient_nanoseconds(tree) / tree.slices
         self.multiplications = 3 * tree.multiplications
