@@ -288,8 +288,7 @@ def test_no_digit_depends_on_the_threads(small_blocks, monkeypatch):
 def test_a_decomposed_rotation_is_one_operation(observable):
     builder = Builder(9, 1).draw(["ladder"], 20)
     terms = builder.strings(3) if observable == "strings" else [builder.target()]
-    # The ladders may leave a phase, which an overlap sees.
-    assert Problem(builder.circuit, terms).program.count <= 21 + (observable == "target")
+    assert Problem(builder.circuit, terms).program.count <= 21
 
 
 def test_the_rotations_of_an_excitation_are_one_operation_on_the_states_of_one_parity():

@@ -6,8 +6,8 @@ Hamiltonian, are rewritten instead. A ladder of CNOTs around an RZ then is one r
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -23,6 +23,7 @@ Pauli = tuple[int, int, int]
 # A few units of rounding, in a matrix whose rows have the norm 1.
 _ROUNDING = 1e-15
 _REAL_PART, _IMAGINARY_PART = 1, 2
+_REAL, _IMAGINARY = int(Kind.REAL), int(Kind.IMAGINARY)
 _MOST_FLIP_BITS = 2
 _MOST_CLIFFORD_SIDE = 8
 
@@ -65,13 +66,13 @@ class PauliGate(NamedTuple):
     @property
     def kinds(self) -> int:
         """Which of `Kind.REAL` and `Kind.IMAGINARY` it is, as bits."""
-        kinds = Kind.REAL | Kind.IMAGINARY
+        kinds = _REAL | _IMAGINARY
         for (flip, _, turns), parts in zip(self.paulis, self.gate.form.parts, strict=True):
             is_real = parts == (_IMAGINARY_PART if turns & 1 else _REAL_PART)
             if parts == _REAL_PART | _IMAGINARY_PART or not (flip or is_real):
                 return 0
             if flip:
-                kinds &= Kind.REAL if is_real else Kind.IMAGINARY
+                kinds &= _REAL if is_real else _IMAGINARY
         return kinds
 
 
@@ -145,9 +146,8 @@ def fixed_gate(bits: tuple[int, ...], matrix: Array) -> Gate:
 class Frame:
     """The Clifford gates that have been put off, as a tableau: what X and Z on each bit have become."""
 
-    def __init__(self, width: int, *, folds_all: bool) -> None:
-        """Without `folds_all`, only gates that permute basis states are put off."""
-        self._width, self._folds_all = width, folds_all
+    def __init__(self, width: int) -> None:
+        self._width = width
         self._reset()
 
     def _reset(self) -> None:
@@ -155,11 +155,14 @@ class Frame:
         self._z: list[Pauli] = [(0, 1 << bit, 0) for bit in range(self._width)]
         self._put_off: list[Gate] = []
 
-    def rewritten(self, gates: Iterable[Gate]) -> Iterator[PauliGate | Gate]:
-        """The gates to apply. One that is too wide for the kernels comes as it is."""
-        for gate in gates:
+    def rewritten(self, gates: Sequence[Gate], applied: Container[int]) -> Iterator[PauliGate | Gate]:
+        """The gates to apply, with the Clifford gates whose numbers are in `applied`.
+
+        One that is too wide for the kernels comes as it is.
+        """
+        for number, gate in enumerate(gates):
             bits, form = gate.bits, gate.form
-            if form.images is not None and (form.permutes or self._folds_all):
+            if form.images is not None and number not in applied:
                 images = [self._image(bits, *image) for image in form.images]
                 for at, bit in enumerate(bits):
                     self._x[bit], self._z[bit] = images[at], images[at + len(bits)]
@@ -170,11 +173,18 @@ class Frame:
                 yield from self.caught_up()
                 yield self._narrow(gate) or gate
 
+    def owed(self) -> list[Gate]:
+        """Gates that have the same product as those that were put off, with its phase."""
+        numbers, phase = unpaired(self._put_off)
+        gates = [self._put_off[number] for number in numbers]
+        return gates if phase == 1 else [*gates, fixed_gate((0,), phase * np.eye(2))]
+
     def caught_up(self) -> Iterator[PauliGate | Gate]:
-        """The gates that were put off, without those that undo each other. The frame is then the identity."""
-        gates = _without_inverse_pairs(self._put_off)
+        """The gates that are owed, after which the frame is the identity."""
+        gates = self.owed()
         self._reset()
-        return (self._narrow(gate) or gate for gate in gates)
+        for gate in gates:
+            yield self._narrow(gate) or gate
 
     def string(self, string: String, bit_of: Sequence[int]) -> Pauli:
         flip = sum(1 << at for at, (_, letter) in enumerate(string) if letter != Z)
@@ -202,27 +212,31 @@ class Frame:
         return PauliGate(gate, paulis, flips, masks) if is_narrow else None
 
 
-def _without_inverse_pairs(gates: Sequence[Gate]) -> list[Gate]:
-    """A pair may leave a phase, which an overlap would see, so those come last as one gate."""
-    kept: dict[int, Gate] = {}
-    latest: dict[int, list[int]] = defaultdict(lambda: [-1])
+def unpaired(gates: Sequence[Gate]) -> tuple[list[int], complex]:
+    """The numbers of the Clifford gates that no other undoes, and the phase that the other Cliffords leave.
+
+    It goes backwards, so that a first layer of H is not taken to be undone by the start of a ladder.
+    """
+    kept: dict[int, Any] = {}
+    nearest: dict[int, list[int]] = defaultdict(lambda: [-1])
+    phases: dict[tuple[bytes, bytes], complex] = {}
     phase = 1 + 0j
-    for number, gate in enumerate(gates):
-        before = latest[gate.bits[0]][-1]
-        if (
-            before >= 0
-            and kept[before].bits == gate.bits
-            and all(latest[bit][-1] == before for bit in gate.bits)
-        ):
-            product = np.matmul(gate.matrix, kept[before].matrix)  # type: ignore[arg-type]
-            # The diagonal of a product of Clifford gates is constant only if the product is a phase.
-            if abs(trace := product.trace()) > 0.99 * len(product):
-                phase *= trace / abs(trace)
-                del kept[before]
-                for bit in gate.bits:
-                    latest[bit].pop()
+    for number in reversed(range(len(gates))):
+        bits, form, matrix, _ = gates[number]
+        if matrix is None or form.images is None:
+            continue
+        after = nearest[bits[0]][-1]
+        if after >= 0 and gates[after].bits == bits and all(nearest[bit][-1] == after for bit in bits):
+            if (key := (kept[after].tobytes(), matrix.tobytes())) not in phases:
+                phases[key] = complex((kept[after] @ matrix).trace()) / len(matrix)
+            # A Clifford gate that is no mere phase has at most 0.71 here.
+            if abs(phases[key]) > 0.9:
+                phase *= phases[key]
+                del kept[after]
+                for bit in bits:
+                    nearest[bit].pop()
                 continue
-        kept[number] = gate
-        for bit in gate.bits:
-            latest[bit].append(number)
-    return [*kept.values(), *([fixed_gate((0,), phase / abs(phase) * np.eye(2))] if phase != 1 else [])]
+        kept[number] = matrix
+        for bit in bits:
+            nearest[bit].append(number)
+    return sorted(kept), phase / abs(phase)

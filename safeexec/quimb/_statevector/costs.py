@@ -11,11 +11,10 @@ from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, Pa
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
 from safeexec.quimb._statevector.cliffords import Form, form_of, general_form
 from safeexec.quimb._statevector.fusion import multiplications
+from safeexec.quimb._statevector.program import NUMPY_MULTIPLICATIONS, STRING_MULTIPLICATIONS
 
-# NumPy turns the state twice for each product, which takes as long as this many multiplications.
-_NUMPY_MULTIPLICATIONS = 400
-# Diagonal gates share an operation, and so do strings with one flip.
-_DIAGONAL_MULTIPLICATIONS, _STRING_MULTIPLICATIONS = 3, 3
+# Several diagonal gates share an operation.
+_DIAGONAL_MULTIPLICATIONS = 3
 # On one core, as measured on the processor that `paths` was, so that the two compare.
 _CALL_NANOSECONDS, _GATE_NANOSECONDS, _MULTIPLICATION_NANOSECONDS = 15_000, 300, 0.075
 
@@ -40,7 +39,7 @@ def _gate_multiplications(gate: UnitaryGate) -> int:
     if form.images is not None:
         return 0
     if form.flip_bits > 2:
-        return _NUMPY_MULTIPLICATIONS + 16 * len(gate.matrix)
+        return NUMPY_MULTIPLICATIONS + 16 * len(gate.matrix)
     if form.flip_bits == 0:
         return _DIAGONAL_MULTIPLICATIONS
     return multiplications(form.flip_bits, is_rotation=len(form.terms) == 2)
@@ -48,9 +47,9 @@ def _gate_multiplications(gate: UnitaryGate) -> int:
 
 def _term_multiplications(term: Term) -> float:
     if not isinstance(term, PauliTerm):
-        return 8 if isinstance(term, Overlap) else 4 * term.passes + _NUMPY_MULTIPLICATIONS / 4
+        return 8 if isinstance(term, Overlap) else 4 * term.passes + NUMPY_MULTIPLICATIONS / 4
     is_diagonal = len(term.strings) == 1 and all(letter == Z for _, letter in next(iter(term.strings)))
-    return 1 if is_diagonal else _STRING_MULTIPLICATIONS * len(term.strings)
+    return 1 if is_diagonal else STRING_MULTIPLICATIONS * len(term.strings)
 
 
 def _numpy_vectors(term: Term) -> int:
@@ -95,9 +94,9 @@ class CostModel:
         for price, bits in self._priced.items():
             if count := (bits & cone.gate_bits).bit_count():
                 gates, total = gates + count, total + price * count
-                vectors = max(vectors, 4 * (price > _NUMPY_MULTIPLICATIONS))
+                vectors = max(vectors, 4 * (price > NUMPY_MULTIPLICATIONS))
         vectors += not self._entangled.isdisjoint(cone.qubits)
-        vectors += self._traced * (gates + int(load.multiplications) // _STRING_MULTIPLICATIONS)
+        vectors += self._traced * (gates + int(load.multiplications) // STRING_MULTIPLICATIONS)
         total *= 2.0 ** min(width, 900)
         time = _CALL_NANOSECONDS + _GATE_NANOSECONDS * gates + _MULTIPLICATION_NANOSECONDS * total
         return Cost(time, total, 2 * self._itemsize + BYTES_PER_ENTRY * vectors << width)

@@ -78,6 +78,7 @@ class Simulation:
         self.observables, self._observables = tuple(by_number), list(by_number.values())
         self.wide = [pair for one in self._observables for pair in one.wide]
         self._overlaps = [term for one in self._observables for term in one.overlaps]
+        self._targets: dict[Overlap, Array] = {}
         self._is_entangled = any(len(factor.qubits) > 1 for factor in self._factors)
 
     @cached_property
@@ -97,10 +98,6 @@ class Simulation:
         order = np.argsort([qubit for factor in self._factors for qubit in factor.qubits])
         amplitudes = functools.reduce(np.multiply.outer, vectors)
         return amplitudes.reshape((2,) * self.width).transpose(order).ravel()
-
-    @cached_property
-    def _targets(self) -> dict[Overlap, Array]:
-        return {term: dense_state(term.state, term.qubits, "target") for term in self._overlaps}
 
     @cached_property
     def places(self) -> dict[int, slice]:
@@ -131,19 +128,35 @@ class Simulation:
         strings = [observable.strings for observable in self._observables]
         is_dense = bool(self._is_entangled or self.wide or self._overlaps)
         key = (
-            (self.width, self._dtype, is_dense),
+            (self.width, self._dtype, is_dense, bool(self.wide)),
             tuple((bits, form if matrix is None else matrix.tobytes()) for bits, form, matrix, _ in gates),
             tuple(tuple(own.items()) for own in strings),
         )
-        program = code.programs.get(key) or Program(
-            self.width, gates, strings, self._dtype, is_dense=is_dense
-        )
-        code.programs[key] = code.programs[self] = program
-        return program
+        if key not in code.programs:
+            code.programs[key] = Program(
+                self.width, gates, strings, self._dtype, is_dense=is_dense, catches_up=bool(self.wide)
+            )
+        code.programs[self] = code.programs[key]
+        return code.programs[key]
+
+    def _target(self, term: Overlap, program: Program, code: NativeCode, workspace: Workspace) -> Array:
+        """The Clifford gates that the state is spared are taken back from the target instead, once."""
+        target = dense_state(term.state, term.qubits, "target")
+        if not (owed := program.frame.owed()):
+            return target
+        inverse = [fixed_gate(gate.bits, np.conj(gate.matrix).T) for gate in reversed(owed)]  # type: ignore[arg-type]
+        vector = code.vector(Program(self.width, inverse, [], self._dtype, is_dense=True, catches_up=True), workspace)
+        vector.start(target)
+        with one_blas_thread():
+            vector.forward()
+        return vector.amplitudes()
 
     def _vector(self, entries: Array, code: NativeCode, workspace: Workspace) -> StateVector:
-        workspace.holds = None
-        vector = code.vector(code.programs.get(self) or self._program(code), workspace)
+        workspace.holds, program = None, code.programs.get(self) or self._program(code)
+        for term in self._overlaps:
+            if term not in self._targets:
+                self._targets[term] = self._target(term, program, code, workspace)
+        vector = code.vector(program, workspace)
         vector.entries[:] = entries[self.slots]
         return vector
 
