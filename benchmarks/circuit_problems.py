@@ -1,6 +1,7 @@
 """The problems that `circuits.py` times, as plain data that any simulator can read.
 
 A gate is `(name, qubits, variables)`, where the last are positions in the vector of angles.
+The name `PXZY` is a rotation about that string, which each simulator is given in the form that suits it.
 A term is `(letters, qubits, coefficient)`.
 """
 
@@ -62,10 +63,78 @@ def qaoa(qubits=8, rounds=2):
     return problem(qubits, gates, [("ZZ", edge, 1.0) for edge in edges])
 
 
+def numbered(gates):
+    """`(name, qubits)` pairs, with a variable of its own for each rotation."""
+    counter = itertools.count()
+    return [(name, qubits, (next(counter),) if name[0] in "RP" else ()) for name, qubits in gates]
+
+
+def layered(qubits, depth=6):
+    """RY and RZ on each qubit and then CNOTs that reach further in each layer, for a Heisenberg ring."""
+    gates = []
+    for reach in range(1, depth + 1):
+        gates += [(name, (q,)) for q in range(qubits) for name in ("RY", "RZ")]
+        gates += [("CNOT", (q, (q + reach) % qubits)) for q in range(qubits)]
+    terms = [(2 * letter, (q, (q + 1) % qubits), 0.25) for q in range(qubits) for letter in "XYZ"]
+    return problem(qubits, numbered(gates), terms)
+
+
+def free_qaoa(qubits, rounds=4):
+    """MaxCut on a ring with a random chord at each vertex, and with an angle for each gate."""
+    chords = np.random.default_rng(3).permutation(qubits).reshape(-1, 2).tolist()
+    edges = sorted(
+        {tuple(sorted(edge)) for edge in [*((q, (q + 1) % qubits) for q in range(qubits)), *chords]}
+    )
+    layer = [("RZZ", edge) for edge in edges] + [("RX", (q,)) for q in range(qubits)]
+    gates = [("H", (q,)) for q in range(qubits)] + layer * rounds
+    return problem(qubits, numbered(gates), [("ZZ", edge, 0.5) for edge in edges])
+
+
+def excitations(qubits, count=60):
+    """Double excitations under the Jordan-Wigner mapping, for a Hamiltonian like a molecule's."""
+    random = np.random.default_rng(4)
+
+    def strings(parity):
+        a, b, c, d = sorted(random.choice(qubits, 4, replace=False).tolist())
+        for w, x, y, z in itertools.product("XY", repeat=4):
+            if (w + x + y + z).count("Y") % 2 == parity:
+                letters = w + "Z" * (b - a - 1) + x + y + "Z" * (d - c - 1) + z
+                yield letters, (*range(a, b + 1), *range(c, d + 1))
+
+    gates = [("X", (q,)) for q in range(qubits // 2)]
+    gates += [("P" + letters, where) for _ in range(count) for letters, where in strings(1)]
+    terms = [("ZZ", pair, random.normal()) for pair in itertools.combinations(range(qubits), 2)]
+    terms += [(*string, 0.1 * random.normal()) for _ in range(2 * count) for string in strings(0)]
+    return problem(qubits, numbered(gates), terms)
+
+
 PROBLEMS = {
     f"ising-{qubits}x{depth}": functools.partial(ising, qubits, depth)
     for qubits, depth in [(16, 2), (64, 2), (1000, 2), (12, 6), (10, 3)]
 } | {"grid-4x4": heisenberg_grid, "strings-600": pauli_strings, "qaoa": qaoa}
+PROBLEMS |= {
+    "layered-20": functools.partial(layered, 20),
+    "qaoa-22": functools.partial(free_qaoa, 22),
+    "excitations-14": functools.partial(excitations, 14),
+}
+#: Run only when it is named.
+LARGEST = {"layered-26": functools.partial(layered, 26)}
+
+
+def decomposed(gates, *, ladders=True):
+    """Each rotation about a string as changes of basis around a ladder of CNOTs, or a `MULTIRZ`."""
+    for name, qubits, variables in gates:
+        if name[0] != "P":
+            yield name, qubits, variables
+            continue
+        changes = {"X": ["H"], "Y": ["SDG", "H"], "Z": []}
+        into = [
+            (gate, (q,), ()) for letter, q in zip(name[1:], qubits, strict=True) for gate in changes[letter]
+        ]
+        into += [("CNOT", pair, ()) for pair in itertools.pairwise(qubits) if ladders]
+        yield from into
+        yield ("RZ", qubits[-1:], variables) if ladders else ("MULTIRZ", qubits, variables)
+        yield from (("S" if gate == "SDG" else gate, *rest) for gate, *rest in reversed(into))
 
 
 def as_quimb(problem):
@@ -74,7 +143,7 @@ def as_quimb(problem):
 
     circuit, start = qtn.Circuit(problem["qubits"], gate_contract=False), np.array(problem["start"])
     uses = np.bincount([variable for *_, variables in problem["gates"] for variable in variables])
-    for name, qubits, variables in problem["gates"]:
+    for name, qubits, variables in decomposed(problem["gates"]):
         tags = [f"ANGLE{variable}" for variable in variables if uses[variable] > 1]
         circuit.apply_gate(name, *start[list(variables)], *qubits, parametrize=bool(variables), tags=tags)
     return circuit, [f"ANGLE{variable}" for variable in np.flatnonzero(uses > 1)]

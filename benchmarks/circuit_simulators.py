@@ -5,7 +5,7 @@ a function from angles to the energy and its gradient.
 """
 
 import numpy as np
-from circuit_problems import as_quimb, light_cones
+from circuit_problems import as_quimb, decomposed, light_cones
 
 
 def safeexec():
@@ -45,8 +45,9 @@ def qulacs():
                 getattr(circuit, f"add_{name}_gate")(*qubits)
                 continue
             sources.append(variable)
-            if name == "RZZ":
-                circuit.add_parametric_multi_Pauli_rotation_gate(list(qubits), [3, 3], 0.0)
+            if len(qubits) > 1:
+                axes = ["IXYZ".index(letter) for letter in name[1:]]
+                circuit.add_parametric_multi_Pauli_rotation_gate(list(qubits), axes, 0.0)
             else:
                 getattr(circuit, f"add_parametric_{name}_gate")(*qubits, 0.0)
         for letters, qubits, coefficient in problem["terms"]:
@@ -72,9 +73,11 @@ def lightning(sparse=False):
     from pennylane.devices import ExecutionConfig
 
     kinds = {"RX": qml.RX, "RY": qml.RY, "RZ": qml.RZ, "RZZ": qml.IsingZZ, "CZ": qml.CZ, "H": qml.Hadamard}
+    kinds |= {"CNOT": qml.CNOT, "X": qml.X, "S": qml.S, "MULTIRZ": qml.MultiRZ}
+    kinds["SDG"] = lambda wires: qml.adjoint(qml.S(wires))
 
     def build(problem):
-        wires, gates = range(problem["qubits"]), list(rotations(problem["gates"]))
+        wires, gates = range(problem["qubits"]), list(rotations(decomposed(problem["gates"], ladders=False)))
         device, config = (
             qml.device("lightning.qubit", wires=wires),
             ExecutionConfig(gradient_method="adjoint"),
@@ -134,11 +137,11 @@ def tensorcircuit(cones=False):
             total = 0
             for part, matrix in zip(parts, matrices, strict=True):
                 circuit = tc.Circuit(part["qubits"])
-                for name, qubits, variables in part["gates"]:
+                for name, qubits, variables in decomposed(part["gates"]):
                     named = {
                         key: angles[at] for key, at in zip(("theta", "phi", "lbd"), variables, strict=False)
                     }
-                    getattr(circuit, "u" if name == "U3" else name.lower())(*qubits, **named)
+                    getattr(circuit, {"U3": "u", "SDG": "sd"}.get(name, name.lower()))(*qubits, **named)
                 total += tc.templates.measurements.operator_expectation(circuit, matrix)
             return total
 

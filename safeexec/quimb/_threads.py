@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import loky
 
 from safeexec._system.forks import PerProcess
+from safeexec.quimb import _blas
 
 
 def available() -> int:
@@ -18,7 +19,7 @@ def available() -> int:
 
 class _Helpers(PerProcess):
     def renew(self) -> None:
-        self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="safeexec-engine")
+        self.pool = ThreadPoolExecutor(os.cpu_count(), "safeexec-engine", initializer=_blas.limit_this_thread)
 
 
 _helpers = _Helpers()

@@ -141,10 +141,12 @@ def sparse_without_structure():
 )
 def test_wide_gates_and_wide_terms(options):
     circuit = mixed_circuit(**options)
-    generator = quimb.rand_herm(8, seed=1)
-    circuit.apply_gate_raw(
-        PArray(lambda x: quimb.expm(1j * x[0] * generator).reshape((2,) * 6), [0.3]), (3, 0, 1)
-    )
+    values, vectors = np.linalg.eigh(np.asarray(quimb.rand_herm(8, seed=1)))
+
+    def rotation(angles):
+        return (vectors * np.exp(1j * angles[0] * values) @ vectors.conj().T).reshape((2,) * 6)
+
+    circuit.apply_gate_raw(PArray(rotation, [0.3]), (3, 0, 1))
     for _ in range(2):
         add_layer(circuit, "RY")
     check(circuit, random_terms(1, (4, 0), (2, 0, 3), (4, 1, 0, 2, 3)))

@@ -15,7 +15,7 @@ _CANDIDATES = 8
 
 def multiplications(flip_bits: int, *, is_rotation: bool) -> int:
     """What an operation adds to a gradient, in real multiplications for each amplitude."""
-    return 14 if flip_bits == 0 or (flip_bits == 1 and is_rotation) else 32 if flip_bits == 1 else 80
+    return 14 if flip_bits == 1 and is_rotation else (14, 30, 62)[flip_bits]
 
 
 class Operation:

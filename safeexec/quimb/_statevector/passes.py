@@ -174,7 +174,7 @@ class GateTables:
         self.positions: dict[int, int] = {}
         #: The matrices of the fixed gates. They lie before the movable gates' entries, at negative places.
         self.constants: dict[bytes, int] = {}
-        self.count = self.table_bytes = self._constant_count = 0
+        self.count = self.table_bytes = self.multiplications = self._constant_count = 0
 
     def skip(self, start: int) -> int:
         """Give a number to a gate that the kernels do not apply."""
@@ -237,6 +237,8 @@ class GateTables:
         steps = layout.packet_bytes << order | row_steps << 32
         records["steps"][:, : len(bits)] = np.bitwise_xor.accumulate(steps, axis=1)
         self._records.append(records)
+        amplitudes = records["count"] * layout.lanes << left_out + blocks.covered - layout.block_bits
+        self.multiplications += int(amplitudes @ [operation.multiplications for operation, _ in held.members])
         return GatePass(blocks, first, self.count, held.size, filled)
 
     def _row(self, operation: Operation, flips: list[int]) -> tuple[int, ...]:

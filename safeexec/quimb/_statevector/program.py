@@ -24,6 +24,8 @@ from safeexec.quimb._statevector.subspace import Subspace
 STRING_MULTIPLICATIONS = 3
 #: NumPy turns the state twice for each product, which takes as long as this many.
 NUMPY_MULTIPLICATIONS = 400
+# With fewer multiplications for each gate, 200 gradients take less time than another draft does.
+_WORTH_A_DRAFT = 2000
 
 
 class WideGate(NamedTuple):
@@ -46,8 +48,8 @@ class _Draft(NamedTuple):
 class Program:
     """Gates on the bits of an index of `width` bits, and for each observable its strings.
 
-    The Clifford gates are applied only if it `catches_up`. Otherwise the strings are rewritten for their lack,
-    and `frame` has them.
+    The Clifford gates are applied only if it `catches_up`. Otherwise the strings are rewritten for their
+    lack, and `frame` has them.
 
     If it `is_dense`, the state is also read or written as a NumPy vector. Otherwise it starts as the first
     basis state, and holds only those that the gates reach: half of them for each parity that is conserved.
@@ -64,12 +66,7 @@ class Program:
         catches_up: bool,
     ) -> None:
         self.width, self.is_dense, self._catches_up = width, is_dense, catches_up
-        draft = self._draft(gates, observables, (), math.inf)
-        # Putting off an H that nothing undoes turns the diagonal gates after it into others, which may not pay.
-        mixing = {at for at, gate in enumerate(gates) if gate.form.images and not gate.form.permutes}
-        if mixing and (lone := mixing.intersection(unpaired(gates)[0])):
-            other = self._draft(gates, observables, lone, draft.cost)
-            draft = other if other.cost <= draft.cost else draft
+        draft = self._best_draft(gates, observables)
         self.frame = draft.frame
         self.has_wide_gates = any(isinstance(stretch, Gate) for stretch in draft.stretches)
         self.is_dense |= self.has_wide_gates
@@ -85,9 +82,26 @@ class Program:
         self.measurements = [string_passes(self.layout, numbering, strings) for strings in draft.strings]
         self.arrays, self.positions, self.count = tables.arrays(), tables.positions, tables.count
         self.table_bytes = tables.table_bytes
+        groups = sum(len(one.strings) for own in self.measurements for one in own)
+        #: The real multiplications of a gradient, of which a group of strings takes two for each amplitude.
+        self.multiplications = tables.multiplications + (2 * groups * self.layout.lanes << self.layout.bits)
         self.constants = np.frombuffer(b"".join(reversed(tables.constants)), complex)
         self.entry_count = sum(4 ** len(gate.bits) for gate in gates if gate.matrix is None)
         self.first_movable = min((n for start, n in self.positions.items() if start >= 0), default=self.count)
+
+    def _best_draft(self, gates: Sequence[Gate], observables: Sequence[dict[String, float]]) -> _Draft:
+        """Putting off an H turns the diagonal gates after it into others, which may not pay.
+
+        So it also tries to apply those that nothing undoes, and then all of them.
+        """
+        best = self._draft(gates, observables, (), math.inf)
+        mixing = {at for at, gate in enumerate(gates) if gate.form.images and not gate.form.permutes}
+        if mixing and best.cost > _WORTH_A_DRAFT * len(gates):
+            lone = mixing.intersection(unpaired(gates)[0])
+            for applied in (lone, mixing) if 0 < len(lone) < len(mixing) else (mixing,):
+                other = self._draft(gates, observables, applied, best.cost)
+                best = other if other.cost <= best.cost else best
+        return best
 
     def _draft(
         self,
@@ -98,7 +112,9 @@ class Program:
     ) -> _Draft:
         """It is left unfinished once its cost passes `budget`."""
         frame, flips, cost, stretches = Frame(self.width), Subspace(), 0.0, []
-        rewritten = itertools.chain(frame.rewritten(gates, applied), frame.caught_up() if self._catches_up else ())
+        rewritten = itertools.chain(
+            frame.rewritten(gates, applied), frame.caught_up() if self._catches_up else ()
+        )
 
         def size() -> float:
             return 2.0 ** (self.width if self.is_dense else len(flips.basis))
@@ -118,6 +134,8 @@ class Program:
         bit_of, strings = range(self.width - 1, -1, -1), []
         for observable in observables:
             paulis = ((*frame.string(string, bit_of), value) for string, value in observable.items())
-            strings.append([(flip, mask, turns & 1, -v if turns & 2 else v) for flip, mask, turns, v in paulis])
+            strings.append(
+                [(flip, mask, turns & 1, -v if turns & 2 else v) for flip, mask, turns, v in paulis]
+            )
             cost += STRING_MULTIPLICATIONS * size() * len({string[0] for string in strings[-1]})
         return _Draft(stretches, strings, flips, frame, cost)

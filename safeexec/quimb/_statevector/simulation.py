@@ -145,7 +145,9 @@ class Simulation:
         if not (owed := program.frame.owed()):
             return target
         inverse = [fixed_gate(gate.bits, np.conj(gate.matrix).T) for gate in reversed(owed)]  # type: ignore[arg-type]
-        vector = code.vector(Program(self.width, inverse, [], self._dtype, is_dense=True, catches_up=True), workspace)
+        vector = code.vector(
+            Program(self.width, inverse, [], self._dtype, is_dense=True, catches_up=True), workspace
+        )
         vector.start(target)
         with one_blas_thread():
             vector.forward()
