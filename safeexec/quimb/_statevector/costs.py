@@ -16,7 +16,7 @@ from safeexec.quimb._statevector.program import NUMPY_MULTIPLICATIONS, STRING_MU
 # Several diagonal gates share an operation.
 _DIAGONAL_MULTIPLICATIONS = 3
 # On one core, as measured on the processor that `paths` was, so that the two compare.
-_CALL_NANOSECONDS, _GATE_NANOSECONDS, _MULTIPLICATION_NANOSECONDS = 15_000, 300, 0.075
+_CALL_NANOSECONDS, _GATE_NANOSECONDS, _MULTIPLICATION_NANOSECONDS = 40_000, 300, 0.06
 
 
 class Cost(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.tables import LRU
 from safeexec.quimb._arrays import Array
+from safeexec.quimb._autodiff.cpu.control_kernels import interpreter
 from safeexec.quimb._llvm.linker import kernel_addresses, kernel_function
 from safeexec.quimb._statevector.kernels import KERNELS
 from safeexec.quimb._statevector.passes import aligned
@@ -66,8 +67,11 @@ class NativeCode:
             variant = program.layout.real.char, program.layout.lanes
             if variant not in self._kernels:
                 cache = DiskCache.from_environment() if self._cache else None
-                kernel_addresses([(write, *variant) for write in KERNELS], cache, progress=self._progress)
-                self._kernels[variant] = {one: kernel_function(one, *variant, cache=cache) for one in KERNELS}
+                names = [(interpreter,), *((write, *variant) for write in KERNELS)]
+                _, *addresses = kernel_addresses(names, cache, progress=self._progress)
+                self._kernels[variant] = Kernels(
+                    dict(zip(KERNELS, addresses, strict=True)), kernel_function(interpreter, cache=cache)
+                )
             vector = StateVector(program, workspace.memory, self._kernels[variant])
             workspace.vectors[program] = vector
         return vector

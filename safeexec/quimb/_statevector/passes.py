@@ -165,7 +165,7 @@ class GateTables:
 
     def __init__(self, layout: Layout, numbering: Numbering, *, grows: bool) -> None:
         self._layout, self._numbering = layout, numbering
-        self._covered = layout.run_bits if grows and not layout.is_one_block else layout.bits
+        self._covered = layout.run_bits if grows else layout.bits
         self._reached = 0 if grows else layout.bits
         self._records: list[Array] = []
         self._gates: list[tuple[int, ...]] = []

@@ -205,6 +205,8 @@ class Simulation:
         workspace = code.borrow()
         try:
             held, vector = workspace.holds, self._vector(entries, code, workspace)
+            if weights is None and vector.is_scripted:
+                return vector.run_script()
             with one_blas_thread() if self.wide or vector.program.has_wide_gates else _NO_LIMIT:
                 if held is None or held != (self, vector.entries.tobytes()):
                     self._start(vector)

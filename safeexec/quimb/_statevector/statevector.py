@@ -3,38 +3,52 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._statevector import kernels
-from safeexec.quimb._statevector.passes import Blocks, GatePass
+from safeexec.quimb._statevector.passes import Blocks, GatePass, StringPass
 from safeexec.quimb._statevector.program import Program, WideGate
-
-Kernels = dict[Callable[..., None], Callable[[int], None]]
 
 # The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
 _GAP = 17 * 128
 _ALL = 2**62
 
 
-class _Call:
-    """The arguments of one pass."""
+class Kernels(NamedTuple):
+    """The kernels' addresses, by the functions that write them, and the engine's loop that calls them."""
+
+    addresses: dict[Callable[..., None], int]
+    interpret: Callable[[int], None]
+
+
+class _Instruction(ctypes.Structure):
+    """A call of a kernel, as the engine's `interpreter` reads it."""
+
+    _fields_ = (("words", ctypes.c_int64), ("kernel", ctypes.c_int64), ("arguments", kernels.Arguments))
+
+
+class _Script:
+    """Instructions in a row."""
+
+    def __init__(self, instructions: Any) -> None:
+        self.instructions = instructions
+        count = ctypes.sizeof(instructions) // ctypes.sizeof(_Instruction)
+        self._header = (ctypes.c_int64 * 2)(ctypes.addressof(instructions), count)
+        self.address = ctypes.addressof(self._header)
+
+
+class _Call(_Script):
+    """The instruction of one pass, whose kernel and some of whose arguments are set before each use."""
 
     def __init__(self, blocks: Blocks | None = None, **fields: int) -> None:
         if blocks:
             fields |= blocks.arguments | {"runs": blocks.runs.ctypes.data}
-        self.arguments = kernels.Arguments(**fields)
-        self.address, self.chunks = ctypes.addressof(self.arguments), blocks.chunks if blocks else 1
-
-    def run(self, kernel: Callable[[int], None], filled: int, threads: int) -> None:
-        arguments = self.arguments
-        arguments.filled, arguments.next_chunk, arguments.next_thread = filled, 0, 0
-        if (threads := min(threads, self.chunks)) == 1:
-            return kernel(self.address)
-        _threads.run_all([functools.partial(kernel, self.address)] * threads, threads)
+        super().__init__(_Instruction(ctypes.sizeof(_Instruction) // 8, 0, kernels.Arguments(**fields)))
+        self.arguments, self.chunks = self.instructions.arguments, blocks.chunks if blocks else 1
 
 
 class StateVector:
@@ -46,8 +60,7 @@ class StateVector:
         self._threads = 1 if layout.is_one_block else _threads.available()
         chunks = max((one.blocks.chunks for own in (passes, *program.measurements) for one in own), default=1)
         sums_bytes = max((one.sums_bytes for one in passes), default=0) + 1024
-        block_bytes = layout.packet_bytes << layout.block_bits
-        scratch_bytes = 2 * (block_bytes + _GAP) + 2 * sums_bytes
+        scratch_bytes = 2 * ((layout.packet_bytes << layout.block_bits) + _GAP + sums_bytes)
         sizes = {
             "state": layout.state_bytes,
             "costate": layout.state_bytes,
@@ -61,44 +74,58 @@ class StateVector:
         self.state, self._costate = (
             arrays[name].view(layout.real).reshape(-1, 2, layout.lanes) for name in ("state", "costate")
         )
-        self._values = memoryview(arrays["sums"].view(float)[:: layout.packet_bytes // 8])
-        self.entries = np.concatenate([program.constants, np.zeros(program.entry_count)])[
-            len(program.constants) :
-        ]
+        self._first_run = np.zeros_like(self.state[: 1 << layout.run_bits])
+        self._first_run[0, 0, 0] = 1
+        self.entries = np.append(program.constants, np.zeros(program.entry_count))[len(program.constants) :]
         self._slopes = np.zeros(program.entry_count, complex)
-        arrays |= program.arrays | {"slopes": self._slopes}
+        arrays |= program.arrays | {"entries": self.entries, "slopes": self._slopes}
         shared = {name: array.ctypes.data for name, array in arrays.items()}
-        shared |= {"entries": self.entries.base.ctypes.data + program.constants.nbytes}  # type: ignore[union-attr]
-        shared |= {"scratch_bytes": scratch_bytes}
+        # An empty slice need not point at its place.
+        shared["entries"] = np.asarray(self.entries.base).ctypes.data + program.constants.nbytes
+        shared["scratch_bytes"] = scratch_bytes
         self._steps: list[tuple[Any, Any]] = [
             (step, _Call(step.blocks, **shared, stop=step.stop) if isinstance(step, GatePass) else None)
             for step in program.steps
         ]
-        self._measurements = [
-            [
-                _Call(
-                    blocks,
-                    **shared | {"tables": tables.ctypes.data},
-                    strings=strings.ctypes.data,
-                    families=families.ctypes.data,
-                    string_count=len(strings),
-                    stop=len(families),
-                    sums_bytes=layout.packet_bytes,
-                )
-                for blocks, strings, families, tables in own
-            ]
-            for own in program.measurements
-        ]
+        self._measurements = [self._measurement(own, shared) for own in program.measurements]
         self._whole = _Call(**shared, block_bytes=layout.state_bytes)
         self._costate_filled = 0
+        self._recorded: list[bytes] | None = None
+
+    def _measurement(self, passes: Sequence[StringPass], shared: dict[str, int]) -> tuple[list[_Call], Any]:
+        """The calls of an observable's passes, and the values that their chunks leave."""
+        size, calls = self.program.layout.packet_bytes, []
+        values = np.zeros((sum(one.blocks.chunks for one in passes), size // 8))
+        sums = values.ctypes.data
+        for blocks, strings, families, tables in passes:
+            own = {"strings": strings, "families": families, "tables": tables}
+            fields = shared | {name: array.ctypes.data for name, array in own.items()} | {"sums": sums}
+            calls.append(
+                _Call(blocks, **fields, string_count=len(strings), stop=len(families), sums_bytes=size)
+            )
+            sums += size * blocks.chunks
+        return calls, memoryview(values[:, 0])
+
+    def _run(self, call: _Call, kernel: Callable[..., None], filled: int | None = None) -> None:
+        """A kernel that is told how far its vector is `filled` goes over the blocks, and threads share it."""
+        call.instructions.kernel, threads = self._kernels.addresses[kernel], 1
+        if filled is not None:
+            arguments, threads = call.arguments, min(self._threads, call.chunks)
+            arguments.filled, arguments.next_chunk, arguments.next_thread = filled, 0, 0
+        if self._recorded is not None:
+            self._recorded.append(bytes(call.instructions))
+        elif threads == 1:
+            self._kernels.interpret(call.address)
+        else:
+            _threads.run_all([functools.partial(self._kernels.interpret, call.address)] * threads, threads)
 
     def start(self, amplitudes: Array | None) -> None:
         """None stands for the first basis state."""
-        layout = self.program.layout
         if amplitudes is not None:
             return self._write(self.state, amplitudes)
-        self.state[: None if self.program.is_dense or layout.is_one_block else 1 << layout.run_bits].fill(0)
-        self.state[0, 0, 0] = 1
+        if self.program.is_dense or not self._steps:
+            self.state.fill(0)
+        self.state[: len(self._first_run)] = self._first_run
 
     def forward(self, first: int = 0, stop: int = _ALL) -> None:
         """Apply the operations from number `first` up to `stop`."""
@@ -109,44 +136,31 @@ class StateVector:
                 if step.first >= first:
                     self._apply(self.state, step, self._matrix(step))
             elif step.stop > first:
-                arguments = call.arguments
-                arguments.first, arguments.stop, arguments.sums_bytes = (
-                    max(first, step.first),
-                    min(stop, step.stop),
-                    0,
-                )
-                self._kernels[kernels.fuse](call.address)
-                call.run(
-                    self._kernels[kernels.forward],
-                    step.filled if step.first >= first else _ALL,
-                    self._threads,
-                )
+                call.arguments.first, call.arguments.stop = max(first, step.first), min(stop, step.stop)
+                call.arguments.sums_bytes = 0
+                self._run(call, kernels.fuse)
+                self._run(call, kernels.forward, step.filled if step.first >= first else _ALL)
 
     def clear_costate(self) -> None:
         self._costate_filled = 0
 
     def add_strings(self, observable: int, weight: float) -> float:
         """Add `weight` times its strings times the state to the costate. Returns their expectation value."""
-        value = 0.0
-        for call in self._measurements[observable]:
+        calls, values = self._measurements[observable]
+        for call in calls:
             call.arguments.weight_real = weight
-            call.run(self._kernels[kernels.apply_strings], self._costate_filled, self._threads)
+            self._run(call, kernels.apply_strings, self._costate_filled)
             self._costate_filled = _ALL
-            value += sum(self._values[: call.chunks])
-        return value
+        return float(sum(values))
 
     def add_vector(self, amplitudes: Array, weight: complex) -> complex:
         """Add `weight` times a vector to the costate. Returns the vector's overlap with the state."""
         arguments, missing = self._whole.arguments, self.state.size // 2 - len(amplitudes)
-        vector = np.ascontiguousarray(
-            np.append(amplitudes, np.zeros(missing)) if missing else amplitudes, complex
-        )
-        arguments.vector, arguments.weight_real, arguments.weight_imag = (
-            vector.ctypes.data,
-            weight.real,
-            weight.imag,
-        )
-        self._whole.run(self._kernels[kernels.add_vector], self._costate_filled, 1)
+        padded = np.append(amplitudes, np.zeros(missing)) if missing else amplitudes
+        vector = np.ascontiguousarray(padded, complex)
+        arguments.vector = vector.ctypes.data
+        arguments.weight_real, arguments.weight_imag = weight.real, weight.imag
+        self._run(self._whole, kernels.add_vector, self._costate_filled)
         self._costate_filled = _ALL
         return complex(arguments.value_real, arguments.value_imag)
 
@@ -158,10 +172,43 @@ class StateVector:
             if call is None and step.first >= first:
                 self._take_back(step)
             elif call is not None and step.stop > first:
-                call.arguments.first, call.arguments.sums_bytes = max(first, step.first), step.sums_bytes
-                call.run(self._kernels[kernels.adjoint], _ALL, self._threads)
-                self._kernels[kernels.add_slopes](call.address)
+                call.arguments.first, call.arguments.stop = max(first, step.first), step.stop
+                call.arguments.sums_bytes = step.sums_bytes
+                self._run(call, kernels.adjoint, _ALL)
+                self._run(call, kernels.add_slopes)
         return self._slopes.copy()
+
+    @functools.cached_property
+    def is_scripted(self) -> bool:
+        """Whether `run_script` serves: the state is small, and there are only kernels to run."""
+        program = self.program
+        return program.layout.is_one_block and not program.is_dense and len(program.measurements) == 1
+
+    @functools.cached_property
+    def _script(self) -> tuple[_Script, memoryview, bytes]:
+        recorded = self._recorded = []
+        try:
+            self.forward()
+            self.clear_costate()
+            self.add_strings(0, 1.0)
+            self.adjoint()
+        finally:
+            self._recorded = None
+        content = bytearray(b"".join(recorded))
+        return (
+            _Script((_Instruction * len(recorded)).from_buffer(content)),
+            memoryview(content),
+            bytes(content),
+        )
+
+    def run_script(self) -> tuple[float, Array]:
+        """The value and `adjoint` in a single call, during which other threads can run Python."""
+        script, content, original = self._script
+        content[:] = original  # The kernels count in their arguments.
+        self.start(None)
+        self._slopes.fill(0)
+        self._kernels.interpret(script.address)
+        return sum(self._measurements[0][1]), self._slopes.copy()
 
     def amplitudes(self) -> Array:
         return self._read(self.state)
