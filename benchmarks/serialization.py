@@ -24,7 +24,7 @@ from safeexec._serialize.loading import blob_cache
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._worker import keeping
+from safeexec._worker.loaded_task import LoadedTask
 
 SHAPES = {}
 fresh = itertools.count().__next__
@@ -171,7 +171,7 @@ def through_a_file(blob, cache, folder):
 
 
 def load(stream, buffers, received):
-    task = keeping.LoadedTask(received, b"")
+    task = LoadedTask(received, b"")
     loaded = task.load(stream, buffers)
     task.finish()
     task.close()

@@ -28,6 +28,7 @@ from safeexec._serialize.inspecting.fingerprint import fingerprint
 from safeexec._serialize.reducers.objects import register_reducer
 from safeexec._serialize.spec import Spec, spec
 from safeexec._serialize.stored import dumps, loads
+from safeexec._state.hooks import register_state
 from safeexec._system.version import __version__
 from safeexec._telemetry.stats import Stats
 
@@ -64,6 +65,7 @@ __all__ = [
     "loads",
     "pool",
     "register_reducer",
+    "register_state",
     "spec",
     "wrap",
 ]

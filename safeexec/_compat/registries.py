@@ -1,4 +1,4 @@
-"""The tables in which autoray and flax keep what users register, and the defaults of quimb and autoray.
+"""Private names of autoray, flax and numpyro: the tables of what users register, and some settings.
 
 A table that a later release lacks is taken to be empty.
 """
@@ -7,14 +7,15 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _AUTORAY, _FLAX, _QUIMB = "autoray.autoray", "flax.serialization", "quimb.tensor.contraction"
 
-# Once one of these is imported, the library has made its own entries.
-PACKAGES = ("autoray", "flax", "quimb.tensor")
-DEFAULTS = "defaults"
+_NUMPYRO = "numpyro.distributions.transforms"
+
+#: Once one of these is imported, the library has made its own entries.
+LIBRARIES = ("autoray", "flax", "numpyro")
 
 
 class _Registry(NamedTuple):
@@ -39,6 +40,7 @@ _REGISTRIES = {
     "_STATE_DICT_REGISTRY": _Registry(
         _FLAX, lambda m, key, value: m.register_serialization_state(key, *value, override=True)
     ),
+    "biject_to": _Registry(_NUMPYRO, lambda m, key, value: m.biject_to.register(key, value)),
 }
 # Each has `get_` and `set_` functions, a context manager and an initial value.
 _DEFAULTS = {
@@ -54,40 +56,44 @@ def _attributes(module: str) -> dict[str, Any]:
     return getattr(sys.modules.get(module), "__dict__", {})
 
 
-def library(registry: str, key: Any) -> str:
-    return (_DEFAULTS[key] if registry == DEFAULTS else _REGISTRIES[registry])[0].partition(".")[0]
+def _table(name: str) -> Any:
+    found = _attributes(_REGISTRIES[name].module).get(name)
+    return found if isinstance(found, dict) else getattr(found, "_registry", None)
 
 
-def any_loaded() -> bool:
-    return _AUTORAY in sys.modules or _FLAX in sys.modules
+def tables(library: str) -> dict[str, dict[Any, Any]]:
+    if library not in _tables:
+        found = {name: _table(name) for name, each in _REGISTRIES.items() if each.module.startswith(library)}
+        _tables[library] = {name: table for name, table in found.items() if table is not None}
+    return _tables[library]
 
 
-def loaded() -> dict[str, dict[Any, Any]]:
-    """The tables of the libraries that are imported."""
-    found = {module: _attributes(module) for module in (_AUTORAY, _FLAX)}
-    return {
-        name: found[each.module][name] for name, each in _REGISTRIES.items() if name in found[each.module]
-    }
+_tables: dict[str, dict[str, dict[Any, Any]]] = {}
 
 
-def defaults() -> tuple[tuple[str, Any], ...]:
+def defaults(library: str) -> tuple[tuple[str, Any], ...]:
     """The names and values of the defaults on this thread that are not the initial ones."""
-    if _AUTORAY not in sys.modules:  # quimb imports it.
-        return ()
     found = []
     for name, (module, _, initial) in _DEFAULTS.items():
-        if (get := _attributes(module).get("get_" + name)) and (value := get()) != initial:
+        get = module.startswith(library) and _attributes(module).get("get_" + name)
+        if get and (value := get()) != initial:
             found.append((name, value))
     return tuple(found)
 
 
-@contextlib.contextmanager
-def on_this_thread(chosen: tuple[tuple[str, Any], ...]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name, value in chosen:
-            module, block, _ = _DEFAULTS[name]
-            stack.enter_context(_attributes(module)[block](value, set_globally=False))
-        yield
+def default_block(name: str, value: Any, *, everywhere: bool) -> contextlib.AbstractContextManager[None]:
+    module, block, _ = _DEFAULTS[name]
+    return _attributes(module)[block](value, set_globally=everywhere)  # type: ignore[no-any-return]
+
+
+def flax_config() -> dict[str, Any]:
+    return sys.modules["flax"].config._values  # type: ignore[no-any-return]
+
+
+def numpyro_validation() -> tuple[bool, bool]:
+    """What `enable_validation` sets, and what `set_default_validate_args` does."""
+    module = sys.modules["numpyro.distributions.distribution"]
+    return module._VALIDATION_ENABLED, module.Distribution._validate_args
 
 
 def is_users(
@@ -95,11 +101,11 @@ def is_users(
 ) -> bool:
     """Whether importing the libraries might not make this entry."""
     if isinstance(key, type):
-        handlers = value if isinstance(value, tuple) else ()
+        handlers = value if isinstance(value, tuple) else (value,) if callable(value) else ()
         is_named = name_of(key) is not None or is_library(key.__module__)
         if any(_holds_users_code(each, is_library) for each in handlers):
             return True
-        return not is_named or (not handlers and not is_library(key.__module__))
+        return not is_named or (not isinstance(value, tuple) and not is_library(key.__module__))
     if not callable(value) or _holds_users_code(value, is_library):
         return True
     # Beside what was registered, this table holds what autoray has looked up.
@@ -127,24 +133,10 @@ def _holds_users_code(obj: Any, is_library: Callable[[Any], bool], depth: int = 
     return not is_library(module) or any(_holds_users_code(each, is_library, depth - 1) for each in parts)
 
 
-def is_ready(registry: str) -> bool:
-    """Whether entries can be made there. Defaults are asked one by one, by `put`."""
-    return registry == DEFAULTS or registry in _attributes(_REGISTRIES[registry].module)
-
-
 def put(registry: str, key: Any, value: Any) -> Callable[[], object] | None:
-    """Make an entry, and return what takes it back. None if there is nothing to do, or not yet."""
-    if registry == DEFAULTS:
-        attributes = _attributes(_DEFAULTS[key][0])
-        if "set_" + key not in attributes:
-            return None
-        # autoray would otherwise go by the thread.
-        scope = (True,) if _DEFAULTS[key][0] == _AUTORAY else ()
-        previous = attributes["get_" + key](*scope)
-        attributes["set_" + key](value, *scope)
-        return lambda: attributes["set_" + key](previous, *scope)
+    """Make an entry, and return what takes it back. None if there is nothing to do."""
     name, register = _REGISTRIES[registry]
-    module, table = sys.modules[name], _attributes(name)[registry]
+    module, table = sys.modules[name], _table(registry)
     previous = table.get(key)
     if previous == value:
         return None

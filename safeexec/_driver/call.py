@@ -1,5 +1,6 @@
 """A function and its arguments, pickled for a worker."""
 
+import functools
 import pickle
 import sys
 import types
@@ -10,13 +11,16 @@ from safeexec import _state
 from safeexec._compat import dask, loky
 from safeexec._protocol import inputs, logs, plain
 from safeexec._serialize import names
-from safeexec._serialize.initialized import InitializedGlobals, Path
 from safeexec._serialize.inspecting import anatomy
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.contents import LIBRARY, package_of
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import wrappers
+from safeexec._state import mapped_files, nnx_updates
+from safeexec._state.capture import Contents
+from safeexec._state.variables.script import Sent
 from safeexec._system.framing import Chunk
 
 # A longer stream is split, so that its middle can be shared with other tasks.
@@ -42,30 +46,35 @@ class Call:
         args: Any,
         kwargs: dict[str, Any],
         given: _state.DriverState | None,
-        initialized: InitializedGlobals | None = None,
+        initialized: _state.PoolInitializer | None = None,
         engine: object = None,
         *,
         count: int = 1,
         is_initializer: bool = False,
     ) -> None:
+        """`count` is how many calls of a `map` it serves, each of which gets random numbers of its own."""
+        self.state = given or _state.current()
+        pickled = functools.partial(self._pickle, fn, args, kwargs, engine)
+        self.state_header, state_blobs, self._files = self.state.for_task(
+            pickled, initialized, 0 if is_initializer else count
+        )
+        self.log_levels = logs.levels.blob()
+        self.blobs += (*state_blobs, self.log_levels)
+
+    def _pickle(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], engine: object) -> Contents:
         self.plain = _is_plain(fn, args, kwargs)
         if self.plain:
             try:
                 self.stream = pickle.dumps((fn, args, kwargs), 5)
             except pickle.PicklingError:
                 self.plain = False
-            self.name = self.label = fn.__qualname__
-            mentions: Mapping[Any, Any] = {(fn.__module__, fn.__qualname__): False}
-        if not self.plain:
-            mentions = self._pickle(fn, args, kwargs, initialized.untouched() if initialized else [], engine)
-        self.state = given or _state.current()
-        self.state_header, state_blobs = self.state.for_call(mentions)
-        self.log_levels = logs.levels.blob()
-        self.blobs += (*state_blobs, self.log_levels)
-
-    def _pickle(
-        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], untouched: list[Path], engine: object
-    ) -> Mapping[Any, Any]:
+            else:
+                self.name = self.label = fn.__qualname__
+                module = fn.__module__ or ""
+                is_users = names.is_users(module)
+                return Contents(
+                    fn, {(module, self.name) if is_users else (package_of(module), LIBRARY): False}
+                )
         serializer = Serializer(Purpose.TASK)
         found: dict[Any, int] = {}
 
@@ -77,7 +86,7 @@ class Call:
             extra[dask.FUTURE] = lambda: reduce_dask_future
         try:
             pickler, self.stream = serializer.pickle(
-                (fn, args, kwargs, *untouched), out_of_band=True, extra_reducers=extra
+                (fn, args, kwargs), out_of_band=True, extra_reducers=extra
             )
         except Exception as error:
             raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
@@ -92,11 +101,15 @@ class Call:
         self.name = self.label = wrappers.label(fn)
         if self.jits:
             self.label = f"{next(iter(pickler.wrappers.values()))} {blobs.digest(*self.jits).hex()[:6]}"
-        return serializer.mentions
+        found_in = pickler.contents
+        if found_in.held or found_in.handles:
+            serializer.originals[nnx_updates.ROOTS] = [("fn", fn), ("args", args), ("kwargs", kwargs)]
+        sent = Sent(found_in.functions, found_in.classes) if found_in.functions or found_in.classes else None
+        return Contents(fn, serializer.mentions, serializer.live, sent, serializer)
 
     def spare_blob(self, key: bytes) -> Blob:
         """One that a worker has asked for: the contents of a mapped file that it cannot see."""
-        raise KeyError(key)
+        return next(mapped_files.spare_blob(*each) for each in self._files if each[0].spare == key)
 
     @property
     def route(self) -> Hashable:

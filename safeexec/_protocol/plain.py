@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from safeexec._compat import jax_presence
 from safeexec._serialize.pickling import blobs
-from safeexec._serialize.reducers import objects
+from safeexec._serialize.reducers import live, objects
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NUMBERS = ATOMS - {str, bytes}
@@ -98,6 +98,8 @@ def _dtype_name(array: Any) -> str:
 
 
 def _reduce_array(array: Any) -> tuple[Any, ...]:
+    if array.base is not None and live.mapped_root(array) is not None:
+        _refuse(array)  # A worker maps the same file.
     name, flags = _dtype_name(array), array.flags
     data = array.tobytes("A")
     return _array, (array.shape, name, bytearray(data) if flags.writeable else data, flags.fnc)

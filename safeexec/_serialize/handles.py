@@ -15,7 +15,7 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import wrappers
+from safeexec._serialize.reducers import live, wrappers
 
 
 class Handle(Prepickled):
@@ -37,6 +37,7 @@ class Handle(Prepickled):
             tuple(dict.fromkeys(serializer.classes)),
             collections.ChainMap(salted, serializer.originals),
             serializer.mentions,
+            serializer.live,
             salt,
         )
         # The blobs that are of no use without this handle.
@@ -63,7 +64,7 @@ class Handle(Prepickled):
         return self._copies().fresh()
 
     def _copies(self) -> "_LocalCopies":
-        self._local = self._local or _LocalCopies(self.stream, self.needs, self.salt)
+        self._local = self._local or _LocalCopies(self.stream, self.needs, self.live, self.salt)
         return self._local
 
 
@@ -73,20 +74,22 @@ _alive: weakref.WeakSet[Handle] = weakref.WeakSet()
 class _LocalCopies:
     """Loads a handle's object in the driver. Copies share the parts that JAX knows by identity."""
 
-    def __init__(self, stream: Blob, needs: tuple[Blob, ...], salt: bytes) -> None:
-        self._stream, self._salt = stream, salt
+    def __init__(self, stream: Blob, needs: tuple[Blob, ...], shared: dict[bytes, Any], salt: bytes) -> None:
+        self._stream, self._supplier, self._salt = stream, shared.__getitem__, salt
         self._sources: dict[bytes, blob_cache.Entry] = {}
         for blob in blobs.closure(needs):
             self._sources[blob.key] = blob_cache.Entry(
                 blob.data, {b.key: self._sources[b.key] for b in blob.needs}
             )
         self._first = context.Load(self._sources, salt=salt)
-        self.for_jits = self._first.run(stream.data)
+        with live.supplied_by(self._supplier):
+            self.for_jits = self._first.run(stream.data)
         static = _static_objects(self.for_jits)
         self._shared = {key: obj for key, obj in self._first.keyed.items() if id(obj) in static}
 
     def fresh(self) -> Any:
-        return context.Load(self._sources, salt=self._salt, shared=self._shared).run(self._stream.data)
+        with live.supplied_by(self._supplier):
+            return context.Load(self._sources, salt=self._salt, shared=self._shared).run(self._stream.data)
 
 
 def _static_objects(root: object) -> set[int]:

@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Iterable
 from typing import Any
 
+from safeexec._serialize import names
 from safeexec._system.framing import Chunk
 
 Name = tuple[str, str]
@@ -56,8 +57,8 @@ _ROWS = (
 
 _MOVED: dict[Name, Name] = {
     (f"safeexec.{stored}", name.partition("=")[0]): (f"safeexec.{module}", name.rpartition("=")[2])
-    for stored, module, names in _ROWS
-    for name in names.split()
+    for stored, module, listed in _ROWS
+    for name in listed.split()
 }
 
 
@@ -68,9 +69,14 @@ def today(module: str, qualname: str) -> Name:
     return module, name + dot + attributes
 
 
+def _resolve(module: str, qualname: str) -> Any:
+    return names.resolve(*today(module, qualname))
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, qualname: str) -> Any:
-        return super().find_class(*today(module, qualname))
+        found = super().find_class(*today(module, qualname))
+        return _resolve if found is names.resolve else found  # That one takes a name as its arguments.
 
 
 def unpickle(stream: Chunk, *, buffers: Iterable[Any] = ()) -> Any:

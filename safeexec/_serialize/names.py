@@ -7,11 +7,11 @@ import site
 import sys
 import sysconfig
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
-from safeexec._serialize import migrations
 from safeexec._system.tables import LRU
 
 Name = tuple[str, str]
@@ -21,7 +21,6 @@ _searched: LRU[int, tuple[object, Name | None]] = LRU(1024)
 
 
 def resolve(module: str, qualname: str) -> Any:
-    module, qualname = migrations.today(module, qualname)
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 
@@ -87,13 +86,13 @@ def library_name_of(obj: object) -> Name | None:
     return name_of(obj) or (_global_in(str(module), obj) if _is_installed(module) else None)
 
 
-def search(obj: object) -> Name | None:
-    """Find `obj` among the globals of every importable module. Slow the first time for each object."""
+def search(obj: object, among: Callable[[str], bool] = is_importable) -> Name | None:
+    """Find `obj` among the globals of every such module. Slow the first time for each object."""
     known = _searched.get(id(obj))
     if known is None:
         # Sorted and JAX's own first, so that the name depends little on what else has been imported.
         modules = sorted(sys.modules.copy(), key=lambda module: (not module.startswith("jax._src."), module))
-        names = (_global_in(module, obj) for module in modules if is_importable(module))
+        names = (_global_in(module, obj) for module in modules if among(module))
         known = obj, next(filter(None, names), None)
         _searched.put(id(obj), known)
     return known[1]

@@ -1,14 +1,18 @@
-"""The state around a call: the import path, the directory, and what becomes of warnings."""
+"""The state around a call: the import path, the directory, the environment, and what becomes of warnings."""
 
 import contextlib
+import functools
+import importlib
 import os
 import pickle
 import sys
 import warnings
 from typing import Any, NamedTuple
 
+from safeexec._errors import SafeExecWarning
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
+from safeexec._state import environment
 from safeexec._state.values import Value
 from safeexec._system import this_process
 
@@ -28,9 +32,13 @@ class Surroundings(NamedTuple):
     path: tuple[list[str], list[str]]  # the user's entries before the standard library, and after it
     directory: str | None
     has_moved: bool  # whether the driver has changed its directory
+    environment: environment.Changes
     filters: list[Filter]
     numpy_errors: dict[str, str] | None  # None for NumPy's defaults
     numpy_handler: bytes | None
+
+
+# On the driver
 
 
 def directory_now() -> str | None:
@@ -81,21 +89,18 @@ class Recorder:
         self._latest: tuple[tuple[Any, ...], Blob] | None = None
 
     def blob(self, errors: dict[str, Any] | None) -> Blob:
-        directory, latest = directory_now(), self._latest
-        if latest is None or latest[0] != (
-            sys.path,
-            warnings.filters,
-            directory,
-            errors,
-            this_process.token(),
-        ):
-            seen = list(sys.path), list(warnings.filters), directory, errors, this_process.token()
+        directory, changes, latest = directory_now(), environment.recorder.changes(), self._latest
+        now = sys.path, warnings.filters, directory, errors, changes, this_process.token()
+        if latest is None or latest[0] != now:
+            seen = list(sys.path), list(warnings.filters), *now[2:]
             self._has_moved = self._has_moved or directory != self._first_directory
-            data = pickle.dumps(self._describe(seen[1], directory, errors), 5)
+            data = pickle.dumps(self._describe(seen[1], directory, errors, changes), 5)
             latest = self._latest = seen, Blob(blobs.digest(data), data)
         return latest[1]
 
-    def _describe(self, filters: list[Any], directory: str | None, errors: Any) -> Surroundings:
+    def _describe(
+        self, filters: list[Any], directory: str | None, errors: Any, changes: environment.Changes
+    ) -> Surroundings:
         for default in reversed(_DEFAULT_FILTERS):  # They would override what only a worker has set.
             filters = filters[:-1] if filters[-1:] == [default] else filters
         named = [
@@ -105,7 +110,108 @@ class Recorder:
         ]
         modes = errors and {name: mode for name, mode in errors.items() if name != "call"}
         handler = Value(errors["call"]).data if errors and errors["call"] is not None else None
-        return Surroundings(this_process.name(), _path(), directory, self._has_moved, named, modes, handler)
+        return Surroundings(
+            this_process.name(), _path(), directory, self._has_moved, changes, named, modes, handler
+        )
 
 
 recorder = Recorder()
+
+
+# On a worker
+
+
+class _ByName(type):
+    """The metaclass of a stand-in for a category of warning, which the worker may not have imported."""
+
+    named: tuple[str, str]
+
+    def __subclasscheck__(cls, category: type) -> bool:
+        found = (
+            (each.__module__.replace("__mp_main__", "__main__"), each.__qualname__)
+            for each in category.__mro__
+        )
+        return cls.named in found
+
+
+@functools.lru_cache(1024)
+def _category(module: str, name: str) -> Any:
+    built_in = vars(sys.modules["builtins"]).get(name) if module == "builtins" else None
+    return built_in or _ByName(name, (Warning,), {"named": (module, name), "__module__": module})
+
+
+class WorkerSurroundings:
+    """The driver's, beside what the worker set for itself."""
+
+    def __init__(self, *, forked: bool) -> None:
+        """`forked` says that the present filters are a driver's, and not this worker's own."""
+        self._adopted: Surroundings | None = None
+        self._environment = environment.WorkerEnvironment()
+        self._added_path: list[str] = []
+        self._added_filters: list[Any] = []
+        self._inherited_filters = [each for each in warnings.filters if each[0] != "ignore"] if forked else []
+        self._filters: list[Any] = []
+        self._own_directory: str | None = None
+        self._directory: str | None = None
+        self._missing: set[str] = set()
+
+    def adopt(self, wanted: Surroundings) -> None:
+        previous, self._adopted = self._adopted, wanted
+        if wanted.environment or (previous and previous.environment):
+            self._environment.adopt(wanted.environment, wanted.driver)
+        if wanted is not previous or warnings.filters != self._filters:
+            self._adopt_filters(wanted)
+        if wanted is not previous:
+            if previous is None or wanted.path != previous.path:
+                self._adopt_path(*wanted.path)
+            if previous is None:
+                self._keep_directory()
+            self._choose_directory(wanted)
+        if self._directory is not None and self._directory != directory_now():
+            self._enter(self._directory)
+
+    def keep_as_initialized(self) -> None:
+        self._environment.keep_as_initialized()
+        self._keep_directory()
+
+    def _keep_directory(self) -> None:
+        """Take the present directory as the worker's own."""
+        self._own_directory = directory_now()
+        if self._adopted is not None:
+            self._choose_directory(self._adopted)
+
+    def _choose_directory(self, wanted: Surroundings) -> None:
+        stays = wanted.directory is None or (not wanted.has_moved and environment.is_child_of(wanted.driver))
+        self._directory = self._own_directory if stays else wanted.directory
+
+    def _enter(self, directory: str) -> None:
+        try:
+            os.chdir(directory)
+        except OSError as error:
+            if directory != self._own_directory and self._own_directory is not None:
+                self._directory = self._own_directory
+                self._enter(self._own_directory)
+                if directory not in self._missing:
+                    self._missing.add(directory)
+                    warnings.warn(
+                        f"A worker cannot enter the driver's directory {directory} ({error.strerror}), so "
+                        "tasks there run in the worker's own. Give them paths that exist on its host.",
+                        SafeExecWarning,
+                        stacklevel=1,
+                    )
+
+    def _adopt_path(self, before: list[str], after: list[str]) -> None:
+        own = [entry for entry in sys.path if entry not in (*self._added_path, *before, *after)]
+        self._added_path = [*before, *after]
+        sys.path[:] = [*before, *own, *after]
+        importlib.invalidate_caches()
+
+    def _adopt_filters(self, wanted: Surroundings) -> None:
+        foreign = set(map(id, (*self._added_filters, *self._inherited_filters)))
+        own = [each for each in warnings.filters if id(each) not in foreign]
+        self._added_filters = [
+            (act, text, _category(*name), *rest) for act, text, name, *rest in wanted.filters
+        ]
+        self._filters = [*self._added_filters, *own]
+        warnings.resetwarnings()  # This also makes it forget which warnings it has shown.
+        warnings.filters[:] = self._filters  # type: ignore[index]

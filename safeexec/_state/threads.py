@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import types
 import warnings
@@ -10,9 +11,9 @@ from typing import Any
 
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.reducers import functions
 from safeexec._state.jax_settings import Settings
-from safeexec._state.modules import bytecode
 
 _MAX_OBJECTS = 2000
 
@@ -40,37 +41,25 @@ def jax_settings(settings: Settings, roots: list[Any]) -> Iterator[None]:
 
 def _may_configure_jax(roots: list[Any]) -> bool:
     """Whether `jax.config.update` is in reach: in the user's code, or in a library function that it calls."""
-    pending = [(root, frozenset[str]()) for root in roots]
-    seen: set[tuple[int, object]] = set()
     update = sys.modules["jax"].config.update
-    for obj, used in pending:
-        if len(seen) > _MAX_OBJECTS:
-            break
-        if isinstance(obj, types.MethodType) and obj == update:
-            return True
-        if isinstance(obj, types.ModuleType):
-            if (id(obj), used) not in seen and not names.is_jax(obj.__name__):
-                seen.add((id(obj), used))
-                pending += ((vars(obj)[name], used) for name in used & vars(obj).keys())
-        elif callable(obj) and (id(obj), None) not in seen:
-            seen.add((id(obj), None))
-            if type(obj) is types.FunctionType:
-                if _sets_options(obj):
-                    return True
-                used = bytecode.usage(obj.__code__).names
-            pending += ((part, used) for part in _parts(obj))
-    return False
+    found = walk.reachable(filter(callable, roots), lambda obj: filter(callable, _parts(obj)))
+    return any(
+        obj == update
+        if type(obj) is types.MethodType
+        else type(obj) is types.FunctionType and _sets_options(obj)
+        for obj in itertools.islice(found, _MAX_OBJECTS)
+    )
 
 
 def _sets_options(function: types.FunctionType) -> bool:
     module = function.__globals__.get("__name__")
     if names.is_jax(module):
         return False
-    usage = bytecode.usage(function.__code__)
-    if "update" in usage.names and any(name == "config" or name.startswith("jax_") for name in usage.names):
+    facts = bytecode.facts(function.__code__)
+    if "update" in facts.words and any(name == "config" or name.startswith("jax_") for name in facts.words):
         return True
     # The top level of a module may do so, too.
-    imported = (name for level, name, _ in usage.imports if not level)
+    imported = (name for level, name, _ in facts.imports if not level)
     return not names.is_library(module) and not all(map(sys.modules.__contains__, imported))
 
 
@@ -87,5 +76,11 @@ def _parts(obj: Any) -> list[Any]:
         return [type(obj), wrapped, getattr(obj, "__func__", None) if isinstance(obj, staticmethod) else None]
     if functions.library_of(obj):
         return [wrapped]
-    imported = bytecode.usage(obj.__code__).modules(obj.__globals__.get("__package__"))
-    return [*functions.captures(obj).values(), *map(sys.modules.get, imported)]
+    facts = bytecode.facts(obj.__code__)
+
+    def attributes(held: Any) -> list[Any]:
+        is_open = isinstance(held, types.ModuleType) and not names.is_jax(held.__name__)
+        return [vars(held)[name] for name in facts.words & vars(held).keys()] if is_open else []
+
+    imported = map(sys.modules.get, facts.modules(obj.__globals__.get("__package__")))
+    return list(walk.reachable([*functions.captures(obj).values(), *imported], attributes))

@@ -1,112 +1,35 @@
 """One value of the driver's state, pickled, with a quick way to tell that it has not changed since."""
 
-import collections
-import contextlib
 import functools
-import gc
 import io
-import itertools
 import logging
 import mmap
-import operator
 import pickle
-import random
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from safeexec._errors import SendError
-from safeexec._protocol import plain
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import watch as watches
+from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling import blobs, kinds
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.pickling.pickler import Pickler, Purpose
-from safeexec._serialize.reducers import classes, functions, objects, wrappers
+from safeexec._serialize.reducers import classes, functions, live, objects, wrappers
 from safeexec._system.framing import Chunk
-
-ABSENT: Any = object()
 
 # They belong to one process, even where pickle would take them.
 _RESOURCES = (io.IOBase, logging.Handler, mmap.mmap, weakref.finalize)
-_INERT = (*kinds.ATOMS - {bytearray}, tuple, frozenset, types.CodeType, types.ModuleType, logging.Logger)
-# The collector is shown everything that these hold.
-_TRANSPARENT = (
-    *(object, dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict),
-    *(types.SimpleNamespace, types.MappingProxyType, functools.partial, property),
-)
-
-Reader = Callable[[Any, Any], Any]
-
-
-class Watch:
-    """Notices a rebinding or a change in place, mostly by comparing identities in one pass."""
-
-    def __init__(self) -> None:
-        self._readers: list[Reader] = []
-        self._keys: list[Any] = []
-        self._holders: list[Any] = []
-        self._views: list[Iterable[Any]] = []
-        self._probes: list[Callable[[], Any]] = []
-        self._seen: list[Any] = []
-        self._probed: list[Any] = []
-
-    def entry(self, read: Reader, key: Any) -> None:
-        """Watch which object `read(key, ABSENT)` gives."""
-        self._readers.append(read)
-        self._keys.append(key)
-
-    def contents(self, holder: object) -> None:
-        """Watch which objects `holder` refers to."""
-        self._holders.append(holder)
-        if isinstance(holder, dict):
-            self._views.append(holder)  # The collector is not shown keys that are strings.
-
-    def items(self, view: Iterable[Any]) -> None:
-        self._views.append(view)
-
-    def probe(self, measure: Callable[[], Any]) -> None:
-        """Watch the value of `measure()`."""
-        self._probes.append(measure)
-
-    def include(self, other: "Watch") -> None:
-        self._readers += other._readers
-        self._keys += other._keys
-        self._holders += other._holders
-        self._views += other._views
-        self._probes += other._probes
-
-    def __bool__(self) -> bool:
-        return any((self._readers, self._holders, self._views, self._probes))
-
-    def start(self) -> None:
-        self._seen, self._probed = self._read(), [measure() for measure in self._probes]
-
-    def _read(self) -> list[Any]:
-        found = gc.get_referents(*self._holders)
-        found += map(operator.call, self._readers, self._keys, itertools.repeat(ABSENT))
-        found += itertools.chain.from_iterable(self._views)
-        return found
-
-    def holds(self) -> bool:
-        found = self._read()
-        same = len(found) == len(self._seen) and all(map(operator.is_, found, self._seen))
-        return same and list(map(operator.call, self._probes)) == self._probed
 
 
 def home(function: types.FunctionType) -> str | None:
     """The module of the user's whose globals `function` uses."""
     module: Any = function.__globals__.get("__name__")
     return module if names.is_users(module) and vars(sys.modules[module]) is function.__globals__ else None
-
-
-def is_generator(obj: object) -> bool:
-    """Whether `obj` draws random numbers."""
-    numpy = sys.modules.get("numpy.random")
-    return isinstance(obj, (random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ())))
 
 
 class _Inline:
@@ -136,9 +59,16 @@ class _ValuePickler(Pickler):
         super().__init__(_Inline(), _Inline())
         self._defined = defined
         self.by_name: set[int] = set()
+        self.inner: list[Value] = []
         self.has_jit = False
 
+    def sends_live(self, obj: Any) -> bool:
+        return True
+
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Value:  # It arrives as its bytes, for the receiver to load when it needs to.
+            self.inner.append(obj)
+            return bytes, (obj.data,)
         kind, name = kinds.classify(obj)
         if obj is self._defined or (name and self._lies_in_defined_class(name)):
             return self._define(obj, kind)
@@ -176,7 +106,7 @@ class _ValuePickler(Pickler):
 def _is_library_singleton(obj: object) -> bool:
     """Such as `os.environ`, which a module may have imported by name."""
     cls = type(obj)
-    if not cls.__dictoffset__ or is_generator(obj) or not names.is_library(cls.__module__):
+    if not cls.__dictoffset__ or live.is_generator(obj) or not names.is_library(cls.__module__):
         return False
     name = names.library_name_of(obj)
     return name is not None and names.is_library(name[0])
@@ -184,6 +114,8 @@ def _is_library_singleton(obj: object) -> bool:
 
 def _is_resource(obj: Any) -> bool:
     numpy = sys.modules.get("numpy")
+    if numpy and isinstance(obj, numpy.ndarray) and live.mapped_root(obj) is not None:
+        return False
     while numpy and isinstance(obj, numpy.ndarray):
         obj = obj.base
     return isinstance(obj, _RESOURCES) or isinstance(getattr(type(obj), "__del__", None), types.FunctionType)
@@ -206,9 +138,10 @@ class Value:
 
     Args:
         define: Pickle `obj` itself, though importing its name would give it.
+        follow_names: Whether it counts as a change if a reload gives a name in it to another object.
     """
 
-    def __init__(self, obj: Any, *, define: bool = False) -> None:
+    def __init__(self, obj: Any, *, define: bool = False, follow_names: bool = True) -> None:
         self.obj = obj
         self.data: bytes | None = None
         self.key: bytes | None = None
@@ -216,19 +149,32 @@ class Value:
         self.watch = Watch()
         self.mentions: list[Mention] = []
         self.functions: list[tuple[str, types.CodeType]] = []  # those that use the globals of a user's module
+        self.live: dict[bytes, Any] = {}
         self.has_jit = False
+        self.has_library_objects = False
+        self.is_linked = False  # whether it holds the user's code, or names any
         pickler = _ValuePickler(obj if define else ABSENT)
         try:
             self.data = pickler.stream(obj)
         except Exception as error:
             self.error = str(error).partition("\n")[0][:200]
         else:
+            contents = pickler.contents
             self.key, self.has_jit = blobs.data_key(self.data), pickler.has_jit
-            self.mentions = pickler.contents.mentions()
-            self.functions = [(m, each.__code__) for each in pickler.contents.functions if (m := home(each))]
-            for name in {name for name, _ in pickler.contents.named}:  # A reload gives it to another object.
+            self.mentions, self.live = contents.mentions(), contents.live
+            self.functions = [(m, each.__code__) for each in contents.functions if (m := home(each))]
+            for name in {name for name, _ in contents.named if follow_names}:
                 self.watch.entry(_named, name)
-            pickled = (each for _, each in pickler.memo.copy().values() if id(each) not in pickler.by_name)
+            self.is_linked = bool(
+                contents.named or contents.functions or any(v.is_linked for v in pickler.inner)
+            )
+            for inner in pickler.inner:
+                self.mentions += inner.mentions
+                self.functions += inner.functions
+                self.live |= inner.live
+                self.watch.include(inner.watch)
+            skipped = pickler.by_name | set(map(id, (*pickler.inner, *self.live.values())))
+            pickled = (each for _, each in pickler.memo.copy().values() if id(each) not in skipped)
             if [each for each in pickled if not self._watch(each)]:
                 self.watch.probe(functools.partial(key_of, obj, define=define))
         self.watch.start()
@@ -236,24 +182,24 @@ class Value:
     def _watch(self, obj: Any) -> bool:
         """False if only pickling `obj` again shows whether it has changed."""
         cls, watch = type(obj), self.watch
-        if cls in _INERT or cls is pickle.PickleBuffer or is_generator(obj):
+        if cls in (tuple, frozenset, pickle.PickleBuffer) or watches.is_fixed(obj):
             return True
         if isinstance(obj, type):
             if classes.is_written_in_python(obj):
                 watch.items(vars(obj).values())
             return True
-        if plain.is_array(obj) and not obj.dtype.hasobject:
-            if _can_change(obj):
-                watch.probe(functools.partial(_checksum, obj))
+        if kinds.classify(obj)[0] is Kind.ARRAY and not obj.dtype.hasobject:
+            watch.array(obj)
             return True
+        self.has_library_objects |= classes.is_written_in_python(cls) and names.is_library(cls.__module__)
         attributes = getattr(obj, "__dict__", None) if cls.__dictoffset__ else None
         if isinstance(attributes, dict):
             watch.contents(attributes)
         if cls is types.FunctionType:
             self._watch_function(obj)
-        elif all(base in _TRANSPARENT or classes.is_written_in_python(base) for base in cls.__mro__):
+        elif watches.has_only_references(cls):
             watch.contents(obj)
-            return cls in _TRANSPARENT or _is_constant(obj) or not _pickles_itself(cls)
+            return _is_constant(obj) or not _pickles_itself(cls)
         return _is_constant(obj)
 
     def _watch_function(self, function: types.FunctionType) -> None:
@@ -283,17 +229,3 @@ def _is_constant(obj: object) -> bool:
 def _pickles_itself(cls: type) -> bool:
     hooks = ("__reduce_ex__", "__reduce__", "__getstate__")
     return any(isinstance(getattr(cls, hook), types.FunctionType) for hook in hooks)
-
-
-def _can_change(array: Any) -> bool:
-    while plain.is_array(array):
-        if array.flags.writeable:
-            return True
-        array = array.base
-    return False
-
-
-def _checksum(array: Any) -> tuple[Any, ...]:
-    with contextlib.suppress(ValueError):  # Its items have no size.
-        return array.shape, blobs.data_key(blobs.array_bytes(array))
-    return (array.shape,)

@@ -74,6 +74,9 @@ class IdentityTable(Generic[V]):
     def __init__(self, max_entries: int, max_bytes: float = float("inf")) -> None:
         self._entries: LRU[int, tuple[weakref.ref[Any], V]] = LRU(max_entries, max_bytes)
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def get(self, obj: object) -> V | None:
         entry = self._entries.get(id(obj))
         return entry[1] if entry is not None and entry[0]() is obj else None

@@ -1,26 +1,56 @@
 """One request on a worker: the driver's state in force, and a fresh function for each of its calls."""
 
 import contextlib
+import multiprocessing
 import pickle
 import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
+from safeexec._compat import cotengra, loky
 from safeexec._protocol import messages
+from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._state import in_force
+from safeexec._state.imports import when_imported
+from safeexec._state.in_force import wanted_blobs
+from safeexec._system import this_process
+from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
+from safeexec._system.locks import Lock
 from safeexec._telemetry.recording import Activity
-from safeexec._worker import host, keeping
-from safeexec._worker.unchanged import ReferenceSnapshot
+from safeexec._worker.loaded_task import LoadedTask, forget
+
+__all__ = ["LoadedTask", "RunningTask", "forget", "wanted_blobs"]
 
 
-def wanted_blobs(request: messages.Request) -> list[bytes]:
-    """The keys of the blobs that this worker needs besides `request.keys`. `Call.spare_blob` makes them."""
-    return []
+class _Host(PerProcess):
+    """Readies this process for its first task."""
+
+    def renew(self) -> None:
+        self.pool_reducers: loky.Reducers = {}
+        self.is_prepared = False
+        self._lock = Lock()
+
+    def prepare(self) -> None:
+        with self._lock:
+            if not self.is_prepared:
+                loky.keep_this_worker()
+                self.pool_reducers = loky.result_reducers()
+                # Otherwise a task could not start processes on dask, nor spawn them on loky.
+                multiprocessing.current_process().daemon = False
+                if (multiprocessing.get_start_method(allow_none=True) or "").startswith("loky"):
+                    multiprocessing.set_start_method("spawn", force=True)
+                when_imported(cotengra.PARALLEL_MODULE, cotengra.mark_as_worker)
+                in_force.process.prepare()
+                self.is_prepared = True
+
+
+_host = _Host()
 
 
 class RunningTask:
-    """Used as a context manager, with `begin` before each call and `check` after it."""
+    """Used as a context manager, with `begin` before each call and `check` after the last."""
 
     def __init__(
         self,
@@ -31,66 +61,106 @@ class RunningTask:
         *,
         is_worker: bool,
     ) -> None:
-        self.loaded: keeping.LoadedTask | None = None
-        self.changes: list[Any] = []
+        if is_worker and not _host.is_prepared:
+            _host.prepare()
+        self.loaded: LoadedTask | None = None
+        self.changes: list[bytes] = []  # the nnx variables whose updates are lost
         self._request, self._entries, self._stream, self._activity = request, entries, stream, activity
-        self._scope = host.Scope(request, entries, is_worker=is_worker)
+        self._state = in_force.TaskState(request, entries, is_worker=is_worker)
+        self.check = self._state.check
         self._stack = contextlib.ExitStack()
         self._call: Any = None
-        self._snapshot: ReferenceSnapshot | None = None
-        self._retained = 0
-        self.check, self.result_reducers = self._scope.check, self._scope.result_reducers
+        self._is_entered = self._has_called = False
+        self._watch: Watch | None = None
+        self._may_reuse = True  # until a load has turned out not to serve several calls
+        self._retained, self._process = 0, this_process.token()
+
+    def result_reducers(self) -> loky.Reducers:
+        """Those that the driver registered, and those of the pool that this worker belongs to."""
+        return self._state.reducers() | _host.pool_reducers
 
     def __enter__(self) -> Self:
-        self._scope.__enter__()
+        self._state.enter()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._process is not this_process.token():  # This is a child that the task forked.
+            return
         try:
-            self._unload()
+            with self._stack:
+                self._end_call(is_last=True)
         finally:
-            self._scope.__exit__()
+            self._state.leave()
 
     def begin(self, position: int = 0, following: int = 0) -> tuple[Any, Any, dict[str, Any]]:
         """The function and arguments for the call at `position` of a `map`, with `following` to come here."""
+        state = self._state
+        if self._has_called:
+            self._end_call(is_last=False)
+        state.move_to(position)
+        if self._is_entered:
+            state.between_calls()
+        else:
+            if state.put_in_force(self._stack):
+                forget()
+            self._stack.enter_context(state.settings())
+            self._is_entered = True
         if self._call is None:
-            self._scope.prepare()
-        elif not self._request.mutable or (self._snapshot and self._snapshot.still_holds()):
-            return self._call  # type: ignore[no-any-return]
-        self._unload()
-        is_first, modules = self._call is None, len(sys.modules)
-        self._stack.enter_context(self._scope.settings())
-        self._call = self._load()
-        if len(sys.modules) != modules:
-            self._stack.close()
-            self.check()
-            self._stack.enter_context(self._scope.settings())
-        may_reuse = is_first and following > 1 and self._request.mutable
-        self._snapshot = ReferenceSnapshot.of(self._call[0]) if may_reuse else None
-        return self._call  # type: ignore[no-any-return]
+            self._load(following)
+        function, args, kwargs = self._call
+        self._has_called = True
+        return state.before_call(function), args, kwargs
 
-    def _load(self) -> Any:
-        request, entries = self._request, self._entries
-        if request.plain:
-            return pickle.loads(self._stream)
-        self._retained = self._activity.retained_bytes
-        self.loaded = keeping.LoadedTask(entries, request.driver)
-        buffers = [
-            entries[key].private_copy() if writable else entries[key].data
-            for key, writable in request.buffers
-        ]
-        call = self.loaded.load(self._stream, buffers, is_initializer=request.initializer)
-        self._activity.before_trace = self.loaded.before_trace
-        return call
+    def _load(self, following: int) -> None:
+        request, entries, state, modules = self._request, self._entries, self._state, len(sys.modules)
+        self._activity.before_trace = self._before_trace
+        if request.plain:  # It has no state of its own to restore or keep.
+            self._call = pickle.loads(self._stream)
+        else:
+            self._retained = self._activity.retained_bytes
+            self.loaded = LoadedTask(entries, request.driver)
+            buffers = [
+                entries[key].private_copy() if writable else entries[key].data
+                for key, writable in request.buffers
+            ]
+            self._call = self.loaded.load(self._stream, buffers, state.variables)
+        if len(sys.modules) != modules:  # One of them may be JAX, or may have changed its settings.
+            self.check()
+            self._stack.enter_context(state.settings())
+        if request.mutable and self._may_reuse and following > 1:
+            watch = Watch.of(self._call, set(map(id, state.variables.own_values())))
+            self._watch = watch and watch.start()
+
+    def _before_trace(self, name: str) -> None:
+        self._state.variables.before_trace()
+        if self.loaded:
+            self.loaded.before_trace(name)
+
+    def _end_call(self, *, is_last: bool) -> None:
+        state, variables = self._state, self._state.variables
+        is_changed = self._request.mutable and not (
+            is_last or (self._watch is not None and self._watch.holds())
+        )
+        is_spent = is_last or is_changed or state.has_split_keys or state.serves_one_call
+        try:
+            if self._has_called and not variables.is_idle:
+                with in_force.process.lock:
+                    is_spent = variables.after_call(is_last=is_last, is_unloading=is_spent)
+        finally:
+            self._has_called = False
+            if is_spent:
+                self._unload()
+        if is_changed and not variables.has_just_filled:
+            self._may_reuse = False
+        if state.serves_one_call and not is_last:
+            self._stack.close()
+            self._is_entered = False
 
     def _unload(self) -> None:
-        self._stack.close()
-        loaded, self.loaded, self._activity.before_trace = self.loaded, None, None
+        loaded = self.loaded
+        self.loaded = self._call = self._watch = self._activity.before_trace = None
         if loaded is not None:
             try:
                 self.changes += loaded.finish(self._activity.retained_bytes - self._retained)
             finally:
                 loaded.close()
-
-
-LoadedTask, forget = keeping.LoadedTask, keeping.forget

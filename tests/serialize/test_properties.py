@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from strategies import dtypes, near_twins, recipes
 
 from safeexec import dumps, fingerprint, loads, spec
-from safeexec._driver.task import Call
+from safeexec._driver.call import Call
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*keeps recompiling"),

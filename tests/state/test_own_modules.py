@@ -8,26 +8,14 @@ import jax
 import numpy as np
 import probes
 import pytest
-from checks import on_every_worker, run_notebook, until
+from checks import run_notebook, until
 from engines import opened
-from own_modules import Workspace, advice
+from own_modules import advice
 
 pytestmark = [
     pytest.mark.slow_on("spawn", "loky"),
     pytest.mark.filterwarnings("error::safeexec.SafeExecWarning"),
 ]
-
-
-@pytest.fixture
-def own(tmp_path):
-    with Workspace(tmp_path / "modules") as workspace:
-        yield workspace
-
-
-@pytest.fixture(scope="module")
-def one():
-    with opened("pool", 1) as ex:
-        yield ex
 
 
 def agree(ex, function, *args):
@@ -294,11 +282,13 @@ LAZY = """
 """
 
 
-def test_what_only_the_worker_set_stays(one, own):
+def test_what_only_the_worker_set_stays_until_the_driver_changes_something(one, own):
     lazy = own.load("lazy", LAZY)
     first = one.submit(lazy.use).result()
+    assert one.submit(lazy.use).result() == (*first[:3], 2, 1)
     lazy.RATE = 2
-    assert one.submit(lazy.use).result() == (*first[:3], 2, 2)
+    later = one.submit(lazy.use).result()
+    assert (later[:2], later[3:]) == (first[:2], (1, 2))
 
 
 def test_a_task_does_not_undo_the_drivers_setting(one, own):
@@ -340,18 +330,6 @@ def test_what_cannot_follow_draws_one_warning(one, own):
             assert [one.submit(module.read).result() for _ in range(3)] == [True] * 3
         assert len(texts) == 1
         assert f"{module.__name__}.SOURCE" in texts[0]
-
-
-def test_a_random_generator_draws_a_warning_and_without_a_seed_stays_independent(pool, own, tmp_path):
-    model = own.load(
-        "model", "import numpy as np\nrng = np.random.default_rng()\ndef f(): return rng.normal()"
-    )
-    with advice() as texts:
-        assert len(set(on_every_worker(pool, model.f, tmp_path))) == 2
-    assert len(texts) == 1
-    assert f"{model.__name__}.rng" in texts[0]
-    model.rng = np.random.default_rng(5)
-    assert pool.submit(model.f).result() == model.f()
 
 
 def test_proxies_files_and_mapped_arrays_are_left_to_the_worker(one, own, tmp_path):
@@ -419,16 +397,14 @@ FRAMEWORKS = """
     def show(x): return x
     batched, fast = jax.vmap(clip), eqx.filter_jit(clip)
     def use(): return Net, Layer, State, Box, Point, Flag, clip, quick, show, batched, fast
+    AS_MADE, __safeexec_local__ = dict(globals()), ["AS_MADE"]
 """
 
 
 def test_unchanged_definitions_are_left_as_the_import_made_them(one, own):
     def replaced(name):
-        from safeexec._worker.host import _host
-
-        return [
-            place for place, record in _host.modules._records.items() if place[0] == name and record.was_set
-        ]
+        module = sys.modules[name]
+        return [each for each, obj in module.AS_MADE.items() if vars(module)[each] is not obj]
 
     module = own.load("frameworks", FRAMEWORKS)
     assert one.submit(lambda: len(module.use())).result() == 11

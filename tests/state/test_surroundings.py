@@ -193,3 +193,53 @@ def test_an_autoray_whose_tables_are_written_directly(tmp_path):
             print(ex.submit(tables.do, "sine", 0.0, like="numpy").result())
     """
     assert run_script(script, tmp_path).split() == ["0.0"]
+
+
+def test_context_variables(ex, define):
+    code = define(
+        """
+        import contextvars
+        UNIT, STEP = contextvars.ContextVar("unit", default="eV"), contextvars.ContextVar("step")
+        def read(_): return UNIT.get(), STEP.get(None)
+        def spoil(_): return read(0), UNIT.set("J") and None
+        """
+    )
+    assert set(ex.map(code.read, range(4))) == {("eV", None)}
+    code.STEP.set(3)
+    token = code.UNIT.set("hartree")
+    future, spoilt = ex.submit(code.read, 0), set(ex.map(code.spoil, range(30)))
+    code.UNIT.reset(token)
+    assert (future.result(), spoilt) == (("hartree", 3), {(("hartree", 3), None)})
+    assert set(ex.map(code.read, range(4))) == {("eV", 3)}
+
+
+def test_only_the_environment_variables_that_the_driver_changed_travel(tmp_path):
+    script = """
+        import os, pickle
+        os.environ["EARLY"] = "set before the import"
+        import safeexec
+        from safeexec._state import environment
+
+        def start():
+            os.environ["TOKEN"] = os.environ["OMP_NUM_THREADS"] = "own"
+
+        def read():
+            return [os.getenv(name) for name in ("TOKEN", "OMP_NUM_THREADS", "RUN", "OLD")]
+
+        os.environ["RUN"] = os.environ["OLD"] = "first"
+        with safeexec.pool(1, initializer=start) as ex:
+            print(*ex.submit(read).result())
+            os.environ.update(RUN="second", OMP_NUM_THREADS="7", OLD="inherited")
+            ex.submit(os.environ.__setitem__, "RUN", "spoilt").result()
+            print(*ex.submit(read).result())
+            sent = pickle.dumps(environment.recorder.changes())
+            print(b"EARLY" in sent, b"secret" in sent, b"inherited" in sent)
+            del os.environ["RUN"], os.environ["OLD"]
+            print(*ex.submit(read).result())
+    """
+    assert run_script(script, tmp_path, env={"TOKEN": "secret", "OLD": "inherited"}).splitlines() == [
+        "own own first first",
+        "own own second inherited",
+        "True False False",
+        "own own None None",
+    ]

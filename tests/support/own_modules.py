@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import textwrap
+import types
 import warnings
 
 import safeexec
@@ -55,6 +56,19 @@ class Workspace:
         if text is not None:
             self.write(name, text)
         return importlib.import_module(self.name(name))
+
+    def define(self, kind, text):
+        """As a "module", which travels by name, or as a "script", which no worker can import."""
+        name = f"{kind}{next(_numbers)}"
+        if kind == "module":
+            return self.load(name, text)
+        script = types.ModuleType(self.name(name))
+        sys.modules[script.__name__] = script  # `dataclasses` looks there.
+        try:
+            exec(textwrap.dedent(text), vars(script))
+        finally:
+            del sys.modules[script.__name__]
+        return script
 
     def reload(self, name, text):
         self.write(name, text)

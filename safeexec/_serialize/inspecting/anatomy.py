@@ -1,6 +1,6 @@
 """An object as a tag and labelled parts, the way it would be pickled."""
 
-import collections
+import contextvars
 import copyreg
 import functools
 import pickle
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from safeexec._errors import SendError
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import walk
 from safeexec._serialize.pickling import kinds, nesting, pickler
 from safeexec._serialize.pickling.kinds import ATOMS, Kind
-from safeexec._serialize.reducers import classes, enums, functions, objects, wrappers
+from safeexec._serialize.reducers import classes, connections, enums, functions, live, objects, wrappers
 
 
 class ObjectParts(NamedTuple):
@@ -41,6 +42,8 @@ def take_apart(obj: Any) -> ObjectParts:
         return ObjectParts(cls.__name__, [(label.format(index), item) for index, item in enumerate(obj)])
     if cls in objects.registered:
         return from_reduction(obj, objects.reduce(obj))
+    if cls is contextvars.ContextVar:
+        return ObjectParts("context variable", [(".name", obj.name)])
     if cls is types.MethodType:
         return ObjectParts("method", [(".__func__", obj.__func__), (".__self__", obj.__self__)])
     if cls is types.BuiltinMethodType and not isinstance(obj.__self__, types.ModuleType | None):
@@ -136,25 +139,41 @@ class Culprit(NamedTuple):
 
 def _survey(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any, Exception | None]]:
     """Each object in reach by its shortest path, with the reason if it cannot be pickled."""
-    queue = collections.deque(roots)
-    seen: dict[int, object] = {}
-    while queue:
-        path, obj = queue.popleft()
-        if id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
+    roots = list(roots)
+    paths = {id(obj): path for path, obj in reversed(roots)}
+    children: list[Any] = []  # of the object last met
+    for obj in walk.reachable((obj for _, obj in roots), lambda _: children):
         try:
-            parts = take_apart(obj).children
+            labelled, failure = take_apart(obj).children, None
         except Exception as error:
-            yield path, obj, error
-        else:
-            yield path, obj, None
-            queue.extend((path + label, child) for label, child in parts if type(child) not in ATOMS)
+            labelled, failure = [], error
+        children.clear()
+        for label, child in labelled:
+            if type(child) not in ATOMS:
+                paths.setdefault(id(child), paths[id(obj)] + label)
+                children.append(child)
+        yield paths[id(obj)], obj, failure
 
 
 def culprits(roots: Iterable[tuple[str, Any]]) -> Iterator[Culprit]:
     """The objects that cannot be pickled."""
     return (Culprit(path, obj, error) for path, obj, error in _survey(roots) if error)
+
+
+def can_send_itself(obj: object) -> bool:
+    """Whether the data in `obj` can be pickled. Functions and classes in it are not looked into."""
+    failures = []
+
+    def data(each: Any) -> list[Any]:
+        try:
+            is_code = kinds.classify(each)[0] in (Kind.FUNCTION, Kind.CLASS, Kind.WRAPPER)
+            is_live = isinstance(each, (*live.types(), *connections.types()))
+            return [] if is_code or is_live else [part for _, part in take_apart(each).children]
+        except Exception as error:
+            failures.append(error)
+            return []
+
+    return not any(failures for _ in walk.reachable([obj], data)) and not failures
 
 
 def path_to(target: object, roots: Iterable[tuple[str, Any]]) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 
 from safeexec._compat import jax_presence
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.pickling.contents import StreamContents
-from safeexec._serialize.reducers import code, functions
+from safeexec._serialize.reducers import functions
 
 _UNBOUND = object()
 
@@ -52,7 +53,7 @@ class Bindings:
         for function in contents.functions:
             library = functions.library_of(function)
             if not names.is_jax(library):
-                read = () if library else code.facts(function.__code__).global_names
+                read = () if library else bytecode.facts(function.__code__).globals
                 self._functions.append((weakref.ref(function), read, list(map(_hold, _read(function, read)))))
 
     def still_hold(self, clears: int | None) -> bool:

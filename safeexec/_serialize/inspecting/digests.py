@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Protocol
 import xxhash
 
 from safeexec._serialize import names
-from safeexec._serialize.inspecting import graphs
+from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.pickling import blobs, kinds, pickler
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Address
 from safeexec._serialize.pickling.kinds import Kind
-from safeexec._serialize.reducers import classes, code, connections, functions, objects
+from safeexec._serialize.reducers import classes, code, connections, functions, live, objects
 
 _TEXT = (str, bytes)
 _SCALARS = kinds.ATOMS - {*_TEXT, bytearray}
@@ -91,7 +91,9 @@ def is_immutable(value: object) -> bool:
         numpy = sys.modules["numpy"]
         return isinstance(value, numpy.number | numpy.bool_ | numpy.dtype | numpy.ufunc)
     if names.is_jax(module):
-        return isinstance(value, sys.modules["jax"].Array) or names.library_name_of(value) is not None
+        if isinstance(value, sys.modules["jax"].Array):
+            return not (live.split_keys and live.split_keys.get(value))
+        return names.library_name_of(value) is not None
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType)
     return type(value) in (range, object)
@@ -111,7 +113,7 @@ class Digests:
 
     def of(self, obj: object) -> Digest:
         if id(obj) not in self._finished:
-            for members in graphs.components(obj, self._edges, self._finished):
+            for members in walk.components(obj, self._edges, self._finished):
                 self._finish(members)
         return self._finished[id(obj)]
 
@@ -161,8 +163,9 @@ class Digests:
             return _Vertex(_hash(":".join(name).encode()), [], True)
         if kind is Kind.FUNCTION:
             held = self.captures[id(obj)] = functions.captures(obj)
-            facts = code.facts(obj.__code__)
-            header = facts.digest, obj.__qualname__, obj.__globals__.get("__name__"), held.names()
+            facts = bytecode.facts(obj.__code__)
+            body = code.marshalled(obj.__code__).digest
+            header = body, obj.__qualname__, obj.__globals__.get("__name__"), held.names()
             return _vertex(header, held.values(), constant=not facts.rebinds)
         if kind is Kind.WRAPPER and (address := self._source.blob(obj)):
             return _Vertex(_hash(address.key), [], True)
@@ -207,7 +210,7 @@ class Digests:
                 and not any(hasattr(cls, hook) for hook in ("__setstate__", "__del__", "__getnewargs__"))
                 and not any(vars(base).get("__slots__") for base in cls.__mro__)
                 and cls not in objects.registered
-                and not issubclass(cls, connections.types())
+                and not issubclass(cls, (*connections.types(), *live.types()))
                 and cls not in pickler.Pickler.dispatch_table
             )
         return self._plain_classes[cls] and objects.keeps_attributes(obj)
@@ -284,8 +287,12 @@ class _HashingPickler(pickler.Pickler):
     def reduce_class(self, cls: type) -> Any:
         return self.reduce_function(cls)
 
-    def reduce_live(self, obj: Any) -> Any:
-        return (str, (id(obj),)) if isinstance(obj, connections.types()) else NotImplemented
+    def reduce_connection(self, obj: Any) -> Any:
+        return str, (id(obj),)
+
+    def sends_live(self, obj: Any) -> bool:
+        """A mapped file is never read for a digest."""
+        return super().sends_live(obj) or hasattr(obj, "strides")
 
     def reduce_large_array(self, array: Any) -> Any:
         return blobs.reduce_constant(array, self._array_digest(array))

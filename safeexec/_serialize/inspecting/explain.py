@@ -113,7 +113,7 @@ class _Survey:
                 node.what += describe_options(wrappers.take_apart(obj, kind).options)
             children = children if kind == "library jit" else children[:1]
         elif parts.kind == "function" and not names.is_jax(functions.library_of(obj)):
-            node.size = len(code.facts(obj.__code__).marshalled)
+            node.size = len(code.marshalled(obj.__code__).data)
         if depth < sys.getrecursionlimit() // 4:
             for name, child in children:
                 node.children.append(self.node(child, path + name, name.lstrip(".") or "of", depth + 1))

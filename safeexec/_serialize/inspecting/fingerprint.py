@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from safeexec._serialize import names
-from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.inspecting import anatomy, bytecode
 from safeexec._serialize.pickling import blobs, kinds, nesting
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.reducers import annotations, classes, code, objects, wrappers
@@ -190,7 +190,7 @@ class _Fingerprinter:
             from safeexec._jax import compat
 
             parts.children[:] = compat.settle_shard_map_cells(parts.children)
-        used = sorted(code.facts(function.__code__).all_names)
+        used = sorted(bytecode.facts(function.__code__).names)
         imported, self._imported = self._imported, True
         # `helpers.f(x)` reads `f` as surely as `f(x)` does.
         modules = [child for _, child in parts.children if _is_users_module(child)]

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from safeexec._compat import jax_presence
 from safeexec._serialize import names
-from safeexec._serialize.inspecting import graphs
+from safeexec._serialize.inspecting import walk
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.reducers import functions, wrappers
 from safeexec._system.tables import IdentityTable
@@ -54,12 +54,8 @@ def _is_record(obj: object) -> bool:
 
 
 def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    pending, seen = list(roots), set()
-    for obj in pending:
-        if id(obj) not in seen:
-            seen.add(id(obj))
-            pending += filter(gc.is_tracked, _parts(obj))
-            yield obj
+    """All that `roots` hold, without looking into classes, modules or the objects of libraries."""
+    return walk.reachable(roots, lambda obj: filter(gc.is_tracked, _parts(obj)))
 
 
 def replace(root: T, cls: type, replacement: Callable[[Any], Any]) -> T:
@@ -72,7 +68,7 @@ def replace(root: T, cls: type, replacement: Callable[[Any], Any]) -> T:
 
     finished: set[int] = set()
     holders: dict[int, Any] = {}
-    for members in graphs.components(root, successors, finished, math.inf):
+    for members in walk.components(root, successors, finished, math.inf):
         finished.update(map(id, members))
         if type(members[0]) is cls or any(id(part) in holders for m in members for part in parts[id(m)]):
             holders.update((id(member), member) for member in members)

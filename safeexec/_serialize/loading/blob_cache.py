@@ -43,6 +43,7 @@ class Entry:
         self.path = path  # the driver's file that it was read from
         self.owners: set[bytes] = set()
         self.compiled_bytes = 0  # what its traces and executables hold
+        self.is_stored = False  # whether it came in stored bytes, which may name code that has moved
         self._lock = Lock()
         self.unload()
 
@@ -50,7 +51,7 @@ class Entry:
         self.constants: dict[bytes, Any] = {}  # the functions inside that have keys, once it is loaded
         self.functions: list[tuple[Any, dict[str, Any]]] = []  # as in `Load`
         self._value: Any = _UNLOADED
-        self._class_states: list[tuple[type, dict[str, Any]]] = []
+        self.class_states: list[tuple[type, dict[str, Any]]] = []
 
     @property
     def is_loaded(self) -> bool:
@@ -60,9 +61,9 @@ class Entry:
         with self._lock:
             if self._value is _UNLOADED:
                 load = context.Load(self.needs)
-                self._value = load.run(self.data, stored=True)
-                needed = (state for entry in self.needs.values() for state in entry._class_states)
-                self._class_states = list({s[0]: s for s in (*needed, *load.class_states)}.values())
+                self._value = load.run(self.data, stored=self.is_stored)
+                needed = (state for entry in self.needs.values() for state in entry.class_states)
+                self.class_states = list({s[0]: s for s in (*needed, *load.class_states)}.values())
                 self.constants, self.functions = load.constants, load.functions
             return self._value
 
@@ -75,7 +76,7 @@ class Entry:
 
     def restore_classes(self) -> Iterator[type]:
         """Put back the classes that the jit was sent with, in case it is traced again."""
-        for cls, values in self._class_states:
+        for cls, values in self.class_states:
             classes.restore(cls, values)
             yield cls
 
@@ -230,6 +231,8 @@ class BlobCache(PerProcess):
     ) -> Any:
         """Load a result, or without `originals` stored bytes. Jits seen before are not loaded again."""
         entries = self.receive(frames) if frames else {}
+        for entry in entries.values() if originals is None else ():
+            entry.is_stored = True
         if entries:
             self.use(entries)
         return context.Load(entries, originals=originals or {}).run(stream, buffers, stored=originals is None)

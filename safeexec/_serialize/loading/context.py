@@ -61,24 +61,23 @@ class Load:
     sources: Mapping[bytes, ReceivedBlob]
     kept: KeptObjects | None = None
     originals: Mapping[bytes, Any] = dataclasses.field(default_factory=dict)
-    shared: Mapping[bytes, Any] = dataclasses.field(
-        default_factory=dict
-    )  # in use elsewhere, so left as they are
+    # Objects that are in use elsewhere, and so are left as they are.
+    shared: Mapping[bytes, Any] = dataclasses.field(default_factory=dict)
     salt: bytes = b""  # set within a handle
-    # Filled in as the load goes. The first three are by key.
+    # Values that take the place of those in the stream, by their module, and by their class if they have one.
+    overrides: Mapping[tuple[Any, ...], Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    # Filled in as the load goes. The first four are by key.
     keyed: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     constants: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     wrappers: dict[bytes, Any] = dataclasses.field(default_factory=dict)
-    arrays: dict[int, tuple[Any, bytes]] = dataclasses.field(
-        default_factory=dict
-    )  # by id, with their blobs' keys
+    nnx_variables: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    # By id, with the keys of their blobs.
+    arrays: dict[int, tuple[Any, bytes]] = dataclasses.field(default_factory=dict)
     class_states: list[tuple[type, dict[str, Any]]] = dataclasses.field(default_factory=list)
     # The functions that have globals of their own, each with those that came for it.
     functions: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
-    script_names: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # what classes expect in `__main__`
-    changeable: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    # What classes expect to find in `__main__`.
+    script_names: dict[str, Any] = dataclasses.field(default_factory=dict)
     depth: int = 0
 
     def run(self, stream: Chunk, buffers: Iterable[Any] = (), *, stored: bool = False) -> Any:
@@ -140,6 +139,12 @@ def keep(key: bytes | None, obj: Any) -> Any:
 def kept(key: bytes, build: Callable[..., Any], *args: Any) -> Any:
     found = earlier(key)
     return keep(key, build(*args) if found is None else found)
+
+
+def overridden(place: tuple[Any, ...], values: dict[str, Any]) -> dict[str, Any]:
+    """`values`, with the overrides for the module or class at `place`."""
+    found = current().overrides.get(place)
+    return values | dict(found) if found else values
 
 
 def is_shared(obj: object) -> bool:

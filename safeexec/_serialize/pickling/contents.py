@@ -21,8 +21,19 @@ class Address(NamedTuple):
         return context.member_key(self.blob.key, self.position)
 
 
-# A module and a name in it, or the package and code of a function that travels by value.
+# Code that a stream leads to, as one of:
+#   a module of the user's, and a name in it or "" for the module itself;
+#   the package and the code of a function that travels by value;
+#   an installed package, and `LIBRARY`;
+#   `MEMOISED`, and the name of a function under a `functools.cache` that travels by value;
+#   None, and the name of a method that is held as a bound one.
 Mention = tuple[str | None, str | types.CodeType]
+LIBRARY, MEMOISED = "*", "<cache>"
+
+
+def package_of(module: str) -> str:
+    """`numpy.random` counts as a package of its own, since the rest of NumPy draws no random numbers."""
+    return "numpy.random" if module.startswith("numpy.random") else module.partition(".")[0]
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,10 +43,15 @@ class StreamContents:
     functions: list[types.FunctionType] = dataclasses.field(default_factory=list)
     classes: list[type] = dataclasses.field(default_factory=list)
     named: list[tuple[names.Name, Any]] = dataclasses.field(default_factory=list)
+    others: dict[Mention, None] = dataclasses.field(default_factory=dict)  # libraries and methods
+    live: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     handles: list[Any] = dataclasses.field(default_factory=list)
     held: dict[bytes, Any] = dataclasses.field(default_factory=dict)  # what must outlive the stream's use
 
     def mentions(self) -> list[Mention]:
         own = (each for each in self.functions if not names.is_library(each.__globals__.get("__name__")))
         by_value = {id(each.__code__): (each.__globals__.get("__package__"), each.__code__) for each in own}
-        return [*by_value.values(), *(name for name, _ in self.named)]
+        return [*by_value.values(), *(name for name, _ in self.named), *self.others]
+
+    def note_library(self, module: object) -> None:
+        self.others[package_of(str(module)), LIBRARY] = None

@@ -12,12 +12,13 @@ from typing import Any, Protocol, Self
 
 from safeexec._compat import jax_presence, lru_caches
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.digests import Digests, OverBudgetError
 from safeexec._serialize.pickling import blobs, pickler
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Address
 from safeexec._serialize.pickling.serials import serials
-from safeexec._serialize.reducers import code, functions, objects, wrappers
+from safeexec._serialize.reducers import functions, objects, wrappers
 from safeexec._system import this_process
 
 _MAX_OBJECTS = 128
@@ -98,11 +99,14 @@ class IdentityKeys:
         self._objects = 0
         return self
 
+    def digest(self, obj: object) -> bytes | None:
+        return self._digests.of(obj).value
+
     def by_key(self) -> dict[bytes, object]:
         return {key: obj for obj, key, _ in self._keys.values() if key is not None}
 
     def function_key(self, function: types.FunctionType) -> tuple[bytes | None, bool]:
-        self._saw_rebinding = self._saw_rebinding or code.facts(function.__code__).rebinds
+        self._saw_rebinding = self._saw_rebinding or bytecode.facts(function.__code__).rebinds
         return self._key(function)
 
     def captures(self, function: types.FunctionType) -> functions.Captures:

@@ -10,16 +10,25 @@ from typing import Any, Protocol
 import cloudpickle
 
 from safeexec._errors import SendError
-from safeexec._serialize import lost_updates, names
+from safeexec._serialize import names
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling import blobs, kinds
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._serialize.pickling.contents import Address, StreamContents
+from safeexec._serialize.pickling.contents import MEMOISED, Address, StreamContents
 from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.returning import ResultIdentities, TaskObjects
 from safeexec._serialize.pickling.serials import serials
-from safeexec._serialize.reducers import classes, code, connections, functions, objects, wrappers
+from safeexec._serialize.reducers import (
+    classes,
+    code,
+    connections,
+    functions,
+    live,
+    objects,
+    unsendable,
+    wrappers,
+)
 from safeexec._system import this_process
 
 PROTOCOL = 5
@@ -63,7 +72,12 @@ class _Sink:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles one stream."""
+    """Pickles one stream.
+
+    Args:
+        annotated: Whether functions keep their annotations.
+        can_send: If given, what it rejects among the globals of methods and in classes gets a stand-in.
+    """
 
     def __init__(
         self,
@@ -77,6 +91,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         write: Callable[[Any], object] | None = None,
         annotated: bool = True,
         in_wrapper: bool = False,
+        can_send: Callable[[object], bool] | None = None,
     ) -> None:
         self._chunks: list[bytes] = []
         self.buffers: list[memoryview] = []
@@ -92,8 +107,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._source = source
         self._keys = keys
         self._annotated, self._in_wrapper = annotated, in_wrapper
+        self._can_send = can_send
+        self._jax_arrays: set[type] = set()
         self._ordinary: set[type] = set()
-        self._live_types: tuple[type, ...] | None = None
+        self._special_types: tuple[type, ...] | None = None
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
         self._returning = received and ResultIdentities(received)
@@ -111,6 +128,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if cls in self._ordinary:
             return self._reduce_ordinary(obj)
+        if cls in self._jax_arrays:
+            return self._reduce_jax_array(obj)
         if cls is _Namespace:
             return functions.namespace, obj.args
         if self._extra_reducers and (load := self._extra_reducers.get((cls.__module__, cls.__qualname__))):
@@ -123,6 +142,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Kind.OBJECT:
             return self._reduce_object(obj)
         if kind is Kind.ARRAY:
+            if obj.base is not None and (reduction := self._reduce_live(obj, live.key_of(obj))):
+                return reduction
             return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
         if kind is Kind.FUNCTION:
             return self.reduce_function(obj)
@@ -135,6 +156,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_by_name(self, obj: Any, kind: Kind, name: names.Name) -> Any:
         if names.is_users(name[0]):
             self.contents.named.append((name, obj))
+        else:
+            self.contents.note_library(name[0])
         if kind is Kind.MODULE:
             return objects.module, name[:1]
         if kind is Kind.WRAPPER:
@@ -149,23 +172,34 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented if name[1] == obj.__qualname__ else (names.resolve, name)
 
     def _reduce_object(self, obj: Any) -> Any:
+        cls = type(obj)
+        if _is_jax_array(obj) and cls not in objects.registered:
+            if not self._returning:
+                self._jax_arrays.add(cls)
+            return self._reduce_jax_array(obj)
         reduction = objects.reduce(obj)
-        if self._live_types is None:
-            stored = self._source.purpose is Purpose.STORAGE
-            self._live_types = () if stored else (*connections.types(), *lost_updates.types())
-        if reduction is None and issubclass(type(obj), self._live_types):
-            return self.reduce_live(obj)
+        if self._special_types is None:
+            nnx = live.loaded_types(("flax.nnx", "Variable"))
+            self._special_types = (*connections.types(), *live.types(), *nnx)
+        if reduction is None and issubclass(cls, self._special_types):
+            return self._reduce_special(obj)
+        if cls is types.MethodType or (cls is types.BuiltinMethodType and live.is_generator(obj.__self__)):
+            self.contents.others[None, getattr(obj, "__name__", "")] = None
+        elif reduction and reduction[0] is objects.memoised:
+            self.contents.others[MEMOISED, getattr(obj, "__name__", "")] = None
+        elif reduction is None and callable(obj):  # It may be compiled code, which pickle sends by name.
+            self.contents.note_library(getattr(obj, "__module__", None) or cls.__module__)
         if reduction and reduction[0] is names.resolve and names.is_users(reduction[1][0]):
             self.contents.named.append((reduction[1], obj))
         if self._keys and (key := self._keys.object_key(obj)):
             return _reduce_keyed(obj, key, reduction)
-        cls = type(obj)
         if cls is types.CodeType:
             self.has_code = True
         if (
             reduction is None
             and not self._returning
             and objects.never_apply(cls)
+            and cls is not types.BuiltinFunctionType
             and cls not in self.dispatch_table
         ):
             self._ordinary.add(cls)
@@ -176,18 +210,42 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         key = self._keys and self._keys.object_key(obj)
         return _reduce_keyed(obj, key, None) if key else obj.__reduce_ex__(PROTOCOL)
 
-    def reduce_live(self, obj: Any) -> Any:
+    def _reduce_jax_array(self, array: Any) -> Any:
+        from safeexec._jax import values
+
+        split = live.split_keys and self._reduce_live(array, live.split_keys.get(array))
+        return split or values.reduce(array) or NotImplemented
+
+    def _reduce_special(self, obj: Any) -> Any:
         """For an object whose copy must stay connected to the original, or be compared with it."""
-        is_result = self._source.purpose is Purpose.RESULT
         if isinstance(obj, connections.types()):
-            reduction, holder = connections.reduce(obj, is_held=not is_result)
-            self.contents.held[b"connection %x" % id(holder)] = holder
-            return reduction
-        if is_result or self._in_wrapper:
+            return self.reduce_connection(obj)
+        if not live.is_nnx_variable(obj):
+            return self._reduce_live(obj, live.key_of(obj)) or NotImplemented
+        if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE) or self._in_wrapper:
             return NotImplemented
-        self.contents.held[lost_updates.key_of(obj)] = obj
-        self.mutable = True
-        return lost_updates.mark(obj)
+        key = b"nnx %x" % id(obj)
+        self.contents.held[key], self.mutable = obj, True
+        build, args, *rest = obj.__reduce_ex__(PROTOCOL)
+        return live.marked, (key, build, *args), *rest
+
+    def reduce_connection(self, obj: Any) -> Any:
+        if self._source.purpose is Purpose.STORAGE:
+            return NotImplemented
+        reduction, holder = connections.reduce(obj, is_held=self._source.purpose is not Purpose.RESULT)
+        self.contents.held[b"connection %x" % id(holder)] = holder
+        return reduction
+
+    def sends_live(self, obj: Any) -> bool:
+        """A jit draws only while it is traced, so it keeps the random numbers that it was sent with."""
+        is_frozen = self._in_wrapper and (live.is_generator(obj) or _is_jax_array(obj))
+        return self._source.purpose in (Purpose.TASK, Purpose.HANDLE) and not is_frozen
+
+    def _reduce_live(self, obj: Any, key: bytes | None) -> Any:
+        if key is None or not self.sends_live(obj):
+            return None
+        self.contents.live[key] = obj
+        return live.fetch, (key,)
 
     def _reduce_wrapper(self, obj: Any) -> Any:
         kind = str(wrappers.kind_of(obj))
@@ -212,12 +270,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls in self._known_classes:
             return classes.known, (classes.token(cls), cls.__qualname__)
         self.contents.classes.append(cls)
-        return classes.reduce(cls, annotated=self._annotated)
+        make, shape, (attributes, *state), *rest = classes.reduce(cls, annotated=self._annotated)
+        if self._can_send:
+            attributes = unsendable.replaced(attributes, self._can_send, cls.__qualname__)
+        return make, shape, (attributes, *state), *rest
 
     def reduce_function(self, function: types.FunctionType) -> Any:
         self.contents.functions.append(function)
         key, constant = self._keys.function_key(function) if self._keys else (None, False)
         held = self._keys.captures(function) if self._keys else functions.captures(function)
+        if self._can_send and unsendable.is_method(function):
+            scope, closure = (
+                unsendable.replaced(values, self._can_send, function.__qualname__)
+                for values in (held.globals, held.closure)
+            )
+            held = held._replace(globals=scope, closure=closure)
+        if held.library:
+            self.contents.note_library(held.library)
         body, scope = self._code(function, held), function.__globals__
         place = scope.get("__name__"), scope.get("__package__")
         tail = functions.state(function, held, annotated=self._annotated), None, None, functions.fill
@@ -243,7 +312,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return name
         if self._source.purpose is Purpose.STORAGE:
             return code.marshal_code(code.without_folders(body))
-        return code.facts(body).marshalled
+        return code.marshalled(body).data
 
     def reduce_large_array(self, array: Any) -> Any:
         blob = self._keys.constant(array) if self._keys else None
@@ -251,6 +320,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return blobs.reduce_array(array)
         self.blobs[blob.key] = self.arrays[blob.key] = blob
         return blobs.reduce_constant(array, blob.key)
+
+
+def _is_jax_array(obj: object) -> bool:
+    """True for a key too, but not for a tracer."""
+    return type(obj).__name__ in ("ArrayImpl", "PRNGKeyArray") and names.is_jax(type(obj).__module__)
 
 
 def _collect_buffer(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:

@@ -19,6 +19,7 @@ class Prepickled:
     classes: tuple[type, ...]
     originals: Mapping[bytes, Any]
     mentions: dict[Mention, bool]
+    live: dict[bytes, Any]
     salt: bytes  # keeps its functions' globals, as they were then, apart from those of the task
 
     def reduction(self) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from safeexec._compat import jax_presence
+from safeexec._serialize.inspecting import walk
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling.serials import serials
 from safeexec._serialize.reducers import wrappers
@@ -59,14 +60,18 @@ class ResultIdentities:
             self._search(pytrees.static_parts(obj))
         return None
 
-    def _search(self, pending: list[Any]) -> None:
-        for part in pending:
-            if id(part) not in self._static:
-                key = self._received.key_of(part)
-                key = key if key and self._received.is_unchanged(key) else None
-                self._static[id(part)] = part, key
-                if key is None and not isinstance(part, type | types.FunctionType | types.ModuleType):
-                    pending += gc.get_referents(part)
+    def _search(self, roots: list[Any]) -> None:
+        def note(part: Any) -> list[Any]:
+            if id(part) in self._static:
+                return []
+            key = self._received.key_of(part)
+            key = key if key and self._received.is_unchanged(key) else None
+            self._static[id(part)] = part, key
+            is_leaf = key or isinstance(part, type | types.FunctionType | types.ModuleType)
+            return [] if is_leaf else gc.get_referents(part)
+
+        if roots:
+            list(walk.reachable(roots, note))
 
 
 class _CallOnLoad:

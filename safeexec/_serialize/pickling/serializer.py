@@ -6,8 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from safeexec._serialize import advice
-from safeexec._serialize.inspecting import anatomy, graphs
+from safeexec._serialize.inspecting import anatomy, walk
 from safeexec._serialize.inspecting.bindings import Bindings, clears_so_far
 from safeexec._serialize.inspecting.digests import NestedWrapperError
 from safeexec._serialize.pickling import blobs, kinds, nesting
@@ -35,6 +34,7 @@ class _PickledWrappers:
     classes: weakref.WeakSet[type]
     keyed: dict[bytes, Any]
     mentions: list[Mention]
+    live: dict[bytes, Any]
     has_code: bool
 
 
@@ -63,6 +63,8 @@ class Serializer:
         self.keyed: dict[bytes, Any] = {}  # what has an identity key in the top-level stream
         self.originals: dict[bytes, Any] = {}  # all that a result may name by key
         self.mentions: dict[Mention, bool] = {}  # the user's code in reach, and whether it is under a wrapper
+        self.live: dict[bytes, Any] = {}  # see `live`
+        self._keys: IdentityKeys | None = None
         self._for_workers = purpose in (Purpose.TASK, Purpose.HANDLE)
         self._arrays: dict[tuple[Any, ...], tuple[Any, Blob]] = {}
         self._records: dict[int, tuple[object, _Record]] = {}
@@ -81,17 +83,14 @@ class Serializer:
         self.handles += pickler.contents.handles
         for handle in pickler.contents.handles:
             self.originals.update(handle.originals)
+            self.live.update(handle.live)
             self.mentions.update(
                 {m: under for m, under in handle.mentions.items() if not self.mentions.get(m)}
             )
         if self._for_workers:
             self.originals.update(self.keyed)
-            if pickler.contents.held:
-                self.originals.update(pickler.contents.held)
-                is_call = self.purpose is Purpose.TASK
-                self.originals[advice.ROOTS] = (
-                    [*zip(("fn", "args", "kwargs"), obj, strict=False)] if is_call else [("obj", obj)]
-                )
+            self.originals.update(pickler.contents.held)
+            self.live.update(pickler.contents.live)
             for mention in pickler.contents.mentions():
                 self.mentions.setdefault(mention, False)
         return pickler, data
@@ -102,7 +101,20 @@ class Serializer:
         except (NestedWrapperError, RecursionError, MemoryError):
             raise
         except Exception:  # A type that only an annotation names may be all that cannot be pickled.
-            return self._attempt(obj, options | {"annotated": False})
+            options = options | {"annotated": False}
+        try:
+            return self._attempt(obj, options)
+        except (NestedWrapperError, RecursionError, MemoryError):
+            raise
+        except Exception:  # So may something that only a method needs, which the task may never call.
+            if not self._for_workers:
+                raise
+        return self._attempt(obj, options | {"can_send": anatomy.can_send_itself})
+
+    def digest(self, obj: object) -> bytes | None:
+        """It changes with anything that `obj` holds, and is known already for most of what was pickled."""
+        self._keys = keys = self._keys or IdentityKeys(self, obj, in_wrapper=False)
+        return nesting.with_room(lambda: keys.digest(obj))
 
     def _attempt(self, obj: object, options: dict[str, Any]) -> tuple[Pickler, bytes, dict[bytes, Any]]:
         in_wrapper = self._open is not None
@@ -115,6 +127,8 @@ class Serializer:
         if keys.constants_may_change():
             pickler = Pickler(self, keys.without_constants(), in_wrapper=in_wrapper, **options)
             data = pickler.stream(obj)
+        if not in_wrapper:
+            self._keys = keys
         pickler.mutable = pickler.mutable or keys.saw_mutable or bool(pickler.contents.handles)
         return pickler, data, keys.by_key()
 
@@ -162,6 +176,7 @@ class Serializer:
             if pickled not in self._included:
                 self._included.add(pickled)
                 pending += pickled.inner
+                self.live.update(pickled.live)
                 self.has_code = self.has_code or pickled.has_code
                 if pickled.classes:
                     self.classes += pickled.classes
@@ -199,7 +214,7 @@ class Serializer:
 
         finished: dict[int, object] = {}
         groups = []
-        for members in graphs.components(outermost, successors, finished):
+        for members in walk.components(outermost, successors, finished):
             finished.update((id(member), member) for member in members)
             groups.append([member for member in members if id(member) in unsent])
         return list(filter(None, groups))
@@ -230,6 +245,7 @@ class Serializer:
             classes,
             keyed | contents.held,
             mentions,
+            contents.live | {key: obj for handle in contents.handles for key, obj in handle.live.items()},
             pickler.has_code,
         )
         self._is_current[pickled] = True

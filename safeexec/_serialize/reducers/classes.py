@@ -215,7 +215,7 @@ def fill(cls: type, state: tuple[Any, ...]) -> None:
         return  # A handle holds it as it was, and the task has brought it as it is.
     values, by_member, registration = state[:3]
     relations = state[3] if state[3:] else {}
-    restore(cls, values)
+    restore(cls, context.overridden((cls.__module__, cls.__qualname__), values))
     load.class_states.append((cls, values))
     for name, extra in by_member.items():
         vars(typing.cast(Any, cls)[name]).update(extra)

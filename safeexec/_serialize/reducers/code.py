@@ -1,6 +1,5 @@
-"""Code objects: what they read, and how they travel."""
+"""How code objects travel: as bytes, or by a name in the source of their module."""
 
-import dis
 import functools
 import importlib
 import marshal
@@ -9,98 +8,37 @@ import sys
 import types
 import weakref
 import zlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import xxhash
 
 from safeexec._errors import VersionError
+from safeexec._serialize.inspecting.bytecode import nested
 
 # Later versions of marshal depend on reference counts, so equal code would give unequal bytes.
 _MARSHAL_VERSION = 2
 # That version has no slices, so a list, which is never a constant, stands for each.
 _HAS_CONSTANT_SLICES = sys.version_info >= (3, 14)
-_CHANGING_METHODS = ("add", "append", "extend", "insert", "setdefault", "update")
 
 
-class CodeFacts(NamedTuple):
-    marshalled: bytes
+class Marshalled(NamedTuple):
+    data: bytes
     digest: bytes
-    global_names: tuple[str, ...]
-    all_names: frozenset[str]
-    reads: frozenset[str]  # the globals that it loads
-    tests: frozenset[str]  # those on which it branches, as in `if model is None`
-    assigns: frozenset[str]  # those that it binds
-    fills: frozenset[str]  # those that it visibly changes in place, as in `table[key] = value`
-    assigned_attributes: frozenset[str]  # of any object
-    read_before_assigning: frozenset[str]  # the variables from which what it assigns may be made
-    rebinds: bool  # whether it may assign to a global, or to a variable of an enclosing function
 
 
 # By identity: equal code may come from different files, and is slow to hash.
-_facts: dict[int, tuple[CodeFacts, weakref.ref[types.CodeType]]] = {}
+_marshalled: dict[int, tuple[Marshalled, weakref.ref[types.CodeType]]] = {}
 
 
-def nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    """`code` and all the code defined inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested(constant)
-
-
-def facts(code: types.CodeType) -> CodeFacts:
-    known = _facts.get(id(code))
+def marshalled(code: types.CodeType) -> Marshalled:
+    known = _marshalled.get(id(code))
     if known is None:
-        forget = functools.partial(_facts.pop, id(code))
-        known = _facts[id(code)] = _examine(code), weakref.ref(code, forget)
+        data, forget = marshal_code(code), functools.partial(_marshalled.pop, id(code))
+        known = _marshalled[id(code)] = (
+            Marshalled(data, xxhash.xxh3_128_digest(data)),
+            weakref.ref(code, forget),
+        )
     return known[0]
-
-
-def _examine(code: types.CodeType) -> CodeFacts:
-    steps = [step for part in nested(code) for step in dis.get_instructions(part)]
-    on_globals = [step for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME", "_OR_GLOBALS"))]
-    global_names = tuple(dict.fromkeys(step.argval for step in on_globals))
-    loads = [step for step in on_globals if step.opname.startswith("LOAD_")]
-    writes = [step for step in on_globals if not step.opname.startswith("LOAD_")]
-    cells = [step for step in steps if step.opname.endswith("_DEREF") and step.argval in code.co_freevars]
-    rebinds = any(step.opname.startswith(("STORE_", "DELETE_")) for step in (*writes, *cells))
-    # An expression starts where the variable at its root does.
-    changed = {_start(step) for step in steps if _changes_in_place(step)}
-    branches = {
-        _start(earlier)
-        for index, step in enumerate(steps)
-        if step.opname.startswith("POP_JUMP")
-        for earlier in steps[max(0, index - 3) : index]
-    }
-    last_line = max((_start(step)[0] for step in writes), default=-1)
-    last_index = max((index for index, step in enumerate(steps) if step.opname == "STORE_GLOBAL"), default=0)
-    early = {step.argval for step in steps[:last_index] if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")}
-    early.update(step.argval for step in loads if _start(step)[0] <= last_line)
-    data = marshal_code(code)
-    return CodeFacts(
-        data,
-        xxhash.xxh3_128_digest(data),
-        global_names,
-        frozenset(name for part in nested(code) for name in part.co_names),
-        frozenset(step.argval for step in loads),
-        frozenset(step.argval for step in loads if _start(step) in branches),
-        frozenset(step.argval for step in writes),
-        frozenset(step.argval for step in loads if _start(step) in changed),
-        frozenset(step.argval for step in steps if step.opname == "STORE_ATTR"),
-        frozenset(early),
-        rebinds or not {"globals", "exec"}.isdisjoint(global_names),
-    )
-
-
-def _start(step: dis.Instruction) -> tuple[int, int]:
-    place = step.positions or dis.Positions()
-    return place.lineno or 0, place.col_offset or 0
-
-
-def _changes_in_place(step: dis.Instruction) -> bool:
-    is_method = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _CHANGING_METHODS
-    return is_method or step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")
 
 
 def marshal_value(value: object) -> bytes:

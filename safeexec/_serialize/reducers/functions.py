@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.loading import context
 from safeexec._serialize.reducers import annotations
 from safeexec._serialize.reducers import code as codes
@@ -64,7 +65,7 @@ def library_of(function: types.FunctionType) -> str | None:
 
 def captures(function: types.FunctionType) -> Captures:
     scope, library = function.__globals__, library_of(function)
-    read = () if library else codes.facts(function.__code__).global_names
+    read = () if library else bytecode.facts(function.__code__).globals
     closure = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -124,7 +125,7 @@ def _submodules(function: types.FunctionType, held: Captures) -> Iterator[str]:
     """`import a.b` binds only `a`, so `a.b` must be imported again wherever the function uses it."""
     values = (*held.globals.values(), *held.closure.values())
     packages = [value.__name__ for value in values if type(value) is types.ModuleType]
-    used = sorted(codes.facts(function.__code__).all_names) if packages else ()
+    used = sorted(bytecode.facts(function.__code__).names) if packages else ()
     for package in packages:
         for submodule in (f"{package}.{name}" for name in used):
             if sys.modules.get(submodule) is not None:
@@ -194,9 +195,10 @@ def fill(function: types.FunctionType, entries: dict[str, Any]) -> None:
     code, scope = function.__code__, function.__globals__
     given = entries.get("g", {})
     if getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is not scope:
-        for name in scope.keys() & codes.facts(code).global_names - given.keys():
+        values = context.overridden((scope.get("__name__"),), given)
+        for name in scope.keys() & bytecode.facts(code).globals - values.keys():
             del scope[name]
-        scope.update(entries.get("s", ()), **given)
+        scope.update(entries.get("s", ()), **values)
         context.current().functions.append((function, given))
     closure = entries.get("c", {})
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

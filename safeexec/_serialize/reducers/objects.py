@@ -1,5 +1,6 @@
 """How objects other than functions, classes and compiled wrappers are taken apart."""
 
+import contextvars
 import functools
 import os
 import types
@@ -54,6 +55,8 @@ def reduce(obj: Any) -> Any:
         return annotations.reduce_annotate(obj)
     if cls is object:
         return _by_name(names.search(obj)) or (sentinel, (_sentinels.token(obj),))
+    if cls is contextvars.ContextVar:
+        return _by_name(names.search(obj, among=names.is_library))
     if cls is MEMOISED_TYPE:
         return _by_name(names.library_name_of(obj)) or reduce_memoised(obj)
     if cls is typing.ForwardRef and annotations.ARE_DEFERRED:
@@ -68,6 +71,8 @@ def reduce(obj: Any) -> Any:
     if cls is weakref.WeakKeyDictionary:  # as inside every `functools.singledispatch` function
         return cls, (), None, None, iter(list(obj.items()))
     home = cls.__module__
+    if home.startswith("absl.flags") and (name := names.library_name_of(obj)):  # `FLAGS` refuses pickling.
+        return _by_name(name)
     if names.is_jax(home) and jax_presence.imported():
         return _reduce_jax(obj)
     if cls.__dictoffset__ and cls.__basicsize__ <= _Empty.__basicsize__ and names.is_library(home):
@@ -79,7 +84,11 @@ def reduce(obj: Any) -> Any:
 def never_apply(cls: type) -> bool:
     """Whether, given one instance of `cls` that needs no reducer, no other does or is a wrapper."""
     home = cls.__module__
-    if issubclass(cls, (type, types.ModuleType, *_SPECIAL)) or names.is_jax(home) or home == "typing":
+    if (
+        issubclass(cls, (type, types.ModuleType, *_SPECIAL))
+        or names.is_jax(home)
+        or home in ("typing", "_contextvars")
+    ):
         return False
     return not names.is_library(home) or not (cls.__dictoffset__ or home.startswith("numba"))
 

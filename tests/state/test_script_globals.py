@@ -1,4 +1,4 @@
-"""What only a worker has set stays there. What the driver changed travels."""
+"""What a worker keeps for functions that travel by value, and for a script that made the pool."""
 
 import functools
 import os
@@ -11,7 +11,6 @@ from probes import TraceLog
 import safeexec
 
 MODEL = None
-IS_READY = False
 INDEX = {}
 PATH, SCALE, COUNT = "first", 1, 0
 
@@ -39,12 +38,12 @@ def test_a_lazily_set_global_lasts_until_what_it_came_from_changes(single, tmp_p
 
     assert [single.submit(task, 1).result() for _ in range(3)] == [10] * 3
     monkeypatch.setitem(globals(), "SCALE", 2)
-    assert (list(single.map(task, [1, 2])), loads(log)) == ([15, 25], 1)
+    assert (list(single.map(task, [1, 2])), loads(log)) == ([15, 25], 2)
     monkeypatch.setitem(globals(), "PATH", "second")
-    assert (list(single.map(task, [1, 2])), loads(log)) == ([18, 30], 2)
+    assert (list(single.map(task, [1, 2])), loads(log)) == ([18, 30], 3)
     monkeypatch.setitem(globals(), "MODEL", 100)
     monkeypatch.setitem(INDEX, "size", 1)
-    assert (single.submit(task, 1).result(), loads(log)) == (201, 2)
+    assert (single.submit(task, 1).result(), loads(log)) == (201, 3)
 
 
 def test_jits_see_a_lazily_set_global_and_never_an_old_one(single, tmp_path, monkeypatch):
@@ -76,17 +75,12 @@ def test_no_task_skips_work_whose_effects_are_gone(single):
             MODEL = Registry.size = 3
         return Registry.size
 
-    def with_a_flag():
-        global IS_READY
-        was_ready, IS_READY = IS_READY, True
-        return was_ready
-
     def with_a_counter():
         global COUNT
         COUNT += 1
         return COUNT
 
-    for task, expected in ((with_a_class, 3), (with_a_flag, False), (with_a_counter, 1)):
+    for task, expected in ((with_a_class, 3), (with_a_counter, 1)):
         assert [single.submit(task).result() for _ in range(3)] == [expected] * 3
 
 

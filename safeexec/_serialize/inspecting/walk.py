@@ -1,4 +1,8 @@
-"""Walking graphs of objects, however deep or cyclic, in linear time."""
+"""Walking graphs of objects, however deep or cyclic, in linear time. The caller says what the edges are.
+
+`reachable` serves whoever only looks. `components` serves whoever computes something for an object from the
+results for its parts, and so needs the parts first and each cycle as a whole.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
@@ -7,6 +11,16 @@ from safeexec._serialize.pickling import nesting
 
 # One level of nesting is a few steps, as from a jit through its function to the next jit.
 _LONGEST_PATH = 4 * nesting.MAX_DEPTH
+
+
+def reachable(roots: Iterable[Any], successors: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
+    """Each object in reach once, the nearest first."""
+    pending, seen = list(roots), set()
+    for obj in pending:  # The list keeps them alive, so no address is used twice.
+        if id(obj) not in seen:
+            seen.add(id(obj))
+            yield obj
+            pending += successors(obj)
 
 
 def components(

@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from safeexec._serialize import names
-from safeexec._serialize.pickling.contents import Mention
-from safeexec._state import values
-from safeexec._state.modules import bytecode, manifest, sources
-from safeexec._state.modules.manifest import Place
-from safeexec._state.modules.sources import Reading, Sources
-from safeexec._state.modules.variables import Observation, Observations
-from safeexec._state.values import ABSENT, Value, Watch
+from safeexec._serialize.inspecting import bytecode
+from safeexec._serialize.inspecting.watch import ABSENT, Watch
+from safeexec._serialize.pickling.contents import LIBRARY, MEMOISED, Mention, package_of
+from safeexec._state import sources, values
+from safeexec._state.sources import Reading, Sources
+from safeexec._state.values import Value
+from safeexec._state.variables import places
+from safeexec._state.variables.observations import Observation, Observations
+from safeexec._state.variables.places import Place
 
 _SET_BY_IMPORT = frozenset(
     f"__{name}__"
@@ -33,11 +35,14 @@ class Reach:
     def __init__(self, known: Sources, observations: Observations) -> None:
         self.variables: dict[Place, Observation] = {}
         self.modules: dict[str, Reading | None] = {}
-        self.assigned: set[str] = set()
+        # Each piece of code, with the module whose globals it reads unless those travel with it.
+        self.code: dict[tuple[str | None, int], types.CodeType] = {}
+        self.libraries: set[str] = set()  # the installed packages that it holds anything of
+        self.named: set[str] = set()  # the functions and methods that it holds by name
+        self.memoised: set[str] = set()  # the functions under a cache that travels by value
         self.watch = Watch()
         self._sources, self._observations = known, observations
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
-        self._code: set[tuple[str | None, int]] = set()
         self._names = {"__getattr__"}
         self._held: dict[str, set[str]] = {}  # the modules whose attributes it reads, with their aliases
         self._passed: set[str] = set()  # those of them that any code may have been handed
@@ -47,7 +52,14 @@ class Reach:
         for module, what in mentions:
             if isinstance(what, types.CodeType):
                 self._add_code(what, None, module)
+            elif what == LIBRARY:
+                self.libraries.add(str(module))
+            elif module == MEMOISED:
+                self.memoised.add(what)
+            elif module is None:
+                self.named.add(what)
             elif what:
+                self.named.update(what.split(".")[1:])
                 self.add_global(str(module), what.partition(".")[0])
             else:
                 self._hold(str(module))
@@ -119,25 +131,26 @@ class Reach:
     def _hold(self, module: str, alias: str | None = None) -> None:
         if self._module(module):
             self._held.setdefault(module, set()).add(alias or module.rpartition(".")[2])
+        elif not self.modules.get(module.partition(".")[0]):
+            self.libraries.add(package_of(module))
 
     def _add_code(self, code: types.CodeType, module: str | None, package: str | None) -> None:
         """`module` is the one whose globals it reads, unless those travel with it."""
-        if (module, id(code)) in self._code:
+        if (module, id(code)) in self.code:
             return
-        self._code.add((module, id(code)))
-        usage = bytecode.usage(code)
-        self._names |= usage.names
-        self.assigned |= usage.assigned
-        if usage.reads_by_name:
-            self._names_in_dynamic_code |= usage.names
+        self.code[module, id(code)] = code
+        facts = bytecode.facts(code)
+        self._names |= facts.words
+        if facts.computes_attributes:
+            self._names_in_dynamic_code |= facts.words
         if module is not None:
             package = vars(sys.modules[module]).get("__package__")
-            for name in usage.globals:
+            for name in facts.globals:
                 self.add_global(module, name)
-            if usage.reads_globals_by_name:
+            if facts.computes_globals or {"modules", "__name__"} <= facts.names:
                 self.add_module(module)
-        imported = list(usage.modules(package))
-        if usage.imports_by_name:
+        imported = list(facts.modules(package))
+        if facts.computes_imports:
             self.watch.probe(sys.modules.__len__)
             imported += sources.on_disk()
         for name in imported:
@@ -161,14 +174,14 @@ class Reach:
 
     def _observe(self, place: Place, holder: Any, reading: Reading, *, in_place: bool) -> None:
         step, seen = place[-1], self._observations.of(place[0], reading.source.edition)
-        obj, earlier = manifest.read(holder, step), seen.get(place)
+        obj, earlier = places.read(holder, step), seen.get(place)
         if earlier is None or not earlier.holds(obj):
             is_written = place[1] in reading.names and not reading.source.edited
             seen[place] = Observation(place, obj, in_place=in_place, define_class=not is_written)
             if earlier is not None:
                 seen[place].follow(earlier)
         found = self.variables[place] = seen[place]
-        read = vars(holder).get if isinstance(step, str) else functools.partial(manifest.read, holder)
+        read = vars(holder).get if isinstance(step, str) else functools.partial(places.read, holder)
         self.watch.entry(read, step)
         if isinstance(obj, types.ModuleType):
             self._hold(obj.__name__, str(step))
@@ -181,7 +194,15 @@ class Reach:
     def _visit_parts(self, place: Place, found: Observation, reading: Reading) -> None:
         obj = found.obj
         related = (type(obj), *obj.__mro__) if found.is_own_class else (type(obj),)
-        self.add_mentions((each.__module__, each.__qualname__) for each in related)
+        for each in related:
+            is_library = names.is_library(each.__module__)
+            self.add_mentions(
+                [
+                    (package_of(each.__module__), LIBRARY)
+                    if is_library
+                    else (each.__module__, each.__qualname__)
+                ]
+            )
         if type(obj) is types.FunctionType and (module := values.home(obj)):
             self._add_code(obj.__code__, module, None)
         elif found.steps or found.is_own_class:

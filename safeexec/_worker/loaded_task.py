@@ -1,18 +1,18 @@
 """A task once it is loaded, and which of its objects the worker keeps for later tasks."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from safeexec._serialize import lost_updates
 from safeexec._serialize.inspecting.digests import Digests, InThisProcess
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.reducers import objects
+from safeexec._state import nnx_updates
+from safeexec._state.variables import TaskVariables, script
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
-from safeexec._worker import lasting
-from safeexec._worker.script import script
 
 
 class _BetweenTasks(PerProcess):
@@ -37,7 +37,6 @@ _worker = _BetweenTasks()
 def forget() -> None:
     """Drop what was kept for its traces or its cached results, since the code behind it may have changed."""
     _worker.renew()
-    lasting.forget_lazily_set()
 
 
 class LoadedTask:
@@ -55,41 +54,40 @@ class LoadedTask:
         self._pristine: dict[bytes, bytes] = {}
         self._at_return: dict[bytes, bytes] | None = None
         self._traced: set[str] = set()
-        self._lasting: lasting.LastingGlobals | None = None
-        self._watch: lost_updates.ChangeWatch | None = None
-        self._is_in_script = False
+        self._own_values: list[Any] = []
+        self._watch: nnx_updates.UpdateWatch | None = None
+        self._in_script: contextlib.AbstractContextManager[None] | None = None
 
-    def load(self, stream: Chunk, buffers: Iterable[Any], *, is_initializer: bool = False) -> Any:
+    def load(self, stream: Chunk, buffers: Iterable[Any], variables: TaskVariables | None = None) -> Any:
         """The function, its arguments and its keyword arguments."""
         load, entries = self._load, self._entries.values()
         self.classes = {cls for entry in entries for cls in entry.restore_classes()}
-        function, args, kwargs, *untouched = load.run(stream, buffers)
+        load.overrides = script.overrides()
+        call = load.run(stream, buffers)
         self.classes.update(cls for cls, _ in load.class_states)
         self._size = len(stream) + sum(len(entry.data) for entry in entries)
-        if is_initializer or untouched or lasting.may_apply(load, self._driver):
-            in_jits = [each for entry in blob_cache.loaded_with_needs(entries) for each in entry.functions]
-            self._lasting = lasting.LastingGlobals(
-                load, in_jits, self.classes, self._driver, untouched, is_initializer=is_initializer
-            )
-        if load.changeable:
-            self._watch = lost_updates.ChangeWatch(load.changeable)
+        if variables is not None:
+            variables.loaded(load, functools.partial(blob_cache.loaded_with_needs, entries))
+            self._own_values = variables.own_values()
+        if load.nnx_variables:
+            self._watch = nnx_updates.UpdateWatch(load.nnx_variables)
         if load.keyed:
             # Arrays that came as blobs are not read now, since their keys say what they hold.
             self._pristine = self._digests(load.arrays)
         if self._driver != this_process.token():
             self._enter_script()
-        return function, args, kwargs
+        return call
 
     def _enter_script(self) -> None:
         named = (each for each, _ in self._load.functions if each.__module__ == "__main__")
         definitions = {each.__qualname__: each for each in named if each.__qualname__.isidentifier()}
         if definitions or self._load.script_names:
-            script.enter(definitions | self._load.script_names)
-            self._is_in_script = True
+            self._in_script = script.standing_in(definitions | self._load.script_names)
+            self._in_script.__enter__()
 
     def _digests(self, untouched_arrays: Mapping[int, tuple[Any, bytes]]) -> dict[bytes, bytes]:
         digests = Digests(InThisProcess(untouched_arrays))
-        for value in self._lasting.values() if self._lasting else ():
+        for value in self._own_values:
             digests.assume(value, b"%x" % id(value))
         try:
             found = {key: digests.of(obj).value for key, obj in self._load.keyed.items()}
@@ -100,8 +98,6 @@ class LoadedTask:
         return {key: value for key, value in found.items() if value is not None}
 
     def before_trace(self, name: str) -> None:
-        if self._lasting:
-            self._lasting.before_trace()
         if name not in self._traced and self._pristine:
             now = self._digests({})
             self._pristine = {key: seen for key, seen in self._pristine.items() if now.get(key) == seen}
@@ -136,15 +132,13 @@ class LoadedTask:
         )
         return {id(obj): key for table in tables for key, obj in table.items()}
 
-    def finish(self, retained_bytes: int = 0) -> Iterable[lost_updates.Change]:
-        """Keep what is worth keeping, and say which of its copies the task has changed.
+    def finish(self, retained_bytes: int = 0) -> Iterable[bytes]:
+        """Keep what is worth keeping, and say which updates of nnx variables are lost.
 
         Args:
             retained_bytes: What the task's new traces and executables hold.
         """
         load, kept = self._load, self._kept.objects
-        if self._lasting:
-            self._lasting.finish()
         count = max(1, len(load.keyed) + len(load.constants))
         sizes = self._size // count, retained_bytes // (count + len(load.wrappers))
         for key, obj in load.keyed.items():
@@ -157,11 +151,11 @@ class LoadedTask:
                 _worker.constant_functions.keep(key, function, *sizes)
             else:
                 _worker.constant_functions.get(key)
-        return self._watch.changes() if self._watch else ()
+        return self._watch.lost() if self._watch else ()
 
     def close(self) -> None:
-        if self._is_in_script:
-            script.leave()
+        if self._in_script:
+            self._in_script.__exit__(None, None, None)
         if not len(self._kept.objects):
             self._kept.namespaces.clear()  # They would only pin the globals of its last task.
         self._idle.append(self._kept)

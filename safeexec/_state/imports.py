@@ -50,3 +50,9 @@ def when_imported(module: str, action: Callable[[], None]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Finder(module, action))
+
+
+def has_finished(module: str) -> bool:
+    """Whether `module` is imported. Another thread may be halfway through it."""
+    found = sys.modules.get(module)
+    return found is not None and not getattr(getattr(found, "__spec__", None), "_initializing", False)

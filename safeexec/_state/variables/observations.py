@@ -1,23 +1,21 @@
 """The variables of the user's modules as the driver last saw them."""
 
-import argparse
 import enum
-import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from safeexec._serialize import names
-from safeexec._serialize.pickling import kinds
+from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.reducers import objects
 from safeexec._state import values
-from safeexec._state.modules import manifest
-from safeexec._state.modules.manifest import Place, Step
-from safeexec._state.values import ABSENT, Value
+from safeexec._state.values import Value
+from safeexec._state.variables import places
+from safeexec._state.variables.places import Place, Step
 
-LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+ABSENT_KEY = b"absent"
 
-_MAX_STEPS, _MAX_PARTS = 8, 1000
+_MAX_STEPS = 8
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _MADE_WITH_THE_CLASS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
@@ -31,7 +29,7 @@ class Observation:
     """
 
     def __init__(self, place: Place, obj: Any, *, in_place: bool, define_class: bool) -> None:
-        self.obj, self.shape = obj, manifest.shape_of(obj)
+        self.obj, self.shape = obj, places.shape_of(obj)
         self.changed = self.reported = False
         is_definition = callable(obj) and names.name_of(obj) == (place[0], ".".join(map(str, place[1:])))
         self.is_own_class = is_definition and isinstance(obj, type)
@@ -42,7 +40,7 @@ class Observation:
         self.defines = is_definition and (define_class or self._is_outdated or not self.is_own_class)
         by_parts = in_place and type(obj) is types.FunctionType and names.name_of(obj) is None
         self.value = None if obj is ABSENT or by_parts else Value(obj, define=self.defines)
-        self.key = manifest.ABSENT_KEY if obj is ABSENT else self.value.key if self.value else None
+        self.key = ABSENT_KEY if obj is ABSENT else self.value.key if self.value else None
         self.steps = dict.fromkeys(self._steps() if len(place) < _MAX_STEPS else ())
 
     def holds(self, obj: object) -> bool:
@@ -69,18 +67,13 @@ class Observation:
         elif type(obj) is types.FunctionType:
             if values.home(obj):
                 yield from (("slot", name) for name in ("__code__", "__defaults__", "__kwdefaults__"))
-            yield from (("cell", index) for index in range(len(obj.__closure__ or ())))
+            yield from (("cell", name) for name in obj.__code__.co_freevars)
         elif isinstance(obj, _METHODS):
             yield "slot", "fget" if isinstance(obj, property) else "__func__"
-        elif isinstance(obj, dict) and len(obj) <= _MAX_PARTS:
-            yield from (("item", key) for key in obj if type(key) in kinds.ATOMS)
-        elif type(obj) in (list, tuple) and len(obj) <= _MAX_PARTS:
-            yield from (("item", index) for index in range(len(obj)))
+        elif isinstance(obj, dict) or type(obj) in (list, tuple):
+            yield from places.steps_into(obj) if len(obj) <= places.MOST_PARTS else ()
         elif type(obj).__dictoffset__:
-            is_open = isinstance(obj, types.SimpleNamespace | argparse.Namespace) or objects.is_jax_decorator(
-                obj
-            )
-            if is_open or not names.is_library(type(obj).__module__):
+            if places.is_record(obj) or objects.is_jax_decorator(obj):
                 yield from (name for name in vars(obj) if not name.startswith("__"))
             elif "__wrapped__" in vars(obj):
                 yield "__wrapped__"

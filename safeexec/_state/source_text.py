@@ -7,10 +7,10 @@ import itertools
 import os
 import types
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from safeexec._serialize.reducers import code as codes
+from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._system import process_start
 
 
@@ -80,21 +80,18 @@ def predates_this_process(path: str | None) -> bool:
 
 def explains(text: bytes, module: types.ModuleType) -> bool:
     """Whether `module` has the functions and names that running `text` would give it."""
-    written = set(codes.nested(compiled(text, None)))
+    written = set(bytecode.nested(compiled(text, None)))
     live = (each.__code__ for each in _functions(module) if each.__code__.co_filename == module.__file__)
     return written.issuperset(live) and defined_names(text) <= vars(module).keys()
 
 
 def _functions(module: types.ModuleType) -> Iterator[types.FunctionType]:
-    pending, seen = list(vars(module).values()), set()
-    for obj in pending:
-        if id(obj) not in seen:
-            seen.add(id(obj))
-            if type(obj) is types.FunctionType and obj.__globals__ is vars(module):
-                yield obj
-            if issubclass(type(obj), type) and obj.__module__ == module.__name__:
-                pending += vars(obj).values()
-            elif type(obj) in (staticmethod, classmethod, property):
-                pending.append(obj.fget if isinstance(obj, property) else obj.__func__)
-            elif callable(obj):
-                pending.append(inspect.getattr_static(obj, "__wrapped__", None))
+    def inner(obj: Any) -> Iterable[Any]:
+        if issubclass(type(obj), type) and obj.__module__ == module.__name__:
+            return list(vars(obj).values())
+        if type(obj) in (staticmethod, classmethod, property):
+            return [obj.fget if isinstance(obj, property) else obj.__func__]
+        return [inspect.getattr_static(obj, "__wrapped__", None)] if callable(obj) else []
+
+    found = walk.reachable(vars(module).values(), inner)
+    return (obj for obj in found if type(obj) is types.FunctionType and obj.__globals__ is vars(module))

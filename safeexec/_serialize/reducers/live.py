@@ -1,0 +1,106 @@
+"""Objects that a task cannot simply get a copy of: random generators, context variables and mapped files.
+
+A task's stream holds only a key for each. Whoever sends the stream describes them beside it, and whoever
+loads it supplies them. So a generator that has moved on does not make the function that holds it differ.
+"""
+
+import contextlib
+import contextvars
+import mmap
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from safeexec._serialize.loading import context
+from safeexec._serialize.pickling import blobs
+from safeexec._system.tables import IdentityTable
+
+# Each key starts with its kind.
+GENERATOR, SPLIT_KEY, VARIABLE, FILE = b"generator ", b"key ", b"variable ", b"file "
+
+#: The JAX keys that tasks split. Each has the same key here as those that it has replaced.
+split_keys: IdentityTable[bytes] = IdentityTable(4096)
+
+_supplier: contextvars.ContextVar[Callable[[bytes], Any]] = contextvars.ContextVar("supplier")
+_GENERATORS = (
+    ("numpy.random", "BitGenerator"),
+    ("numpy.random", "RandomState"),
+    ("torch", "Generator"),
+    ("flax.nnx", "RngKey"),
+)
+
+
+def loaded_types(*named: tuple[str, str]) -> tuple[Any, ...]:
+    """Those of these classes whose modules are imported."""
+    return tuple(filter(None, (getattr(sys.modules.get(module), name, None) for module, name in named)))
+
+
+def types() -> tuple[type, ...]:
+    """The classes, other than arrays, whose instances may be live."""
+    return random.Random, contextvars.ContextVar, *loaded_types(*_GENERATORS, ("numpy", "memmap"))
+
+
+def is_generator(obj: object) -> bool:
+    """Whether `obj` holds the state of a stream of random numbers. NumPy's `Generator` only wraps one."""
+    has_state = isinstance(obj, (random.Random, *loaded_types(*_GENERATORS)))
+    return has_state and not isinstance(obj, random.SystemRandom)
+
+
+def mapped_root(array: Any) -> Any:
+    """The `np.memmap` that `array` is a view of, unless that is copy-on-write. Otherwise None."""
+    while hasattr(array.base, "base"):  # `as_strided` puts an object of its own in between.
+        array = array.base
+    is_shared = isinstance(array.base, mmap.mmap) and getattr(array, "mode", "c") != "c"
+    return array if is_shared else None
+
+
+def key_of(obj: Any) -> bytes | None:
+    """None unless `obj`, which is an array or of one of `types()`, is live."""
+    if isinstance(obj, loaded_types(("numpy", "ndarray"))):
+        root = mapped_root(obj) if obj.size else None
+        if root is None:
+            return None
+        written = None
+        if not obj.flags.writeable:  # What a worker has derived from the file must not outlast a change.
+            with contextlib.suppress(OSError, TypeError):
+                written = os.stat(root.filename).st_mtime_ns
+        return FILE + blobs.digest(repr((blobs.address(obj), type(obj), root.filename, written)).encode())
+    if type(obj) is contextvars.ContextVar:
+        return b"%b%b %x" % (VARIABLE, obj.name.encode(), id(obj))
+    return b"%b%b %x" % (GENERATOR, type(obj).__name__.encode(), id(obj)) if is_generator(obj) else None
+
+
+def is_stream(key: bytes) -> bool:
+    """Whether each call gets another value for this key."""
+    return key.startswith((GENERATOR, SPLIT_KEY))
+
+
+@contextlib.contextmanager
+def supplied_by(supplier: Callable[[bytes], Any]) -> Iterator[None]:
+    outer = _supplier.set(supplier)
+    try:
+        yield
+    finally:
+        _supplier.reset(outer)
+
+
+def supplier() -> Callable[[bytes], Any]:
+    return _supplier.get(dict[bytes, Any]().__getitem__)
+
+
+def fetch(key: bytes) -> Any:
+    return _supplier.get()(key)
+
+
+def is_nnx_variable(obj: object) -> bool:
+    """Whether `obj` is meant to be updated in place, so that updating a copy of it misleads."""
+    variable, counter = loaded_types(("flax.nnx", "Variable")), loaded_types(("flax.nnx", "RngState"))
+    return isinstance(obj, variable) and not isinstance(obj, counter)
+
+
+def marked(key: bytes, build: Callable[..., Any], *args: Any) -> Any:
+    """Builds an nnx variable, and lists it under `key` for whoever wants to know if the task updates it."""
+    obj = context.current().nnx_variables[key] = build(*args)
+    return obj

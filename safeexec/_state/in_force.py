@@ -1,0 +1,244 @@
+"""Putting the driver's state in force on a worker, for one request."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from safeexec._compat import jax_presence
+from safeexec._protocol import messages
+from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.reducers import live, shipped_reducers
+from safeexec._state import (
+    context_variables,
+    environment,
+    hooks,
+    jax_settings,
+    mapped_files,
+    random_numbers,
+    values,
+)
+from safeexec._state.capture import Header
+from safeexec._state.imports import when_imported
+from safeexec._state.random_numbers import Stream
+from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
+from safeexec._state.variables import ProcessVariables, TaskVariables, initializers
+from safeexec._system import this_process
+from safeexec._system.forks import PerProcess
+from safeexec._telemetry.recording import Snapshot
+
+
+class _Process(PerProcess):
+    """The state of this worker's process, which the tasks on its threads share."""
+
+    def __init__(self) -> None:
+        self._forked = False
+        super().__init__()
+        self._forked = True  # for the next `renew`
+
+    def renew(self) -> None:
+        self.jax = jax_settings.JaxSettings()
+        self.surroundings = WorkerSurroundings(forked=self._forked)
+        self.variables = ProcessVariables(forked=self._forked)
+        self.hooks = hooks.WorkerHooks()
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
+        self.running: list[TaskState] = []
+        self.waiting = 0
+        self.initializer: bytes | None = None
+
+    def prepare(self) -> None:
+        when_imported("jax", self.jax.on_import)
+        for module in (random_numbers.NUMPY, random_numbers.TORCH):
+            when_imported(module, functools.partial(self._seed, module))
+
+    def _seed(self, module: str) -> None:
+        for task in self.running[-1:]:
+            random_numbers.seed_globals(
+                (each for each in task.globals if each.module == module), task.position
+            )
+
+
+process = _Process()
+
+
+def wanted_blobs(request: messages.Request) -> list[bytes]:
+    """The keys of the blobs that this worker needs besides `request.keys`. `Call.spare_blob` makes them."""
+    files = map(mapped_files.Described._make, request.state[-1].values())
+    return [each.spare for each in files if mapped_files.needs_spare(each)]
+
+
+class TaskState:
+    """`enter` and `leave` go around the request, `put_in_force` starts it, and `before_call` each call.
+
+    In the driver's own process most of the state is in force already.
+    """
+
+    def __init__(self, request: messages.Request, entries: Mapping[bytes, Entry], *, is_worker: bool) -> None:
+        self._request, self._entries, self._is_worker = request, entries, is_worker
+        self._header = header = Header._make(request.state)
+        self._surroundings: Surroundings = entries[header.surroundings].value()
+        jax: Any = entries[header.jax].value() if header.jax else (None, None, None)
+        self._jax_version, self._devices, self._pickled_snapshot = jax
+        self._snapshot: Snapshot | None = None
+        self._hooks = entries[header.hooks].value() if header.hooks else ()
+        self.variables = TaskVariables(
+            process.variables,
+            (header.manifest, entries[header.manifest]) if header.manifest else None,
+            header.versions,
+            request.driver,
+            has_modules=is_worker,
+            is_initializer=request.initializer,
+        )
+        self.position = 0
+        self._streams = {key: Stream._make(each) for key, each in header.streams.items()}
+        self.globals = [each for each in self._streams.values() if each.module] if is_worker else []
+        self._objects: dict[bytes, Any] = {}  # the live ones that have been supplied
+        self._has_users_hooks = any(library is None for library, _ in self._hooks)
+        self.has_split_keys = any(key.startswith(live.SPLIT_KEY) for key in self._streams)
+        #: Whether a call may leave something behind that only leaving and entering again undoes.
+        self.serves_one_call = self._has_users_hooks or self.variables.usage.configures
+        self._token = this_process.token()
+
+    def reducers(self) -> dict[Any, Any]:
+        """Those that the driver registered."""
+        key = self._header.reducers
+        return shipped_reducers.unpack(self._entries[key].data) if key else {}
+
+    def enter(self) -> None:
+        if self._is_worker:
+            with process.lock:
+                while any(map(self._conflicts_with, process.running)):
+                    process.waiting += 1
+                    process.changed.wait()
+                process.running.append(self)
+            is_child = environment.is_child_of(self._surroundings.driver)
+            process.jax.enter(self._request, self._devices, is_child=is_child)
+        elif jax_presence.imported():
+            from safeexec._jax import monitor
+
+            monitor.install()
+
+    def _conflicts_with(self, other: "TaskState") -> bool:
+        """Whether the two need different values of something that the whole process shares."""
+        mine, theirs = self._surroundings, other._surroundings
+        if (mine.directory, mine.environment, self._header.hooks) != (
+            theirs.directory,
+            theirs.environment,
+            other._header.hooks,
+        ):
+            return True
+        if self.globals and other.globals and any(each.data for each in (*self.globals, *other.globals)):
+            return True  # One draws from a global generator by name, and the other may.
+        return self._has_users_hooks or self.variables.conflicts_with(other.variables)
+
+    def leave(self) -> None:
+        if self._token is not this_process.token():
+            return
+        try:
+            for key, described in self._header.files.items():
+                if key in self._objects:
+                    mapped_files.close(mapped_files.Described._make(described), self._objects[key])
+            if self._request.initializer:
+                process.surroundings.keep_as_initialized()
+        finally:
+            if self._is_worker:
+                with process.lock:
+                    process.running.remove(self)
+                    if process.waiting:
+                        process.waiting = 0
+                        process.changed.notify_all()
+                process.jax.leave()
+
+    def put_in_force(self, stack: contextlib.ExitStack) -> bool:
+        """What must be undone goes on `stack`. True if functions or classes of the user's were replaced."""
+        header = self._header
+        self.check()
+        if self._pickled_snapshot:
+            self._snapshot = jax_settings.snapshot(self._pickled_snapshot)
+        if header.streams or header.context or header.files:
+            stack.enter_context(live.supplied_by(self._supply))
+        with process.lock:
+            if self._is_worker:
+                process.surroundings.adopt(self._surroundings)
+                if header.initializer and header.initializer != process.initializer:
+                    process.initializer = header.initializer
+                    initializers.adopt(*self._entries[header.initializer].value())
+            replaced = self._enter_variables()
+        if self._hooks:
+            wanted = self._hooks if self._is_worker else [each for each in self._hooks if each[0] is None]
+            process.hooks.apply(wanted, stack, is_alone=len(process.running) == 1)
+        if errors := self._surroundings.numpy_errors:
+            handler = self._surroundings.numpy_handler
+            stack.enter_context(errstate(errors | {"call": handler and values.load(handler)}))
+        return replaced
+
+    def _enter_variables(self) -> bool:
+        if self.has_split_keys:
+            self.variables.reload_split_keys()
+        replaced = self.variables.enter(is_alone=len(process.running) == 1, settings=self.settings)
+        if replaced:
+            process.hooks.forget()
+        self._objects.update(self.variables.held())
+        return replaced
+
+    def move_to(self, position: int) -> None:
+        """Comes before anything is loaded for the call at `position`."""
+        self.position = position
+        if self.has_split_keys:
+            self._objects = {
+                key: obj for key, obj in self._objects.items() if not key.startswith(live.SPLIT_KEY)
+            }
+
+    def between_calls(self) -> None:
+        """Load again those variables of modules that could not be put back."""
+        if self.has_split_keys or self.variables.needs_entering():
+            with process.lock:
+                self._enter_variables()
+
+    def before_call(self, function: Any) -> Any:
+        """Comes last, since an import may have seeded a generator. Gives what to call."""
+        if self._streams:
+            for key, obj in self._objects.items():
+                if key.startswith(live.GENERATOR) and key in self._streams and not self._streams[key].module:
+                    random_numbers.position_at(obj, self._streams[key], self.position)
+            # Seeding under a running task would keep it from repeating its own seed's numbers.
+            if len(process.running) == 1 or self.variables.has_imported:
+                random_numbers.seed_globals(self.globals, self.position)
+        if not self.variables.is_idle:
+            self.variables.before_call()
+        if not self._header.context:
+            return function
+        described = {
+            key: context_variables.Described._make(each) for key, each in self._header.context.items()
+        }
+        return functools.partial(context_variables.runner(described), function)
+
+    def _supply(self, key: bytes) -> Any:
+        if key not in self._objects:
+            if key.startswith(live.VARIABLE):
+                made = context_variables.counterpart(
+                    key, context_variables.Described._make(self._header.context[key])
+                )
+            elif key.startswith(live.FILE):
+                described = mapped_files.Described._make(self._header.files[key])
+                spare = self._entries.get(described.spare)
+                made = mapped_files.open_array(described, spare.data if spare else None)
+            else:
+                made = random_numbers.make(key, self._streams[key], self.position)
+            self._objects[key] = made
+        return self._objects[key]
+
+    def settings(self) -> contextlib.AbstractContextManager[None]:
+        """JAX's. Entered before loading, and again if the load imported a module."""
+        if self._is_worker:
+            return process.jax.applied(self._snapshot)
+        return jax_settings.on_this_thread(self._snapshot, pinned=True)
+
+    def check(self) -> None:
+        """Raise or warn if this worker's JAX, which the task may have imported, is not the driver's."""
+        if self._jax_version and jax_presence.imported():
+            jax_settings.check_version(self._jax_version)
+            if self._is_worker:
+                process.jax.check_devices(self._devices)

@@ -1,0 +1,241 @@
+"""Variables, of scripts and modules alike.
+
+1. Each task starts from the driver's value. What an earlier task wrote over it is gone.
+2. A variable that is empty on the driver is the worker's to fill. What is put there stays, until the driver
+   changes something that the filling task could reach.
+3. What an initializer set stays until the driver changes that same variable or entry.
+
+    own             2 and 3: what a worker keeps, and when it drops it
+    script          1 for what travels by value, of which each task brings a copy
+    modules         1 for the user's modules, where a worker undoes what a task wrote
+    plans           which of their variables go with a task, from `reach` and `observations`
+    initializers    3 for a pool that was made elsewhere and then wrapped
+    usage, places   what a task's code does with variables, and how one is named in every process
+"""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from safeexec._compat import jax_presence
+from safeexec._serialize.loading import blob_cache, context
+from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.reducers import live
+from safeexec._state.variables import places, script
+from safeexec._state.variables.modules import ModuleVariables, View
+from safeexec._state.variables.own import CLOSURE, Versions, own
+from safeexec._state.variables.places import Place, Step
+from safeexec._state.variables.plans import Manifest, Plan, planner
+from safeexec._state.variables.usage import NOTHING
+from safeexec._system.tables import LRU
+
+# On the driver
+
+# For each empty variable, those that a fill of it may rest on. A script's come with their holder.
+_guards: LRU[Place, dict[Place, tuple[Any, Step] | None]] = LRU(1024)
+
+
+class Captured(NamedTuple):
+    """What tells a worker whether its fills still hold, besides the manifest. It travels as a plain tuple."""
+
+    reached: Versions  # of the variables that travel with the task
+    others: Versions  # of those that the task cannot reach, but an earlier one that may have filled could
+
+
+def capture(plan: Plan, sent: script.Sent | None, digest: Callable[[object], bytes | None]) -> Any:
+    """None if the task has nothing to do with any fill."""
+    usage, empty = plan.usage, [*plan.empty, *(each.place for each in sent.empty())] if sent else plan.empty
+    earlier = list(filter(None, map(_guards.get, empty)))
+    is_needed = sent and (earlier or plan.variables or sent.may_be_filled(usage))
+    if not (is_needed or empty):
+        return None
+    reached = sent.versions(digest, usage) if sent and is_needed else {}
+    others: dict[Place, Hashable] = {}
+    in_modules = {}
+    for key, where in {key: where for each in earlier for key, where in each.items()}.items():
+        if where is None and key not in plan.versions:
+            in_modules[key[0], key[1] if key[1:] else "__name__"] = False
+        elif where is not None and key not in reached:
+            others[key] = script.version(places.read(*where), digest)
+    if in_modules:
+        others |= planner.plan(in_modules).versions
+    filled = [
+        each for each in empty if usage.is_dynamic or each[-1] in usage.assigned or each[-1] in usage.changed
+    ]
+    if filled:
+        found: dict[Place, Any] = dict.fromkeys(plan.versions)
+        for place, holder, step, _ in sent.bindings if sent else ():
+            if CLOSURE not in place:
+                found[script.COPY, *place] = holder, step
+        for place in filled:
+            _guards.put(place, (_guards.get(place) or {}) | found)
+    return (reached, others) if reached or others else None
+
+
+# On a worker
+
+
+class ProcessVariables:
+    """What the tasks of one process share."""
+
+    def __init__(self, *, forked: bool) -> None:
+        self.modules = ModuleVariables(forked=forked)
+        self.traced: set[str] = set()  # the names of what may be built into JAX's traces
+        self.cached: set[str] = set()
+        self.checked: Any = None  # what the fills were last found to hold for
+
+    def forget_traces(self) -> None:
+        if self.traced and jax_presence.imported():
+            sys.modules["jax"].clear_caches()
+        self.traced = set()
+
+
+class TaskVariables:
+    """The variables of one request: `enter`, then for each call `before_call` and `after_call`."""
+
+    def __init__(
+        self,
+        process: ProcessVariables,
+        manifest: tuple[bytes, Entry] | None,
+        captured: Any,
+        driver: bytes,
+        *,
+        has_modules: bool,
+        is_initializer: bool,
+    ) -> None:
+        """`has_modules` is false in the driver's own process, where they are as they should be."""
+        self._process, self._entry, self._captured, self._driver = process, manifest, captured, driver
+        self._manifest: Manifest | None = manifest[1].value() if manifest else None
+        self.usage = self._manifest.usage if self._manifest else NOTHING
+        self._has_modules = has_modules and bool(self._manifest and self._manifest.sources)
+        self._is_initializer = is_initializer
+        self._view: View | None = None
+        self._script: script.ScriptVariables | None = None
+        self._outlines: dict[Place, Any] = {}
+        self._has_traced = False
+        self.has_imported = self.has_just_filled = False
+        self.is_idle = self._manifest is None and captured is None  # unless `loaded` finds otherwise
+
+    def conflicts_with(self, other: "TaskVariables") -> bool:
+        """Whether the two must not run at once on one worker."""
+        mine, theirs = self._manifest, other._manifest
+        if mine is None or theirs is None:
+            return False
+        if not (mine.written.isdisjoint(theirs.versions) and theirs.written.isdisjoint(mine.versions)):
+            return True
+        return mine is not theirs and any(
+            theirs.versions.get(key, each) != each for key, each in mine.versions.items()
+        )
+
+    def _versions(self) -> Versions:
+        in_modules = self._manifest.versions if self._manifest else {}
+        return {**in_modules, **(self._captured[0] if self._captured else {}), ("driver",): self._driver}
+
+    def enter(self, *, is_alone: bool, settings: Callable[[], Any]) -> bool:
+        """Bring the modules into line. True if functions or classes were replaced.
+
+        Args:
+            settings: Gives a context in which JAX has the driver's settings, since a module may use it.
+        """
+        process = self._process
+        if own.fills and process.checked != (
+            now := (self._entry and self._entry[0], self._captured, self._driver)
+        ):
+            process.checked = now
+            if expired := own.expire({**(self._captured[1] if self._captured else {}), **self._versions()}):
+                process.modules.empty(expired)
+                self._forget_what_rests_on({places.name_of(step) for place in expired for step in place[1:]})
+        if not self._has_modules:
+            return False
+        assert self._entry is not None
+        self._view = process.modules.in_force(self._entry[0])
+        if self._view is not None:
+            return False
+        count = len(sys.modules)
+        with settings():
+            self._view, outdated = process.modules.adopt(*self._entry, is_alone=is_alone)
+        self.has_imported = len(sys.modules) != count or outdated.definitions
+        if outdated.traces:
+            blob_cache.shared().unload()
+            if jax_presence.imported():
+                sys.modules["jax"].clear_caches()
+        return outdated.definitions
+
+    def needs_entering(self) -> bool:
+        return self._view is not None and not self._process.modules.is_current(self._view)
+
+    def held(self) -> dict[bytes, Any]:
+        """The live objects that the modules' variables hold."""
+        return self._view.live if self._view else {}
+
+    def reload_split_keys(self) -> None:
+        """A key cannot change, so what holds one is loaded again with the next call's."""
+        self._process.modules.reload(lambda keys: any(key.startswith(live.SPLIT_KEY) for key in keys))
+
+    def loaded(self, load: context.Load, jits: Callable[[], list[Entry]]) -> None:
+        usage = self.usage
+        is_needed = own.ever_filled or own.edits or self._captured or self._is_initializer
+        if is_needed or (
+            (usage.traced or usage.cached) and (usage.assigned or usage.changed or usage.is_dynamic)
+        ):
+            self._script = script.ScriptVariables(load, jits(), usage, is_initializer=self._is_initializer)
+            self.is_idle = False
+
+    def own_values(self) -> list[Any]:
+        return self._script.values() if self._script else []
+
+    def before_call(self) -> None:
+        usage, view = self.usage, self._view
+        if self._is_initializer and view:
+            self._outlines = view.outlines()
+        if usage.traced and self._process.traced:
+            # A trace that JAX has kept would hide what the task sets.
+            changed = usage.changed_for_jits
+            if usage.contested or (
+                changed and any(each and each.has_a_container_in(changed) for each in (view, self._script))
+            ):
+                self._process.forget_traces()
+
+    def before_trace(self) -> None:
+        self._has_traced = True
+        if self._script:
+            self._script.before_trace()
+
+    def after_call(self, *, is_last: bool, is_unloading: bool) -> bool:
+        """Undo what the call wrote, and keep what it filled. True if the load cannot serve another call."""
+        process, view, usage = self._process, self._view, self.usage
+        if self._is_initializer:
+            if view:
+                process.modules.keep_as_initialized(view, self._outlines)
+            if self._script:
+                self._script.keep_as_initialized()
+            return True
+        written = process.modules.undo(view, is_last=is_last) if view else None
+        overwritten, filled = written or (set(), [])
+        rebound = {places.name_of(slot.step) for slot, value in filled if value is not slot.value}
+        is_unloading = is_unloading or bool(written and self._script and self._script.has_filled())
+        if is_unloading and self._script:
+            script_variables, self._script = self._script, None
+            self.has_just_filled = script_variables.has_filled()
+            rebound |= script_variables.finish(self._versions, overwritten)
+        if view and written:
+            process.modules.keep_fills(view, filled, self._versions(), overwritten, usage)
+        if rebound:
+            self._forget_what_rests_on(rebound)
+        process.cached |= usage.cached
+        if self._has_traced:
+            process.traced |= usage.traced
+            if not usage.traced.isdisjoint(overwritten):
+                process.forget_traces()
+            self._has_traced = False
+        if not usage.cached.isdisjoint(overwritten):
+            process.modules.clear_caches()
+        return is_unloading
+
+    def _forget_what_rests_on(self, changed: set[str]) -> None:
+        process = self._process
+        if not process.traced.isdisjoint(changed):
+            process.forget_traces()
+        if not process.cached.isdisjoint(changed):
+            process.cached = set()
+            process.modules.clear_caches()

@@ -1,0 +1,321 @@
+"""The variables of functions and classes that travel by value, as those of a script or notebook do.
+
+Each task brings its own copy of them, so nothing needs undoing. The worker's own values are laid over that.
+"""
+
+import builtins
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from safeexec._serialize.inspecting import bytecode
+from safeexec._serialize.inspecting.watch import ABSENT, Watch
+from safeexec._serialize.loading import context
+from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.reducers import classes, code, functions, objects
+from safeexec._state.variables import places
+from safeexec._state.variables.own import (
+    CLOSURE,
+    Slot,
+    Versions,
+    edit_between,
+    has_cached_property,
+    inner_slots,
+    is_inherited,
+    outline,
+    own,
+)
+from safeexec._state.variables.places import Place, Step
+from safeexec._state.variables.usage import Usage
+from safeexec._system.forks import PerProcess
+
+#: Starts the key of each version here. A closure from a module has a copy of that module's variables.
+COPY = "copy"
+
+#: Functions that travelled by value, each with the globals that came for it.
+Loaded = list[tuple[types.FunctionType, dict[str, Any]]]
+
+
+class Binding(NamedTuple):
+    place: Place
+    holder: Any
+    step: Step
+    sent: Any  # the driver's value
+
+
+def module_of(obj: Any) -> str:
+    name = obj.__module__ if isinstance(obj, type) else obj.__globals__.get("__name__")
+    return "__main__" if name == "__mp_main__" else str(name)
+
+
+def bindings(loaded: Loaded, class_states: Iterable[tuple[type, dict[str, Any]]]) -> Iterator[Binding]:
+    """The globals that these functions name, their closures, and the attributes of these classes."""
+    seen: set[Hashable] = set()
+    for function, sent in loaded:
+        module, scope = module_of(function), function.__globals__
+        for name in bytecode.facts(function.__code__).globals:
+            if (id(scope), name) not in seen and (name in sent or name not in vars(builtins)):
+                seen.add((id(scope), name))
+                yield Binding((module, name), scope, ("item", name), sent.get(name, ABSENT))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in seen:
+                seen.add(id(cell))
+                step = "cell", name
+                yield Binding((module, CLOSURE, name), function, step, places.read(function, step))
+    for cls, attributes in class_states:
+        for name, value in attributes.items():
+            if not name.startswith(("__", "_abc_")):
+                yield Binding((module_of(cls), cls.__qualname__, name), cls, name, value)
+
+
+# On the driver
+
+
+class Sent:
+    """The variables in one stream."""
+
+    def __init__(self, found: Iterable[types.FunctionType], found_classes: Iterable[type]) -> None:
+        self.functions = [each for each in found if not functions.library_of(each)]
+        self.classes = list(found_classes)
+        loaded = [(each, each.__globals__) for each in self.functions]
+        self.bindings = list(bindings(loaded, ((cls, classes.attributes(cls)) for cls in self.classes)))
+
+    def empty(self) -> list[Binding]:
+        return [each for each in self.bindings if CLOSURE not in each.place and places.is_empty(each.sent)]
+
+    def may_be_filled(self, usage: Usage) -> bool:
+        if usage.lazy_parts or usage.is_dynamic or any(map(has_cached_property, self.classes)):
+            return True
+        if self.classes and usage.assigned:
+            return True
+        return any(
+            each.place[-1] in usage.assigned or isinstance(each.sent, places.CONTAINERS)
+            for each in self.empty()
+        )
+
+    def versions(self, digest: Callable[[object], bytes | None], usage: Usage) -> dict[Place, Hashable]:
+        found: dict[Place, Hashable] = {}
+        for place, _, _, value in self.bindings:
+            if CLOSURE not in place or usage.lazy_parts or places.is_record(value):
+                found[COPY, *place] = version(value, digest)
+        for function in self.functions:
+            body, module = function.__code__, module_of(function)
+            made_from = bytecode.facts(body).flow.made_from
+            if made_from:  # It may fill something, from its code and from what its closure holds.
+                read = set().union(*made_from.values())
+                closure = functions.captures(function).closure
+                held = (version(value, digest) for name, value in closure.items() if name in read)
+                recipe = code.marshalled(body).digest, *held
+                found[COPY, module, f"def {body.co_qualname}"] = recipe
+                for name in made_from.keys() & closure.keys():
+                    key = COPY, module, CLOSURE, name
+                    found[key] = found.get(key), recipe
+        return found
+
+
+def version(value: object, digest: Callable[[object], bytes | None]) -> Hashable:
+    if value is ABSENT:
+        return None
+    if type(value) in (type(None), bool, int, float):
+        return repr(value)
+    return digest(value) or id(value)
+
+
+# On a worker
+
+
+def overrides() -> dict[Place, dict[str, Any]]:
+    """The fills, for a load to put in at once, since tasks on other threads share its classes."""
+    found: dict[Place, dict[str, Any]] = {}
+    for place, fill in list(own.fills.items()):
+        if len(place) <= 3 and CLOSURE not in place and isinstance(place[-1], str):
+            found.setdefault(place[:-1], {})[place[-1]] = fill.value
+    return found
+
+
+class ScriptVariables:
+    """Serves one load: lays the worker's own values over the driver's, then finds what the task has set.
+
+    Args:
+        jits: The task's, whose functions have copies of their own that outlast the task.
+    """
+
+    def __init__(self, load: context.Load, jits: list[Entry], usage: Usage, *, is_initializer: bool) -> None:
+        class_states = dict([*(each for jit in jits for each in jit.class_states), *load.class_states])
+        self._usage, self._classes = usage, list(class_states)
+        self._bindings = list(bindings(load.functions, class_states.items()))
+        self._in_jits = list(bindings([each for jit in jits for each in jit.functions], ()))
+        self._memoised = [each for each in load.keyed.values() if type(each) is objects.MEMOISED_TYPE]
+        self._scopes = self._find_scopes(load)
+        self._slots: list[Slot] = []
+        self._lent: list[tuple[Binding, Any]] = []
+        self._before = {each.place: outline(each.sent) for each in self._bindings} if is_initializer else {}
+        self._lay()
+        self._names = [set(self._table(holder)) for _, holder in self._scopes]
+        # Only what something that lasts may have been made from is worth watching.
+        needed = usage.traced.union(usage.cached, *usage.made_from.values())
+        ignored = set(map(id, self.values()))
+        self._watched = [
+            (each, value, watch and watch.start())
+            for each in self._bindings
+            if each.place[-1] in needed or usage.assigned & needed
+            if not places.is_empty(each.sent) and not isinstance(each.sent, types.ModuleType)
+            for value in [places.read(each.holder, each.step)]
+            for watch in [None if callable(value) else Watch.of(value, ignored)]
+        ]
+
+    @staticmethod
+    def _table(holder: Any) -> Any:
+        return vars(holder) if isinstance(holder, type) else holder
+
+    def _find_scopes(self, load: context.Load) -> list[tuple[Place, Any]]:
+        """The namespaces and classes. A name that was once filled there counts as a variable."""
+        found = {id(each.__globals__): ((module_of(each),), each.__globals__) for each, _ in load.functions}
+        scopes: list[tuple[Place, Any]] = [*found.values()]
+        scopes += (((module_of(cls), cls.__qualname__), cls) for cls in self._classes)
+        known = {(id(each.holder), each.place) for each in self._bindings}
+        for prefix, holder in scopes:
+            for place in (*own.ever_filled, *own.edits):
+                if place[:-1] == prefix and (id(holder), place) not in known and isinstance(place[-1], str):
+                    step = place[-1] if isinstance(holder, type) else ("item", place[-1])
+                    self._bindings.append(Binding(place, holder, step, _UNSENT))
+        return scopes
+
+    def _lay(self) -> None:
+        lazy, cells = self._usage.lazy_parts, [each.place for each in self._bindings if CLOSURE in each.place]
+        looks_inside = lazy or any(map(has_cached_property, self._classes))
+        for index, (place, holder, step, sent) in enumerate((*self._bindings, *self._in_jits)):
+            is_tasks = index < len(self._bindings)
+            value = ABSENT if sent is _UNSENT else sent
+            if CLOSURE in place:
+                if not is_tasks or cells.count(place) > 1:
+                    continue
+            elif place in own.edits:
+                value = own.edits[place].applied_to(value, is_current=is_tasks and sent is not _UNSENT)
+            if (sent is _UNSENT or places.is_empty(sent)) and (CLOSURE not in place or place[-1] in lazy):
+                slots = [Slot(place, holder, step, value)]
+            else:
+                places.write(holder, step, value)
+                if is_tasks:
+                    own.fills.pop(place, None)
+                slots = list(inner_slots(place, value, lazy)) if looks_inside and is_tasks else []
+            for slot in slots:
+                own.lay(slot)
+            self._slots += slots if is_tasks else ()
+
+    def values(self) -> list[Any]:
+        """The worker's own. They may be large, and tasks may change them."""
+        found = [slot.value for slot in self._slots if slot.value is not slot.empty]
+        edited = (own.edits[each.place] for each in self._bindings if each.place in own.edits)
+        return found + [edit.value for edit in edited if edit.watch is None]
+
+    def has_a_container_in(self, wanted: Collection[str]) -> bool:
+        found = (each.sent for each in self._bindings if each.place[-1] in wanted)
+        return any(isinstance(each, places.CONTAINERS) and each for each in found)
+
+    def has_filled(self) -> bool:
+        return any(slot.has_changed() for slot in self._slots)
+
+    def before_trace(self) -> None:
+        """Let the task's jits see what it has set so far."""
+        usage = self._usage
+        mine = {
+            place: places.read(holder, step)
+            for place, holder, step, sent in self._bindings
+            if sent is not _UNSENT
+            if places.read(holder, step) is not sent
+            or (place[-1] in usage.changed and not callable(sent))
+            or places.is_empty(sent)
+            if CLOSURE not in place or place[-1] in usage.assigned or place[-1] in usage.changed
+        }
+        for each in self._in_jits:
+            if each.place in mine:
+                self._lent.append((each, places.read(each.holder, each.step)))
+                places.write(each.holder, each.step, mine[each.place])
+
+    def finish(self, versions: Callable[[], Versions], overwritten: set[str]) -> set[str]:
+        """Keep what the task has filled. Gives the names of what it has bound anew there.
+
+        Args:
+            overwritten: The names of the variables that it has written over. Those here are added.
+        """
+        for (place, holder, step, _), value, watch in self._watched:
+            if places.read(holder, step) is not value or (watch and not self._is_intact(place, watch)):
+                overwritten.add(place[-1])
+        slots = [slot for slot in self._slots if slot.has_changed()]
+        rebound = {places.name_of(slot.step) for slot in slots if slot.is_rebound()}
+        for (prefix, holder), before in zip(self._scopes, self._names, strict=True):
+            for name in self._table(holder).keys() - before - rebound:
+                if not name.startswith("__") and not (
+                    isinstance(holder, type) and is_inherited(holder, name, 1)
+                ):
+                    step = name if isinstance(holder, type) else ("item", name)
+                    slots.append(Slot((*prefix, name), holder, step, ABSENT))
+        for slot in slots:
+            own.keep(slot, slot.read(), versions(), overwritten, self._usage)
+        for each, value in reversed(self._lent):
+            places.write(each.holder, each.step, value)
+        if not self._usage.cached.isdisjoint(overwritten):
+            for function in self._memoised:
+                function.cache_clear()
+        return rebound
+
+    def _is_intact(self, place: Place, watch: Watch) -> bool:
+        return watch.holds() or any(
+            slot.place[: len(place)] == place and slot.has_changed() for slot in self._slots
+        )
+
+    def keep_as_initialized(self) -> None:
+        found = [(each.place, each.holder, each.step) for each in self._bindings if CLOSURE not in each.place]
+        for prefix, holder in self._scopes:
+            added = (name for name in self._table(holder) if not name.startswith(("__", "_abc_")))
+            is_class = isinstance(holder, type)
+            found += (
+                ((*prefix, n), holder, n if is_class else ("item", n))
+                for n in added
+                if (*prefix, n) not in self._before
+            )
+        for place, holder, step in found:
+            before, value = self._before.get(place, outline(ABSENT)), places.read(holder, step)
+            if edit := edit_between(before, value, lambda *_: True, place):
+                own.edits[place] = edit
+
+
+# A variable that the task's code does not name, so that it is not known whether the driver has it.
+_UNSENT = object()
+
+
+@contextlib.contextmanager
+def standing_in(definitions: dict[str, Any]) -> Iterator[None]:
+    """Make `__main__` hold the script's definitions, where `pickle` and `typing.get_type_hints` look.
+
+    That lasts only while tasks run, since other users of this worker may need the real one.
+    """
+    with _main.lock:
+        if not _main.tasks:
+            _main.real, stand_in = sys.modules["__main__"], types.ModuleType("__main__")
+            vars(stand_in).update(vars(_main.real))
+            sys.modules["__main__"] = stand_in
+        _main.tasks += 1
+        vars(sys.modules["__main__"]).update(definitions)
+    try:
+        yield
+    finally:
+        with _main.lock:
+            _main.tasks -= 1
+            if not _main.tasks:
+                sys.modules["__main__"] = _main.real
+
+
+class _Main(PerProcess):
+    tasks = 0
+    real: types.ModuleType
+
+    def renew(self) -> None:
+        self.lock = threading.Lock()
+
+
+_main = _Main()

@@ -1,0 +1,60 @@
+"""A worker maps the file behind an `np.memmap`."""
+
+import numpy as np
+import pytest
+
+import safeexec
+
+pytestmark = pytest.mark.slow_on("spawn", "loky", "dask")
+
+VIEWS = [
+    lambda m: m,
+    lambda m: m[3],
+    lambda m: m[::-2, 1:].T,
+    lambda m: np.asarray(m)[2],
+    lambda m: m.view("u1")[:, 8:16],
+]
+
+
+def add_one(array):
+    array += 1
+    return type(array)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_writes_reach_the_file(remote, view, tmp_path):
+    mapped, local = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", int, (6, 5)), np.zeros((6, 5), int)
+    assert list(remote.map(add_one, [view(mapped)])) == [type(view(mapped))]
+    add_one(view(local))
+    assert np.load(tmp_path / "a.npy").tolist() == local.tolist()
+
+
+def test_in_a_variable_a_closure_or_a_handle(pool, define, tmp_path):
+    code = define("OUT = None\ndef fill(i): OUT[i] += 1; OUT.flush()")
+    out = code.OUT = np.memmap(tmp_path / "out", int, "w+", 24, (30,))
+    handle = pool.put({"out": out})
+    for fill in (code.fill, lambda i: add_one(out[i : i + 1]), lambda i: add_one(handle["out"][i : i + 1])):
+        list(pool.map(fill, range(30)))
+    assert out.tolist() == [3] * 30
+
+
+def test_a_read_only_one_is_not_copied_and_copy_on_write_stays_private(pool, tmp_path):
+    np.arange(1_000_000).tofile(tmp_path / "data")
+    data, before = np.memmap(tmp_path / "data", int, "r"), pool.stats().bytes_sent
+    assert pool.submit(lambda: (int(data[-1]), data.flags.writeable)).result() == (999_999, False)
+    assert pool.stats().bytes_sent - before < 100_000
+    private = np.memmap(tmp_path / "data", int, "c")[:3]
+    private[0] = 5
+    assert pool.submit(lambda: (add_one(private), private.tolist())[1]).result() == [6, 2, 3]
+    assert data[:3].tolist() == [0, 1, 2]
+
+
+def test_a_file_that_the_worker_cannot_see(remote, tmp_path):
+    path = tmp_path / "data"
+    np.arange(6).tofile(path)
+    readable, writable = np.memmap(path, int, "r", shape=(2, 3)), np.memmap(path, int, "r+")
+    path.unlink()
+    np.zeros(6, int).tofile(path)
+    assert remote.submit(np.ndarray.tolist, readable.T).result() == [[0, 3], [1, 4], [2, 5]]
+    with pytest.raises(safeexec.LoadError, match=r"writable np\.memmap"):
+        remote.submit(add_one, writable).result()

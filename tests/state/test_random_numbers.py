@@ -1,0 +1,169 @@
+"""No two tasks draw the same numbers, and a seeded script repeats however its tasks are dealt out."""
+
+import random
+
+import jax
+import numpy as np
+import pytest
+from samples import import_nnx
+
+pytestmark = [
+    pytest.mark.slow_on("spawn", "loky", "dask"),
+    pytest.mark.filterwarnings("error::safeexec.SafeExecWarning"),
+]
+
+SPLIT = "jax.random.key_data(sub)[0]"
+# For each: what defines it, what seeds it, and the statement that sets `x`.
+SOURCES = {
+    "numpy": ("np.random.seed(0)", "np.random.seed(1)", "x = np.random.normal()"),
+    "numpy by an alias": ("from numpy.random import normal", "np.random.seed(1)", "x = normal()"),
+    "imported inside": ("", "np.random.seed(1)", "import numpy.random as npr; x = npr.rand()"),
+    "random": ("random.seed(0)", "random.seed(1)", "x = random.gauss()"),
+    "random by an alias": ("from random import random as uniform", "random.seed(1)", "x = uniform()"),
+    "Generator": ("", "RNG = np.random.default_rng(1)", "x = RNG.normal()"),
+    "its children": ("", "RNG = np.random.default_rng(1)", "x = RNG.spawn(1)[0].normal()"),
+    "RandomState": ("RNG = np.random.RandomState()", "RNG.seed(1)", "x = RNG.normal()"),
+    "Random": ("RNG = random.Random()", "RNG.seed(1)", "x = RNG.random()"),
+    "in an object": (
+        "class A: pass\nBOX = A()",
+        "BOX.all = [np.random.default_rng(1)]",
+        "x = BOX.all[0].normal()",
+    ),
+    "in a closure": (
+        "def make(rng): return lambda: rng.normal()",
+        "RNG = make(np.random.default_rng(1))",
+        "x = RNG()",
+    ),
+    "key": ("", "KEY = jax.random.key(1)", f"KEY, sub = jax.random.split(KEY); x = {SPLIT}"),
+    "raw key": ("", "KEY = jax.random.PRNGKey(1)", "KEY, sub = jax.random.split(KEY); x = sub[0]"),
+    "key in a dict": (
+        "S = {}",
+        "S['k'] = jax.random.key(1)",
+        f"S['k'], sub = jax.random.split(S['k']); x = {SPLIT}",
+    ),
+    "key in an object": (
+        "class A:\n def next(self):\n  self.key, sub = jax.random.split(self.key)\n  return sub\nBOX = A()",
+        "BOX.key = jax.random.key(1)",
+        f"sub = BOX.next(); x = {SPLIT}",
+    ),
+}
+TEXT = """
+import random, jax, numpy as np
+{}
+def seed():
+    global RNG, KEY
+    {}
+def draw(_):
+    global KEY
+    {}
+    return float(x)
+"""
+
+
+def distinct(draws):
+    return len(set(draws)) == len(draws)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_tasks_differ_and_repeat(pool, one, define, source):
+    code = define(TEXT.format(*SOURCES[source]))
+    code.seed()
+    local = code.draw(0)
+    code.seed()
+    singly = [future.result() for future in [pool.submit(code.draw, 0) for _ in range(12)]]
+    after = code.draw(0)
+    assert singly[0] == local
+    assert distinct([*singly, after])
+    for ex in (one, pool):
+        code.seed()
+        assert [*ex.map(code.draw, range(5)), *ex.map(code.draw, range(7))] == singly
+        assert code.draw(0) == after
+
+
+def test_draws_inside_a_library(remote, one, define):
+    code = define(
+        "import numpy as np, scipy.stats\nnp.random.seed(0)\ndef draw(_): return scipy.stats.norm.rvs()"
+    )
+    np.random.seed(1)
+    singly = [future.result() for future in [remote.submit(code.draw, 0) for _ in range(20)]]
+    assert distinct(singly)
+    assert np.random.normal() == np.random.RandomState(1).normal()
+    np.random.seed(1)
+    assert list(one.map(code.draw, range(20))) == singly
+
+
+def test_tasks_that_draw_nothing_leave_the_drivers_streams_alone(pool):
+    class Model:
+        def __init__(self):
+            self.weight = np.random.normal()
+
+        def apply(self, x):
+            return self.weight * np.random.default_rng(x).normal() * jax.random.normal(jax.random.key(x))
+
+    model = Model()
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    assert list(pool.map(model.apply, range(3))) == list(map(model.apply, range(3)))
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_arguments_and_handles(remote):
+    def draw(rng):
+        return rng.normal()
+
+    rng = np.random.default_rng(0)
+    handle = remote.put(rng)
+    assert distinct([*remote.map(draw, [rng] * 3), *remote.map(lambda _: handle.normal(), range(20))])
+    seeded_alike = [np.random.default_rng(0) for _ in range(3)]
+    assert list(remote.map(draw, seeded_alike)) == [draw(np.random.default_rng(0))] * 3
+    there, here = np.random.default_rng(1), np.random.default_rng(1)
+    for _ in range(3):
+        x, there = remote.submit(lambda rng: (draw(rng), rng), there).result()
+        assert x == draw(here)
+
+
+def test_a_key_that_is_only_read_stays(pool, define):
+    code = define(
+        """
+        import jax
+        FIXED = KEY = jax.random.key(0)
+        def read(_): return float(jax.random.normal(jax.random.split(FIXED)[1]))
+        def split(_):
+            global KEY
+            KEY, sub = jax.random.split(KEY)
+            return read(0)
+        def peek(_): return jax.random.key_data(KEY).tolist()
+        """
+    )
+    assert {*pool.map(code.read, range(4)), *pool.map(code.split, range(4))} == {code.read(0)}
+    assert list(pool.map(code.peek, range(4))) == [code.peek(0)] * 4
+
+
+def test_drawing_does_not_load_a_model_again(one, define):
+    code = define(
+        """
+        import os, numpy as np
+        RNG, MODEL = np.random.default_rng(0), None
+        def draw():
+            global MODEL
+            MODEL = MODEL or os.urandom(8)
+            return MODEL, RNG.normal()
+        """
+    )
+    models, draws = zip(*(one.submit(code.draw).result() for _ in range(4)), strict=True)
+    assert len(set(models)) == 1
+    assert distinct(draws)
+
+
+def test_nnx_rngs(pool, define):
+    nnx = import_nnx()
+    code = define("def draw(_): return float(RNGS.normal(()))")
+
+    def run():
+        code.RNGS = nnx.Rngs(0)
+        dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+        masks = pool.map(lambda layer: tuple(layer(np.ones(64)).tolist()), [dropout] * 3)
+        return [*pool.map(code.draw, range(6)), *masks]
+
+    draws = run()
+    assert distinct(draws)
+    assert (draws[0], draws) == (float(nnx.Rngs(0).normal(())), run())

@@ -1,0 +1,443 @@
+"""The rule for variables, in scripts and modules alike."""
+
+import textwrap
+import threading
+
+import pytest
+from checks import until
+from engines import opened
+from probes import TraceLog, holders, release
+
+import safeexec
+
+pytestmark = [
+    pytest.mark.slow_on("spawn", "loky", "dask"),
+    pytest.mark.filterwarnings("error::safeexec.SafeExecWarning"),
+]
+
+
+def each_way(ex, function, count=40):
+    """The results of single tasks, and of a `map` that is sent in batches."""
+    return [ex.submit(function, 0).result() for _ in range(3)] + list(ex.map(function, range(count)))
+
+
+SETTINGS = """
+    import argparse, collections, dataclasses, threading
+    import numpy as np
+    NUMBER, TEXT, ITEMS, NAMES, QUEUE = 1, "a", [1], {"a"}, collections.deque([1])
+    CONFIG = {"rate": 1, "clip": None, "debug": False, "layers": [], "inner": {"size": [1]}}
+    SMALL, LARGE, ARGS = np.zeros(3), np.zeros(50_000), argparse.Namespace(rate=1, resume=None)
+    ALIAS = CONFIG["inner"]
+    @dataclasses.dataclass(slots=True)
+    class Point: x: int = 1
+    class Base: depth, table = 1, {"a": 1}
+    class Model(Base):
+        def size(self): return 1
+    POINT = Point()
+    def counter():
+        count = 0
+        def step(by=0):
+            nonlocal count
+            count += by
+            return count
+        return step
+    step = counter()
+    def helper(): return 1
+    def read():
+        return repr([
+            NUMBER, TEXT, ITEMS, NAMES, QUEUE, CONFIG, SMALL, LARGE.sum(), ARGS, ALIAS is CONFIG["inner"],
+            POINT, Model.depth, Base.table, Model().size(), step(), helper(),
+        ])
+    def task(_):
+        global NUMBER, TEXT, ITEMS, helper
+        seen = read()
+        WRITE
+        assert read() != seen
+        return seen
+"""
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "NUMBER += 1; TEXT = None; ITEMS = []; helper = lambda: 2",
+        "ITEMS.append(2); NAMES.add('b'); QUEUE.pop()",
+        "CONFIG.update(clip=1, debug=True, new=1)",
+        "CONFIG['layers'].append(1); ALIAS['size'][0] = 2",
+        "del CONFIG['rate']",
+        "SMALL[0] += 1",
+        "LARGE[40_000] += 1",
+        "data = LARGE; np.add(data, 1, out=data)",
+        "ARGS.resume = 'here'; ARGS.other = 1; POINT.x = 2",
+        "Model.depth = 2",
+        "Base.table['b'] = 2; Model.size = lambda self: 2",
+        "step(1)",
+        "globals()['NUMBER'] = 5",
+    ],
+)
+def test_what_a_task_wrote_over_is_gone(one, define, write):
+    code = define(SETTINGS.replace("WRITE", write))
+    assert set(each_way(one, code.task)) == {code.read()} == {one.submit(code.read).result()}
+
+
+def test_a_task_that_fails_leaves_nothing_behind(remote, define):
+    code = define("CONFIG = {'rate': 1}\ndef read(): return CONFIG\ndef fail(): CONFIG['rate'] = 2; 1 / 0")
+    assert all(
+        isinstance(each.exception(), ZeroDivisionError) for each in [remote.submit(code.fail) for _ in "abcd"]
+    )
+    assert [each.result() for each in [remote.submit(code.read) for _ in "abcd"]] == [{"rate": 1}] * 4
+
+
+def test_beside_a_lock(one, own):
+    text = """
+        import threading
+        class Service:
+            def __init__(self): self.lock, self.level, self.model = threading.Lock(), 1, None
+        SERVICE, TABLE = Service(), {"lock": threading.Lock(), "rate": 1}
+        def task(_):
+            seen = SERVICE.level, SERVICE.model, hasattr(SERVICE, "extra"), TABLE["rate"], len(TABLE)
+            SERVICE.level = SERVICE.model = SERVICE.extra = TABLE["rate"] = TABLE["extra"] = 2
+            return seen
+    """
+    assert set(each_way(one, own.load("service", text).task)) == {(1, None, False, 1, 2)}
+
+
+LOADERS = {
+    "none": """
+        MODEL = None
+        def get():
+            global MODEL
+            if MODEL is None:
+                MODEL = load()
+            return MODEL
+    """,
+    "early return": """
+        MODEL = None
+        def get():
+            global MODEL
+            if MODEL:
+                return MODEL
+            MODEL = load()
+            return MODEL
+    """,
+    "missing": """
+        def get():
+            global MODEL
+            try:
+                return MODEL
+            except NameError:
+                MODEL = load()
+            return MODEL
+    """,
+    "by name": """
+        def get():
+            if 'MODEL' not in globals():
+                globals()['MODEL'] = load()
+            return globals()['MODEL']
+    """,
+    "flag": """
+        READY, ITEMS = (False, [])
+        def get():
+            global READY
+            if not READY:
+                ITEMS.append(load())
+                READY = True
+            return ITEMS[0]
+    """,
+    "dict": """
+        MEMO = {}
+        def get():
+            if 1 not in MEMO:
+                MEMO[1] = load()
+            return MEMO[1]
+    """,
+    "handed on": """
+        MEMO = {}
+        def fill(d):
+            if not d:
+                d[1] = load()
+            return d[1]
+        def get():
+            return fill(MEMO)
+    """,
+    "counted": """
+        MEMO, N = ({}, {'misses': 0})
+        def get():
+            if 1 not in MEMO:
+                N['misses'] += 1
+                MEMO[1] = load()
+            return MEMO[1]
+    """,
+    "cache": """
+        get = functools.cache(lambda: load())
+    """,
+    "class": """
+        class A:
+            m = None
+            @classmethod
+            def get(cls):
+                cls.m = cls.m or load()
+                return cls.m
+        def get():
+            return A.get()
+    """,
+    "missing in a class": """
+        class A:
+            pass
+        def get():
+            if not hasattr(A, 'm'):
+                A.m = load()
+            return A.m
+    """,
+    "attribute": """
+        class A:
+            def __init__(self):
+                self.m = None
+            def get(self):
+                if self.m is None:
+                    self.m = load()
+                return self.m
+        a = A()
+        def get():
+            return a.get()
+    """,
+    "cached_property": """
+        class A:
+            @functools.cached_property
+            def m(self):
+                return load()
+        a = A()
+        def get():
+            return a.m
+    """,
+    "entry": """
+        S = {'m': None, 'n': 1}
+        def get():
+            if S['m'] is None:
+                S['m'] = load()
+            return S['m']
+    """,
+    "closure": """
+        def once(f):
+            memo = {}
+            def get():
+                if 1 not in memo:
+                    memo[1] = f()
+                return memo[1]
+            return get
+        get = once(load)
+    """,
+    "nonlocal": """
+        def once():
+            m = None
+            def get():
+                nonlocal m
+                if m is None:
+                    m = load()
+                return m
+            return get
+        get = once()
+    """,
+    "on the function": """
+        def get():
+            if not hasattr(get, 'm'):
+                get.m = load()
+            return get.m
+    """,
+}
+LOADING = """
+import functools
+SIZE, CALLS, UNRELATED = 2, 0, 1
+def load():
+    log()
+    return SIZE**2
+{}
+def task(_):
+    global CALLS
+    CALLS += 1
+    return get(), CALLS
+def other(): return UNRELATED
+"""
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_what_is_empty_is_filled_once_until_the_driver_changes_its_source(one, define, loader, tmp_path):
+    code, log = define(LOADING.format(textwrap.dedent(LOADERS[loader]))), TraceLog(tmp_path)
+    code.log = log
+    for loads, code.SIZE in enumerate((2, 3), 1):
+        assert set(each_way(one, code.task)) == {(code.SIZE**2, 1)}
+        code.UNRELATED += 1
+        assert one.submit(code.other).result() == code.UNRELATED
+        assert (one.submit(code.task, 0).result()[0], log.counts().total()) == (code.SIZE**2, loads)
+
+
+DERIVED = """
+    SIZE, POINTS, READY, CONFIG = 2, None, False, {"dim": 0}
+    def points(size=None):
+        global SIZE, POINTS
+        if size:
+            SIZE, POINTS = size, None
+        if POINTS is None:
+            POINTS = SIZE**2
+        return POINTS
+    def peek(): return POINTS
+    def configure(): CONFIG["dim"] = 7
+    def set_up(_):
+        global READY
+        if not READY:
+            configure()
+            READY = True
+        return CONFIG["dim"]
+"""
+
+
+def test_a_fill_goes_although_the_next_task_cannot_reach_its_source(one, define):
+    code = define(DERIVED)
+    assert [one.submit(each).result() for each in (code.points, code.peek)] == [4, 4]
+    code.SIZE = 3
+    assert one.submit(code.peek).result() is None
+
+
+def test_a_fill_does_not_outlast_what_goes_with_it(one, define):
+    code = define(DERIVED)
+    assert [one.submit(code.points, size).result() for size in (5, None, 6, None)] == [25, 4, 36, 4]
+    assert set(each_way(one, code.set_up)) == {7}
+
+
+def test_a_cache_does_not_keep_what_came_from_an_override(one, define):
+    code = define(
+        """
+        import functools
+        SIZE = 2
+        @functools.cache
+        def points(): return SIZE**2
+        def task(size):
+            global SIZE
+            SIZE = size or SIZE
+            return points()
+        """
+    )
+    assert [one.submit(code.task, size).result() for size in (5, None)] == [25, 4]
+
+
+JITS = """
+    import jax
+    SCALE, CONFIG, CALLS, TRACES = 1, {"shift": 0}, 0, 0
+    class Units: size = 1
+    def plain(x):
+        global TRACES
+        TRACES += 1
+        log()
+        return SCALE * Units.size * x + CONFIG["shift"]
+    energy = jax.jit(plain)
+    def read(): return int(RUN(10))
+    def count(_):
+        global CALLS
+        CALLS += 1
+        return read()
+    def set_scale(value):
+        global SCALE
+        SCALE = value
+        return read()
+    def set_size(value):
+        Units.size = value
+        return read()
+    def update(value):
+        CONFIG.update(shift=value)
+        return read()
+"""
+
+
+@pytest.mark.parametrize("run", ["energy", "jax.jit(plain)"])
+def test_a_jit_sees_what_the_task_has_set_and_the_next_task_does_not(one, define, run, tmp_path):
+    code, log = define(JITS.replace("RUN", run)), TraceLog(tmp_path)
+    code.log = log
+    assert set(each_way(one, code.count)) == {10}
+    log.assert_once_per_process()
+    for task, expected in ((code.set_scale, [30, 50]), (code.set_size, [30, 50]), (code.update, [13, 15])):
+        assert list(one.map(task, [3, 5])) == expected
+        assert one.submit(code.read).result() == 10
+
+
+def test_a_method_beside_others_that_use_what_cannot_be_sent(one, own, tmp_path):
+    code = own.define(
+        "script",
+        """
+        import threading
+        GUARD, SCALE = threading.Lock(), 2
+        class Model:
+            lock = threading.RLock()
+            def predict(self, x): return SCALE * x
+            def locked(self):
+                with GUARD, self.lock: return GUARD.locked()
+            def save(self): LOG.write("saved")
+        """,
+    )
+    with (tmp_path / "log").open("w") as code.LOG:
+        model = code.Model()
+        assert (one.submit(model.predict, 3).result(), one.submit(model.locked).result()) == (6, True)
+        with pytest.raises(safeexec.SendError, match=r"LOG, a TextIOWrapper that Model\.save uses"):
+            one.submit(model.save).result()
+    lock = threading.Lock()
+    assert isinstance(one.submit(lambda: lock).exception(), safeexec.SendError)
+
+
+INITIALIZED = """
+    CONFIG, SHARED, LEVEL = {"rate": 1, "worker": 0, "inner": {"a": 1, "b": 1}}, {}, [1]
+    def start(value):
+        global LEVEL
+        CONFIG["worker"] = CONFIG["inner"]["a"] = SHARED["mine"] = value
+        LEVEL = [value]
+    def task():
+        seen = repr((CONFIG, sorted(SHARED.items()), LEVEL))
+        CONFIG["worker"] = LEVEL[0] = -1
+        return seen
+"""
+
+
+@pytest.mark.parametrize("backend", ["pool", "loky"])
+def test_what_an_initializer_set_stays_until_the_driver_changes_that_entry(define, backend):
+    code = define(INITIALIZED)
+    code.CONFIG["rate"] = 2
+
+    def expect(rate, worker, a, b, shared, level):
+        right = repr(
+            ({"rate": rate, "worker": worker, "inner": {"a": a, "b": b}}, sorted(shared.items()), [level])
+        )
+        assert [ex.submit(code.task).result() for _ in range(2)] == [right] * 2
+
+    with opened(backend, 1, initializer=code.start, initargs=(7,)) as ex:
+        expect(2, 7, 7, 1, {"mine": 7}, 7)
+        code.CONFIG["rate"] = code.CONFIG["inner"]["b"] = code.SHARED["theirs"] = 3
+        expect(3, 7, 7, 3, {"mine": 7, "theirs": 3}, 7)
+        code.CONFIG["worker"] = code.LEVEL[0] = 4
+        expect(3, 4, 7, 3, {"mine": 7, "theirs": 3}, 4)
+        code.CONFIG["worker"] = 0
+        expect(3, 0, 7, 3, {"mine": 7, "theirs": 3}, 4)
+
+
+@pytest.mark.slow
+def test_on_dask_with_threads_and_client_run(own, tmp_path):
+    from engines import raw
+
+    text = """
+        import probes
+        RATE, TABLE, CONFIG = 1, None, {"x": 0}
+        def start(rate):
+            global RATE, TABLE
+            RATE, TABLE = rate, [rate]
+        def read(): return RATE, TABLE
+        def trial(x, at):
+            CONFIG["x"] = x
+            probes.hold(at, str(x))
+            return CONFIG["x"]
+    """
+    code = own.load("model", text)
+    with raw("dask", workers=1, threads=3) as client, safeexec.wrap(client) as ex:
+        for rate in (5, 6):
+            client.run(code.start, rate)
+            assert [ex.submit(code.read).result() for _ in range(2)] == [(rate, [rate])] * 2
+        futures = [ex.submit(code.trial, x, tmp_path) for x in (1, 2, 3)]
+        until(lambda: holders(tmp_path))
+        release(tmp_path)
+        assert [future.result() for future in futures] == [1, 2, 3]
