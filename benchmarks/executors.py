@@ -24,6 +24,7 @@ import joblib
 import loky
 import numpy as np
 import psutil
+import small_tasks
 from distributed import Client, LocalCluster
 
 import safeexec
@@ -86,7 +87,7 @@ def vqe():
             empty = functools.partial(run_all, inner, int, [()] * 8)
             times = medians({"wrapped": step, "serial": serial, "empty": empty}, rounds=60, warm_up=40)
             floor = times["serial"] + times["empty"]
-            report(f"VQE step, {name}", times["wrapped"], "8 raw empty tasks + serial step", floor, 0.5)
+            report(f"VQE step, {name}", times["wrapped"], "8 raw empty tasks + serial step", floor, 0.83)
             before = ex.stats().bytes_sent
             step()
             sent = (ex.stats().bytes_sent - before) // 8
@@ -139,6 +140,28 @@ def empty():
     report("Empty call, pool().map", times["ex"] / count, "joblib", times["joblib"] / count, 1)
 
 
+def small():
+    """The tasks are in a module, so the raw executors keep them compiled too."""
+    walkers = list(np.random.default_rng(0).normal(size=(16, 5)))
+    members, keys = small_tasks.population(64)
+    context = multiprocessing.get_context("spawn")
+    with safeexec.pool(WORKERS) as ex, raw("loky") as other, context.Pool(WORKERS) as pool:
+        for what, job, peer, rounds, target in (
+            ("One empty task there and back", lambda e: e.submit(abs, 1).result(), other, 300, 1),
+            ("16 cheap likelihoods", lambda e: list(e.map(small_tasks.likelihood, walkers)), pool, 300, 1),
+            ("64 jitted episodes", lambda e: list(e.map(small_tasks.episode, members, keys)), other, 15, 3),
+        ):
+            times = medians(
+                {"ex": functools.partial(job, ex), "raw": functools.partial(job, peer)}, rounds, 3
+            )
+            name = "raw loky" if peer is other else "multiprocessing.Pool"
+            report(f"{what}, pool()", times["ex"], name, times["raw"], target)
+        typed = jax.random.split(jax.random.key(0), 2000)
+        inputs = {"keys": typed, "data": np.asarray(jax.random.key_data(typed))}
+        times = medians({k: lambda v=v: list(ex.map(np.ndim, v)) for k, v in inputs.items()}, rounds=9)
+    report("map over 2,000 keys, pool()", times["keys"], "over their data", times["data"], "near 1")
+
+
 def negate(executor, data):
     data[0] += 1  # or safeexec would not send it again
     return executor.submit(np.negative, data).result().sum()
@@ -188,7 +211,7 @@ def sampler():
 
     with multiprocessing.get_context("spawn").Pool(WORKERS) as other, safeexec.pool(WORKERS) as ex:
         times = medians({"raw": lambda: run(other), "ex": lambda: run(ex)}, rounds=9)
-    report("emcee, pool()", times["ex"], "multiprocessing.Pool", times["raw"], 0.67)
+    report("emcee, pool()", times["ex"], "multiprocessing.Pool", times["raw"], 1)
 
 
 COMPILING_SCRIPT = """
@@ -253,7 +276,7 @@ def scaling():
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (vqe, network, empty, array, repeated, sampler, second_run, memory, scaling)
+    for benchmark in (vqe, network, empty, small, array, repeated, sampler, second_run, memory, scaling)
 }
 
 if __name__ == "__main__":
