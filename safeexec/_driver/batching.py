@@ -28,6 +28,8 @@ class BatchSizes:
         self._sizes: LRU[Hashable, int] = LRU(4096)
 
     def learn(self, job: Job, calls: int, seconds: float) -> None:
+        if not job.may_share:
+            return
         size = fitting = max(1, int(_TARGET_SECONDS * calls / max(seconds, 1e-6)))
         known = self._sizes.get(job.kind) or 1
         if fitting > known:  # A few quick calls say little about thousands.

@@ -182,7 +182,7 @@ class RemoteDispatcher(Dispatcher):
         enclosed = self._blobs_to_enclose(worker, task)
         task.sent_at, task.request = time.monotonic(), task.pack()
         job.bytes_sent += len(task.request) + sum(map(len, enclosed))
-        may_join = batch_size > 1 and backend.reads_late and not (enclosed or job.hints or job.inputs)
+        may_join = batch_size > 1 and not (enclosed or job.inputs)
         if may_join and (latest := self._open_batches.get(name)) and latest.admit(task, batch_size):
             return
         batch = Batch(task, is_open=may_join)
@@ -219,7 +219,7 @@ class RemoteDispatcher(Dispatcher):
 
     def _finished(self, batch: Batch, inner: Future[Any]) -> None:
         tasks = batch.take()
-        if inner.cancelled() or batch.is_interrupted:
+        if inner.cancelled() or (batch.is_interrupted and inner.exception()):
             for task in reversed(tasks):
                 self._send_again(task) if self._router else self._cancelled_by_engine(task)
         elif (error := inner.exception()) is not None:
@@ -238,7 +238,8 @@ class RemoteDispatcher(Dispatcher):
         for task, reply in zip(tasks, replies, strict=False):
             try:
                 # There is no reply for a task that was cancelled while its batch was open.
-                self._take_reply(task, Received(reply, task)) if len(reply) else self._release(task)
+                is_wanted = len(reply) and not task.is_interrupted
+                self._take_reply(task, Received(reply, task)) if is_wanted else self._release(task)
             except BaseException as error:
                 self._release(task)
                 task.fail(error)
@@ -276,7 +277,7 @@ class RemoteDispatcher(Dispatcher):
 
     def _send_again(self, task: Task) -> None:
         if self._router is not None:
-            self._router.put_back(task)
+            self._router.release(task) if task.is_interrupted else self._router.put_back(task)
             return
         try:
             if task.future.start():
@@ -358,13 +359,13 @@ class RemoteDispatcher(Dispatcher):
         self._router.call_soon(self._interrupt_late, future)
 
     def _interrupt_batch(self, future: TaskFuture[Any]) -> None:
-        for batch in self._router.batches_of(future) if self._router else ():
-            if (inner := batch.inner) is not None and not batch.is_interrupted:
-                batch.is_interrupted = True
+        for task in self._router.placed_tasks_of(future) if self._router else ():
+            if (batch := task.batch) and (inner := batch.inner) is not None and not task.is_interrupted:
+                task.is_interrupted = batch.is_interrupted = True
                 try:
                     self._backend.interrupt(inner)
                 except BaseException:
-                    batch.is_interrupted = False
+                    task.is_interrupted = batch.is_interrupted = False
                     raise
 
     def _interrupt_late(self, future: TaskFuture[Any]) -> None:

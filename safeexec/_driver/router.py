@@ -121,8 +121,8 @@ class Router:
 
         self.call_soon(change)
 
-    def batches_of(self, future: TaskFuture[Any]) -> list[Batch]:
-        return [task.batch for task in self._routing.placed() if task.future is future and task.batch]
+    def placed_tasks_of(self, future: TaskFuture[Any]) -> list[Task]:
+        return [task for task in self._routing.placed() if task.future is future]
 
     def count_waiting(self) -> dict[str, int]:
         return self._routing.count_waiting()

@@ -263,27 +263,22 @@ class Routing:
         self, task: Task, route: Route, workers: list[Worker], backlog: int, is_wanted_twice: bool
     ) -> tuple[Worker | None, bool]:
         job = task.job
+        if not job.jits:
+            for worker in workers:  # The usual case, without the comparisons below.
+                if not worker.tasks and worker.name in route.holders:
+                    return worker, self._expect_quick(task, route, worker, backlog)
         idle = [worker for worker in workers if len(worker.tasks) < worker.slots]
         is_attached = _is_attached(job, route)
-        at_home = [worker for worker in idle if worker.name in route.holders]
-        if at_home:
-            worker = min(at_home, key=_load)
-            # With a trace to lose, it shares a worker's threads rather than go to an emptier worker.
-            if (
-                not worker.tasks
-                or (is_attached and not job.hints)
-                or _load(worker)[0] <= min(map(_load, idle))[0]
-            ):
-                return worker, self._expect_quick(task, route, worker, backlog)
+        if at_home := [worker for worker in idle if worker.name in route.holders]:
+            home, emptiest = min(at_home, key=_load), min(idle, key=_load)
+            # Only to save a trace does a task share a worker's threads while another worker is emptier.
+            if (is_attached and not job.hints) or _load(home)[0] == _load(emptiest)[0]:
+                return home, self._expect_quick(task, route, home, backlog)
+            return emptiest, False
         if idle and (is_wanted_twice or route.placed or len(task) > 1 or not is_attached):
-            is_shared = bool(at_home)
-            return min(
-                idle, key=lambda each: (0 if is_shared else -_jits_held(each, job), _load(each))
-            ), False
+            return min(idle, key=lambda worker: (-_jits_held(worker, job), _load(worker))), False
         if queueable := [worker for worker in workers if self._expect_quick(task, route, worker, backlog)]:
             return min(queueable, key=_load), True
-        if at_home:
-            return min(at_home, key=_load), False
         if idle:
             thief = min(idle, key=lambda worker: worker.idle_since)
             due = max(thief.idle_since, job.created) + max(_MIN_PATIENCE_SECONDS, route.build_seconds)

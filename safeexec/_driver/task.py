@@ -69,6 +69,7 @@ class Job:
         #: Equal for jobs whose calls are likely to take as long.
         self.kind: Hashable = (self.route, len(call.stream)) if calls else self.route
         self.created = time.time()
+        self._may_hand_back = not site.backend.holds_queue
         self._blobs, self._spare_blob = call.blobs, call.spare_blob
         self._kept_alive = call.classes, call.handles
         self._files, self.bytes_sent = site.spool.add_blobs(call.blobs)
@@ -97,7 +98,7 @@ class Job:
             is_chunk,
             call.mutable,
             call.plain,
-            not site.backend.holds_queue,
+            self._may_hand_back,
         )
         if not is_initializer:
             call.buffers, call.stream = (), b""  # `spare_blob` keeps the call alive.
@@ -105,7 +106,12 @@ class Job:
     @property
     def may_share(self) -> bool:
         """Whether its calls may share a round trip. A timeout, a hint or a cluster's job is for one."""
-        return self.options.timeout is None and not self.hints and self.site.backend.workers_persist
+        backend = self.site.backend
+        # An unknown executor may count its tasks, or give each a process of its own.
+        is_allowed = backend.reads_late or bool(
+            self.calls and self._may_hand_back and backend.workers_persist
+        )
+        return is_allowed and self.options.timeout is None and not self.hints
 
     def all_blobs(self) -> list[Blob]:
         """What a worker that cannot see the driver's files needs."""
@@ -124,6 +130,7 @@ class Task:
     worker: "Worker | None" = None  # where it is now, if safeexec chose
     batch: "Batch | None" = None
     deaths = failures = misses = 0
+    is_interrupted = False
 
     def __init__(self, job: Job, future: TaskFuture[Any], start: int = 0, stop: int | None = None) -> None:
         self.job, self.future, self.number = job, future, next(_numbers)

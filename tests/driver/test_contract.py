@@ -250,3 +250,10 @@ def test_work_is_finished_at_exit(tmp_path):
     """
     run_script(script, tmp_path)
     assert len(list(tmp_path.glob("done-*"))) == 100
+
+
+@pytest.mark.slow
+def test_max_tasks_per_child_counts_each_call_of_a_map():
+    with opened("spawn", 1, max_tasks_per_child=10) as ex:
+        pids = [pid for _ in range(2) for pid in ex.map(lambda _: os.getpid(), range(30))]
+    assert len(set(pids)) == 6
