@@ -15,6 +15,8 @@ from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU
 
 _TARGET_SECONDS = 0.02
+# A `map` that is over this soon goes to one worker, if it has enough calls to make up for a slow one.
+_ROUND_TRIP_SECONDS, _MIN_CALLS_PER_SLOT = 0.001, 4
 _MAX_GROWTH = 8
 _MAX_BYTES = 1 << 18
 # Where nothing can be handed back, each worker's share comes in this many batches, so they end together.
@@ -25,24 +27,27 @@ class BatchSizes:
     """For each kind of job, how many calls fit in a batch, going by its latest reply. Thread safe."""
 
     def __init__(self) -> None:
-        self._sizes: LRU[Hashable, int] = LRU(4096)
+        self._known: LRU[Hashable, tuple[int, float]] = LRU(4096)  # with the seconds that each call took
 
     def learn(self, job: Job, calls: int, seconds: float) -> None:
-        if not job.may_share:
-            return
-        size = fitting = max(1, int(_TARGET_SECONDS * calls / max(seconds, 1e-6)))
-        known = self._sizes.get(job.kind) or 1
-        if fitting > known:  # A few quick calls say little about thousands.
-            size = min(fitting, max(known, _MAX_GROWTH * (calls if job.calls else known)))
-        if size != known:
-            self._sizes.put(job.kind, size)
+        if job.may_share:
+            each, before = max(seconds / calls, 1e-7), self.most(job)
+            # A few quick calls say little about thousands.
+            limit = max(before, _MAX_GROWTH * (calls if job.calls else before))
+            self._known.put(job.kind, (max(1, min(int(_TARGET_SECONDS / each), limit)), each))
+
+    def _recall(self, job: Job) -> tuple[int, float]:
+        return (job.may_share and self._known.get(job.kind)) or (1, math.inf)
 
     def most(self, job: Job) -> int:
-        return (self._sizes.get(job.kind) or 1) if job.may_share else 1
+        return self._recall(job)[0]
 
     def of_map(self, job: Job, left: int, slots: int) -> int:
         """How many of the `left` calls of a `map` go next. Batches shrink towards its end."""
-        most, share = self.most(job), math.ceil(len(job.calls) / slots)
+        (most, each), count = self._recall(job), len(job.calls)
+        if _MIN_CALLS_PER_SLOT * slots <= count <= most and count * each < _ROUND_TRIP_SECONDS:
+            return count
+        share = math.ceil(count / slots)
         return share if share <= most else max(1, min(most, left // (2 * slots)))
 
     def without_hand_back(self, job: Job, backlog: int, slots: int) -> int:

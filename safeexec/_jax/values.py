@@ -60,8 +60,8 @@ def reduce(obj: Any) -> Any:
 
 
 def _reduce_key(key: Any) -> Any:
-    implementation = jax.random.key_impl(key)
-    return (random_key, (arrays.key_data(key), implementation)) if isinstance(implementation, str) else None
+    data, implementation = arrays.unwrap_key(key)
+    return (random_key, (data, implementation)) if isinstance(implementation, str) else None
 
 
 def reduce_rows(stacked: Any, wrap: Callable[[Any], Any]) -> list[Any] | None:

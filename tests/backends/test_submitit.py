@@ -58,6 +58,7 @@ def test_deaths_and_timeouts_are_told_apart_however_long_a_job_waited(jobs, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # SLURM holds a requeued job for two minutes.
 def test_preemption_calls_checkpoint_and_the_job_goes_on_from_there(jobs):
     class Training(submitit.helpers.Checkpointable):
         steps = 0
@@ -76,6 +77,7 @@ def test_preemption_calls_checkpoint_and_the_job_goes_on_from_there(jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_preemption_starts_a_plain_function_again_and_ends_one_that_declines(jobs, tmp_path):
     def task():
         if (runs := probes.count_runs(tmp_path)) == 1:

@@ -84,16 +84,26 @@ def put_quickly(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
     return None
 
 
-def key_data(key: Any) -> Any:
-    return key._base_array if small_arrays.works() else jax.random.key_data(key)
+# The random generators that JAX knows by name, once `jax.random` has said so.
+_generators: dict[str, Any] = {}
 
 
-_implementations: dict[str, Any] = {}
+def unwrap_key(key: Any) -> tuple[Any, Any]:
+    """Its `key_data` and `key_impl`."""
+    if not small_arrays.works():
+        return jax.random.key_data(key), jax.random.key_impl(key)
+    for name, generator in _generators.copy().items():
+        if generator is key._impl:
+            return key._base_array, name
+    if isinstance(found := jax.random.key_impl(key), str):
+        _generators[found] = key._impl
+    return key._base_array, found
 
 
 def wrap_key_data(data: Any, name: str) -> Any:
-    if name in _implementations and type(data) is ARRAY_TYPE and small_arrays.works():
-        return KEY_TYPE(_implementations[name], data)
+    if name in _generators and type(data) is ARRAY_TYPE and small_arrays.works():
+        return KEY_TYPE(_generators[name], data)
     key = jax.random.wrap_key_data(data, impl=name)
-    _implementations[name] = getattr(key, "_impl", None)
+    if small_arrays.works():
+        _generators[name] = key._impl
     return key
