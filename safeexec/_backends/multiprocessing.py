@@ -33,7 +33,7 @@ def _was_forked_from_jax() -> bool:
 
 
 def _run_announced(folder: str, number: int, fn: Callable[..., bytes], *payloads: bytes) -> bytes:
-    """Leave the call's number in a file named after this process, negated once the call is over."""
+    """Tells the driver which call this process is in, by a file with its number, negated once it is over."""
     if _was_forked_from_jax():
         raise BrokenPoolError(
             "This pool replaced a worker by forking a process in which JAX runs, and JAX would deadlock "
@@ -62,7 +62,7 @@ class MultiprocessingBackend(Backend):
         self.prefetch = 4 * self.workers
         self._numbers = itertools.count(1)
         self._calls: dict[int, tuple[SlimFuture[Any], Any]] = {}
-        self._unwanted: set[object] = set()
+        self._unwanted: set[object] = set()  # the futures that were interrupted
         self._stopped = threading.Event()
 
     @property
@@ -124,6 +124,7 @@ class MultiprocessingBackend(Backend):
         scratch.release()
 
     def _inspect(self, note: Path, known: dict[int, Any]) -> None:
+        """Fail the call of a process that has died, or kill a process whose call was interrupted."""
         pid = int(note.name)
         code = known[pid].exitcode if pid in known else None
         is_dead = code is not None if pid in known else not _exists(pid)

@@ -1,4 +1,4 @@
-"""What an executor asks of whatever gets its tasks to workers: `remote.py`, or `threads.py`."""
+"""What an executor asks of whatever gets its tasks to workers: `sending/`, or `threads.py`."""
 
 import abc
 import contextlib

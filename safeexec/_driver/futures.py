@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 
 class _Thread(threading.local):
-    #: The engine on whose behalf this thread runs a callback or a task, and which it must not wait for.
+    #: Set while this thread runs a callback or a task of that engine. Waiting for the engine would deadlock.
     engine: object = None
 
 
@@ -46,7 +46,7 @@ class TaskFuture(Future[T]):
 
     def __init__(self, engine: object) -> None:
         stdlib.initialise_future(self)
-        self.inner: Future[Any] | None = None  # that of an executor which holds the task while it waits
+        self.inner: Future[Any] | None = None  # the engine's own future, if the task waits in its queue
         self._engine = engine
 
     def cancel(self) -> bool:

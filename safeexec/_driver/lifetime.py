@@ -39,7 +39,7 @@ class Lifetime(PerProcess):
             _open.add(self)
 
     def renew(self) -> None:
-        """In a fork, the workers and threads are the parent's."""
+        """A forked child cannot use the parent's workers, so its futures fail and it takes no more."""
         if self._is_set_up and (self._unfinished or not self._dispatcher.is_fit_to_fork):
             self._refusal = _IN_A_FORK
             for future in self._unfinished:
@@ -48,7 +48,7 @@ class Lifetime(PerProcess):
             self._unfinished = {}
 
     def lend(self) -> "Lifetime":
-        """One that counts its own futures as well, and whose shutdown leaves the dispatcher running."""
+        """For a view such as `options()`: its shutdown waits for its own futures, and stops no worker."""
         return Lifetime(self._dispatcher, owns=False, lender=self)
 
     def check_open(self) -> None:

@@ -62,7 +62,7 @@ def destination(handler: logging.Handler) -> tuple[int, int] | None:
 
 
 def show_record(fields: dict[str, Any], extra: dict[str, Any] | None) -> None:
-    """Hand a task's record to the driver's handlers, but for those whose file it has reached already."""
+    """Hand a task's record to the driver's handlers, except those whose file the worker has written it to."""
     shown_in = set(fields.pop("shown_in", ())) - {None}
     record = logging.makeLogRecord(fields | (extra or {}))
     logger: logging.Logger | None = logging.getLogger(record.name)

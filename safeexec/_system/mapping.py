@@ -17,7 +17,8 @@ def private_view(descriptor: int) -> memoryview:
     """A whole file. A large one shares its memory with other readers, until a page of it is written to."""
     size = os.fstat(descriptor).st_size
     if size >= WORTH_MAPPING:
-        # `mmap.mmap` of a file holds a descriptor, and those are few. So the file is laid over an empty one.
+        # `mmap.mmap` of a file keeps a descriptor open, and thousands of results would use them up.
+        # So map anonymous memory, and replace it with the file.
         region = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(region))
         access = mmap.PROT_READ | mmap.PROT_WRITE

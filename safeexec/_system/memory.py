@@ -27,7 +27,7 @@ def allocated() -> int:
 
 
 class Gauge:
-    """A recent value of `allocated`, which takes long in a fragmented heap."""
+    """A recent value of `allocated`, which is slow in a fragmented heap and so is read only now and then."""
 
     _value, _expires = 0, 0.0
 

@@ -1,4 +1,4 @@
-"""A private temporary folder, shared by this process's executors, that does not outlive them or it."""
+"""A private temporary folder, shared by this process's executors, which is removed even if it is killed."""
 
 import contextlib
 import os
@@ -25,9 +25,8 @@ class _Scratch(PerProcess):
         """The folder's path. On a full disk there is nothing at it."""
         with self._lock:
             if not self._users:
-                os.close(
-                    os.open(os.devnull, os.O_RDONLY)
-                )  # Out of descriptors, `tempfile` blames the folders.
+                # Raises the right error if no descriptors are left, where `tempfile` would blame the folders.
+                os.close(os.open(os.devnull, os.O_RDONLY))
                 self._folder = os.path.join(tempfile.gettempdir(), f"safeexec-{os.urandom(6).hex()}")
                 script = Path(__file__).with_name("janitor.py")
                 self._janitor = subprocess.Popen(

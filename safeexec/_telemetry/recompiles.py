@@ -46,12 +46,12 @@ class History:
             if not build.site:
                 reasons.append(_reason_for_operation(build))
                 continue
-            # A library's jit serves unrelated functions, whose builds are no repeats of each other.
+            # One jit inside a library compiles many of the user's functions, so each is counted apart.
             key = build.name, build.site, label.partition(" ")[0] if build.in_library else ""
             site = self._sites.get(key)
             if site is None:
                 self._sites.put(key, site := _Site(build.facts, settings))
-                counted.add(key)  # Several variants within a first task are what its code asks for.
+                counted.add(key)  # A first task may well need several variants, so it is not counted.
             kind, reason = _compare(site, worker, label, build, settings)
             reasons.append(reason)
             # A library that only traces again does the same locally, and the user cannot change that.
@@ -112,7 +112,7 @@ def _setting_facts(settings: Snapshot | None) -> dict[str, str]:
 
 
 def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    """Those of values that are in both come first. A setting appears when JAX defines it, which is none."""
+    """Changed values come first, then added or removed ones. A newly defined setting is no change."""
     names = [name for name in before | after if before.get(name) != after.get(name)]
     return [
         f"{name} changed from {before.get(name, 'absent')} to {after.get(name, 'absent')}"

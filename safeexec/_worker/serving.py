@@ -1,13 +1,14 @@
 """Serving a request: find its blobs, load it, call it, and report."""
 
 import contextlib
+import faulthandler
 import math
 import os
 import pickle
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError
@@ -17,9 +18,8 @@ from safeexec._system import framing, this_process
 from safeexec._system.framing import Chunk
 from safeexec._telemetry.recording import Activity, activities
 from safeexec._worker import running_task
-from safeexec._worker.notices import Outbox, collector
+from safeexec._worker.logs import Outbox, collector
 from safeexec._worker.replies import Outcomes
-from safeexec._worker.watchdog import Watchdog
 
 #: A function, its arguments and its keyword arguments.
 LoadedCall = tuple[Any, Sequence[Any], dict[str, Any]]
@@ -114,7 +114,7 @@ class _Run:
         head, tail, self._calls = frames
         self._stream = b"".join((head, entries[request.bulk].data, tail)) if request.bulk else head
         self._process = this_process.token()
-        self._watchdog: Watchdog | None = None
+        self._watchdog: _Watchdog | None = None
 
     def make_calls(self) -> None:
         request, activity, thread = self._request, self.activity, activities.thread
@@ -125,7 +125,7 @@ class _Run:
                 activities.running.append(activity)
                 collector.install(self._entries[request.log_levels].value())
                 if request.timeout is not None:
-                    self._watchdog = Watchdog(*request.timeout)
+                    self._watchdog = _Watchdog(*request.timeout)
             task = running_task.RunningTask(
                 request, self._entries, self._stream, activity, is_worker=is_worker
             )
@@ -228,3 +228,31 @@ def _load_error(error: BaseException) -> BaseException:
             name=error.name,
         )
     return LoadError(f"{cause} Check that safeexec.loads(safeexec.dumps(...)) of it works in a new process.")
+
+
+class _Watchdog:
+    """Ends this process when a call has run out of time.
+
+    faulthandler's timer needs no GIL, so it also fires inside XLA or a regular expression. It leaves the
+    task's stack in a file, from which the driver tells a timeout from a crash.
+    """
+
+    def __init__(self, seconds: float, path: str) -> None:
+        self._seconds = seconds
+        try:
+            self._output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        except OSError:  # The driver is on another host.
+            self._output = os.dup(2)
+
+    @contextlib.contextmanager
+    def armed(self) -> Iterator[None]:
+        process = os.getpid()
+        faulthandler.dump_traceback_later(self._seconds, file=self._output, exit=True)
+        try:
+            yield
+        finally:
+            if os.getpid() == process:  # A fork would wait for the timer's thread, which it lacks.
+                faulthandler.cancel_dump_traceback_later()
+
+    def close(self) -> None:
+        os.close(self._output)

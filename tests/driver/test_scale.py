@@ -11,7 +11,7 @@ import pytest
 
 import safeexec
 from safeexec._driver.futures import TaskFuture
-from safeexec._driver.task import Task
+from safeexec._driver.sending.task import Task
 
 pytestmark = pytest.mark.slow_on("spawn", "dask", "loky")
 

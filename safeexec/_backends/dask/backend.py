@@ -1,4 +1,4 @@
-"""The back end for a dask `Client`. Calls to it are made on its event loop, where none holds up another."""
+"""The back end for a dask `Client`. It is called on its own event loop, so a slow call blocks no other."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,9 @@ from dask.base import annotate
 from distributed import KilledWorker, Queue
 
 from safeexec._backends.base import Backend, Roster
-from safeexec._backends.dask import placement, remote
-from safeexec._backends.dask.absences import SECONDS_TO_RETURN, EmptyCluster, LostWorkers
-from safeexec._backends.dask.demand import Demand, new_key
+from safeexec._backends.dask import placement
+from safeexec._backends.dask import worker as on_worker
+from safeexec._backends.dask.scaling import SECONDS_TO_RETURN, Demand, EmptyCluster, LostWorkers, new_key
 from safeexec._backends.futures import SlimFuture
 from safeexec._compat.dask import client_of, describe_workers, no_workers_timeout
 from safeexec._errors import (
@@ -67,8 +67,8 @@ class DaskBackend(Backend):
         self._members: dict[str, dict[str, Any]] = {}
         self._departed: dict[str, tuple[float, dict[str, Any]]] = {}  # with until when each may come back
         self._killed: dict[str, float] = {}  # with when
-        self._gates: dict[str, asyncio.Lock] = {}
-        self._greeted: set[str] = set()
+        self._gates: dict[str, asyncio.Lock] = {}  # held while blobs go ahead to that worker
+        self._greeted: set[str] = set()  # the workers that are known to import safeexec
         self._with_threads: set[str] = set()  # the workers on which tasks have left some running
         self._tasks: dict[_DaskTask, None] = {}
         self._chores: list[Future[Any]] = []
@@ -149,7 +149,7 @@ class DaskBackend(Backend):
             for task in [
                 task for task in self._tasks.copy() if task.worker in before.keys() - members.keys()
             ]:
-                self._drop(task, None)  # It was sent while its worker was being seen off.
+                self._drop(task, None)  # It was sent while `_see_off` waited.
             self._lost.close_overdue({worker["name"] for worker in members.values()})
             waiting = self._roster.waiting()
             if error := self._empty.check(waiting, has_workers=bool(members)):
@@ -180,6 +180,7 @@ class DaskBackend(Backend):
                     await asyncio.shield(asyncio.wrap_future(shown))
 
     async def _see_off(self, address: str) -> None:
+        """A worker has left. Its tasks count as having died only if nobody asked it to go."""
         cause, tasks = f"dask worker {address} left the cluster", self._tasks_on(address)
         events = await self.executor.get_events(address) if tasks else ()
         was_retired = any(event.get("expected") for _, event in events if isinstance(event, dict))
@@ -203,7 +204,7 @@ class DaskBackend(Backend):
         """Take back what a paused or retiring worker has not started."""
         tasks = {task.key: task for task in self._tasks_on(address)}
         if tasks and address not in self._killed:
-            asking = self.executor.run(remote.withdraw, list(tasks), workers=[address])
+            asking = self.executor.run(on_worker.withdraw, list(tasks), workers=[address])
             for key in (await asyncio.wait_for(asking, 8 * _POLL_SECONDS))[address]:
                 self._drop(tasks[key], None)
 
@@ -265,7 +266,7 @@ class DaskBackend(Backend):
 
     async def _run(self, task: _DaskTask) -> None:
         try:
-            answer = remote.Answer(*await self._call(task) if task.worker in self._members else [None])
+            answer = on_worker.Answer(*await self._call(task) if task.worker in self._members else [None])
             if answer.has_queued_notices:
                 await self._read_notices()
         except (Exception, asyncio.CancelledError) as error:
@@ -287,20 +288,21 @@ class DaskBackend(Backend):
         ahead, blobs = (blobs, b"") if len(blobs) > _MAX_IN_GRAPH else (b"", blobs)
         # A later task must not overtake the blobs that it counts on.
         async with self._gates.setdefault(worker, asyncio.Lock()):
-            # A direct call also fails cleanly where a task would take the worker down.
+            # If safeexec cannot be imported there, this call raises, whereas a task would kill the worker.
             if ahead or worker not in self._greeted:
-                await client.run(remote.preload, task.key, ahead, workers=[worker])
+                await client.run(on_worker.preload, task.key, ahead, workers=[worker])
                 self._greeted.add(worker)
         pinned = {"workers": [worker], "allow_other_workers": False}
         args = task.key, self._queue_name, bytes(task.request), blobs, *task.inputs
         with annotate(**{name: value for name, value in task.options.items() if name not in pinned}):
-            future = client.submit(remote.run, *args, key=task.key, workers=[worker], retries=0)
+            future = client.submit(on_worker.run, *args, key=task.key, workers=[worker], retries=0)
         try:
             return list(await future)
         finally:
             future.release()
 
     async def _explain(self, task: _DaskTask, error: BaseException) -> BaseException:
+        """The error for a task that dask itself has failed."""
         if any(each.status in ("error", "cancelled") for each in task.inputs):
             return error if isinstance(error, Exception) else CancelledError(*error.args)
         if isinstance(error, OSError | KilledWorker | CancelledError | asyncio.CancelledError | KeyError):
@@ -320,7 +322,7 @@ class DaskBackend(Backend):
 
     async def _interrupt(self, task: _DaskTask) -> None:
         with contextlib.suppress(Exception):  # A task that holds the GIL keeps the worker from answering.
-            asking = self.executor.run(remote.withdraw, [task.key], workers=[task.worker])
+            asking = self.executor.run(on_worker.withdraw, [task.key], workers=[task.worker])
             if (await asyncio.wait_for(asking, 2 * _POLL_SECONDS))[task.worker]:
                 self._drop(task, None)
         if task in self._tasks:
@@ -337,7 +339,7 @@ class DaskBackend(Backend):
     async def _kill(self, address: str) -> None:
         """One at a time, since dask gives up on a whole broadcast if one of its workers has just died."""
         try:
-            await self.executor.run(remote.kill_worker, address, workers=[address], nanny=True)
+            await self.executor.run(on_worker.kill_worker, address, workers=[address], nanny=True)
         except Exception as error:
             if address in await describe_workers(self.executor):
                 self._killed.pop(address, None)
@@ -369,12 +371,13 @@ class DaskBackend(Backend):
             self._chore(call())
 
     def _chore(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run it in the background. `disconnect` gives it a moment to finish."""
         with contextlib.suppress(ShutdownError):
             self._chores = [*(chore for chore in self._chores if not chore.done()), self._on_loop(coroutine)]
 
     def _wait_for_threads(self) -> None:
         async def ask(address: str) -> None:
-            await self.executor.run(remote.wait_for_threads, self._queue_name, workers=[address])
+            await self.executor.run(on_worker.wait_for_threads, self._queue_name, workers=[address])
 
         with contextlib.suppress(ShutdownError):
             for address, asking in [(each, self._on_loop(ask(each))) for each in self._with_threads.copy()]:

@@ -15,7 +15,8 @@ from safeexec._backends.pool.process import WorkerProcess
 from safeexec._errors import SafeExecError, TaskInterruptedError, explained
 from safeexec._system.locks import Lock
 
-# How many starts in a row may fail by the worker's own error, and how many for any reason.
+# The pool gives up after this many starts in a row fail with an exit status, as in an initializer's error,
+# or after this many fail in any way, as when the system kills them.
 _FAULTY_STARTS, _FAILED_STARTS = 3, 10
 _PAUSE_SECONDS = 0.05
 
@@ -74,6 +75,7 @@ class PoolBackend(Backend):
         return process
 
     def _keep_filled(self, place: int, process: WorkerProcess | None) -> None:
+        """Keep a worker running as number `place`, until the pool closes."""
         failures = faults = 0
         while True:
             try:
@@ -95,7 +97,7 @@ class PoolBackend(Backend):
                 pass
 
     def _watch(self, process: WorkerProcess) -> BaseException | None:
-        """Serve it until it ends. Returns an error if it never became ready."""
+        """Relay its replies until it ends. Returns an error if it never became ready."""
         process.relay_replies()
         cause = process.reap()
         with self._lock:

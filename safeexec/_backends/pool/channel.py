@@ -1,4 +1,7 @@
-"""Numbered messages over a Unix socket. Large replies cross in anonymous shared memory."""
+"""What links a worker to its driver: messages over a Unix socket, and a file that says how far it has got.
+
+Large replies cross in anonymous shared memory.
+"""
 
 import contextlib
 import errno
@@ -16,6 +19,7 @@ from safeexec._system.locks import Lock
 
 # A message's number and the sizes of its two parts. A first size of -1 stands for shared memory.
 _HEADER = struct.Struct("<qqq")
+_NUMBER = struct.Struct("<q")
 _MAX_INLINE = 1 << 17
 #: The numbers of messages that are no task.
 DISMISSAL, CHORE = -1, -2
@@ -134,3 +138,28 @@ class Channel:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is still sending
             self._socket.close()
+
+
+class ProgressFile:
+    """Holds the last request that the worker began, and the first that it must not begin.
+
+    Each side writes its own number before it reads the other's. So if an interrupt and the start of its task
+    coincide, the driver sees that the task has begun, or the worker sees that it must not.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def _read(self, offset: int) -> int:
+        return int.from_bytes(os.pread(self.descriptor, _NUMBER.size, offset), "little")
+
+    def begin(self, number: int) -> bool:
+        """On the worker. False if it must end instead."""
+        os.pwrite(self.descriptor, _NUMBER.pack(number), 0)
+        return not 0 < self._read(_NUMBER.size) <= number
+
+    def begun(self) -> int:
+        return self._read(0)
+
+    def bar_from(self, number: int) -> None:
+        os.pwrite(self.descriptor, _NUMBER.pack(number), _NUMBER.size)

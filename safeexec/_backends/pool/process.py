@@ -13,8 +13,7 @@ import sys
 from typing import Any
 
 from safeexec._backends.futures import SlimFuture
-from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel, nameless_file
-from safeexec._backends.pool.progress_file import ProgressFile
+from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel, ProgressFile, nameless_file
 from safeexec._errors import SafeExecError, WorkerDiedError
 from safeexec._system.locks import Lock
 from safeexec._system.scratch_folder import scratch
@@ -38,7 +37,7 @@ class WorkerProcess:
         self._lock = Lock()
         self._unanswered: dict[int, SlimFuture[Any]] | None = {}  # None once it has ended
         self._numbers = itertools.count(1)
-        self._barred_from: float = math.inf
+        self._barred_from: float = math.inf  # the first request that was interrupted
         flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
         lists = json.dumps(
             [[entry for entry in sys.path if isinstance(entry, str)], list(map(str, sys.argv))]
@@ -94,7 +93,7 @@ class WorkerProcess:
         return self.popen.poll() is None
 
     def interrupt(self, future: object) -> None:
-        """End the process when it reaches `future`'s request, sparing those before and after."""
+        """End the process at `future`'s request. Earlier requests finish, and later ones go elsewhere."""
         with self._lock:
             number = next((n for n, each in (self._unanswered or {}).copy().items() if each is future), None)
             if number is None or self._progress.begun() > number:
@@ -133,7 +132,7 @@ class WorkerProcess:
         return describe_exit(self.popen.pid, code)
 
     def end_futures(self, cause: str) -> None:
-        """The request that it had begun has died with it. The others may go elsewhere."""
+        """Fail the request that it was running, and cancel the others so that they are sent again."""
         with self._lock:
             unanswered, self._unanswered = self._unanswered or {}, None
         begun = self._progress.begun()

@@ -7,8 +7,7 @@ import pickle
 import socket
 import sys
 
-from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel
-from safeexec._backends.pool.progress_file import ProgressFile
+from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel, ProgressFile
 from safeexec._protocol import messages
 from safeexec._system.framing import Chunk
 from safeexec._worker import serve

@@ -11,7 +11,7 @@ from safeexec._jax.compat.capability import Missing, capability, private_class
 
 ARRAY_TYPE: type = next((c for c in jax.Array.__subclasses__() if c.__module__.startswith("jaxlib")), Missing)
 TYPED_ARRAY_TYPE: type = private_class("jax._src.literals", "TypedNdArray")
-KEY_TYPE: type = next((c for c in jax.Array.__subclasses__() if c.__name__ == "PRNGKeyArray"), Missing)
+KEY_TYPE: Any = next((c for c in jax.Array.__subclasses__() if c.__name__ == "PRNGKeyArray"), Missing)
 TRACEBACK_TYPE: type = private_class("jaxlib._jax", "Traceback")
 
 
@@ -69,9 +69,9 @@ def small_arrays() -> bool:
         values = np.array([1, 2], np.uint32)
         ours, theirs = _put(values, False), jax.device_put(values)
         key: Any = jax.random.wrap_key_data(theirs, impl="threefry2x32")
-        again: Any = KEY_TYPE(key._impl, ours)
+        again = KEY_TYPE(key._impl, ours)
         alike = [(each.committed, each.sharding, jax.typeof(each), each.tolist()) for each in (ours, theirs)]
-        is_same_key = type(key) is KEY_TYPE and again.dtype == key.dtype and again._base_array is ours
+        is_same_key = isinstance(key, KEY_TYPE) and again._impl is key._impl and again._base_array is ours
         return bool(alike[0] == alike[1] and is_same_key)
 
 

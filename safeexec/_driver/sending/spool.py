@@ -23,8 +23,8 @@ class Spooled:
 
     def __init__(self, key: bytes, path: str, size: int, needs: Sequence["Spooled"]) -> None:
         self.key, self.path, self.size, self.needs = key, path, size, needs
-        self.is_finished = False  # unless Ctrl-C came between
-        self.is_written = False  # with all that it needs
+        self.is_finished = False  # False if Ctrl-C interrupted the write
+        self.is_written = False  # whether it, and every file that it needs, is on disk
         self.data: bytes | None = None  # a buffer that could not be written, as on a full disk
 
     def as_blob(self) -> Blob:

@@ -17,16 +17,16 @@ from typing import Any
 from safeexec import _state, _worker
 from safeexec._backends.base import Backend, unsupported
 from safeexec._compat import loky
-from safeexec._driver.batching import Batch, BatchSizes
 from safeexec._driver.call import Call
 from safeexec._driver.dispatcher import Dispatcher, Function, FutureFactory
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
-from safeexec._driver.results import Received, show_notice
-from safeexec._driver.router import Router
-from safeexec._driver.routing import Worker
-from safeexec._driver.spool import Spool
-from safeexec._driver.task import Job, Site, Task
+from safeexec._driver.sending.batching import Batch, BatchSizes
+from safeexec._driver.sending.results import Received, show_notice
+from safeexec._driver.sending.router import Router
+from safeexec._driver.sending.routing import Worker
+from safeexec._driver.sending.spool import Spool
+from safeexec._driver.sending.task import Job, Site, Task
 from safeexec._errors import SendError, ShutdownError, TaskInterruptedError, WorkerDiedError, explained
 from safeexec._protocol import messages, plain
 from safeexec._serialize.pickling import blobs

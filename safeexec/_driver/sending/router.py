@@ -16,10 +16,10 @@ from typing import Any
 
 from safeexec import _worker
 from safeexec._backends.base import Backend
-from safeexec._driver.batching import Batch, BatchSizes
 from safeexec._driver.futures import TaskFuture
-from safeexec._driver.routing import Routing, Worker
-from safeexec._driver.task import Task
+from safeexec._driver.sending.batching import Batch, BatchSizes
+from safeexec._driver.sending.routing import Routing, Worker
+from safeexec._driver.sending.task import Task
 
 # A socket takes this much in one piece, so Ctrl-C cannot leave half of it sent.
 _MAX_DIRECT_BYTES = 1 << 14

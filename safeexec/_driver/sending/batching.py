@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
 
-from safeexec._driver.task import Job, Task
+from safeexec._driver.sending.task import Job, Task
 from safeexec._protocol import messages
 from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU

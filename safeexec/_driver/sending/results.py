@@ -6,7 +6,7 @@ from typing import Any
 
 from safeexec import _state
 from safeexec._driver.futures import Outcome
-from safeexec._driver.task import Task
+from safeexec._driver.sending.task import Task
 from safeexec._errors import LoadError, RemoteError, RemoteTraceback, SafeExecError, VersionError
 from safeexec._protocol import logs, messages, plain
 from safeexec._serialize.loading import blob_cache

@@ -14,8 +14,8 @@ from collections import deque
 from collections.abc import Hashable
 
 from safeexec._backends.base import Backend
-from safeexec._driver.batching import BatchSizes
-from safeexec._driver.task import Job, Task
+from safeexec._driver.sending.batching import BatchSizes
+from safeexec._driver.sending.task import Job, Task
 from safeexec._system.tables import LRU
 
 # How many tasks that wait for the worker with their jits may be passed over.

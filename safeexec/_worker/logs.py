@@ -124,11 +124,11 @@ def _chain(name: str) -> Iterator[logging.Logger]:
 
 
 class _Forwarder(logging.NullHandler):
-    """Stands wherever the driver has a handler, and is the last resort for records that meet none."""
+    """Sends records to the driver. It is on each logger that has a handler there, and is the last resort."""
 
     def __init__(self) -> None:
         super().__init__()
-        #: The driver's levels for the loggers that are kept lower for the sake of the worker's own handlers.
+        #: The driver's level for each logger that stays at a lower one here, for the worker's own handlers.
         self.floors: dict[logging.Logger, int] = {}
         self._last_resort = logging.lastResort
 

@@ -16,7 +16,7 @@ from safeexec._driver.call import Call
 from safeexec._driver.dispatcher import FutureFactory
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
-from safeexec._driver.spool import Spool
+from safeexec._driver.sending.spool import Spool
 from safeexec._errors import TaskTimeoutError, WorkerDiedError, explained
 from safeexec._protocol import messages, plain
 from safeexec._serialize.pickling import blobs
@@ -25,8 +25,8 @@ from safeexec._system import this_process
 from safeexec._system.disk_cache import DiskCache
 
 if TYPE_CHECKING:
-    from safeexec._driver.batching import Batch
-    from safeexec._driver.routing import Worker
+    from safeexec._driver.sending.batching import Batch
+    from safeexec._driver.sending.routing import Worker
 
 # Of the arguments of a `map` in one task.
 _MAX_ARGUMENT_BYTES = 1 << 18
