@@ -31,7 +31,7 @@ from safeexec import SafeExecError, SafeExecWarning
 from safeexec.quimb import TNOptimizer, _memory_limit, expectation, sweep
 from safeexec.quimb._energy import routes
 from safeexec.quimb._network import paths
-from safeexec.quimb._statevector.statevector import StateVector
+from safeexec.quimb._statevector.native import Workspace
 
 TERMS = random_terms(1, (4, 0), (2, 0, 3))
 
@@ -268,7 +268,7 @@ def test_an_executor_that_cannot_help_draws_a_warning(pool):
 def test_the_cost_is_shown_before_the_first_gradient(capsys):
     TNOptimizer(ising.ansatz(12, 6), expectation(ising.hamiltonian(12)))
     assert re.fullmatch(
-        r"Route: 1 state vector of 12 qubits\. .* 4.\de\+06 operations and 192 KiB of memory\.\n",
+        r"Route: 1 state vector of 12 qubits\. .*\de\+07 operations and 128 KiB of memory\.\n",
         capsys.readouterr().err,
     )
 
@@ -327,6 +327,6 @@ def test_what_cannot_fit_is_refused_with_its_size():
 
 
 def test_memory_that_runs_out_after_all_is_reported_with_the_size(monkeypatch):
-    monkeypatch.setattr(StateVector, "ready", lambda *_: np.empty(2**58))
-    with pytest.raises(SafeExecError, match=r"state vector of 12 qubits needs 192 KiB.*could not get"):
+    monkeypatch.setattr(Workspace, "memory", lambda *_: np.empty(2**58))
+    with pytest.raises(SafeExecError, match=r"state vector of 12 qubits needs 128 KiB.*could not get"):
         ising.step(quiet(ising.ansatz(12, 6), ising.hamiltonian(12)))

@@ -1,6 +1,7 @@
 """Each form of Hamiltonian gives the energy of its dense matrix, and a bad term is named."""
 
 import functools
+import re
 
 import ising
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import quimb
 import quimb.tensor as qtn
 import scipy.sparse
+from checks import ROOT, run_script
 from circuit_samples import dense, energy
 from quimb.operator import (
     HilbertSpace,
@@ -325,3 +327,10 @@ def test_pennylanes_operators():
     assert_means(qml.map_wires(0.5 * qml.X(0) @ qml.Z(1) - 1.2 * qml.Y(2), dict(enumerate("cab"))), MIXED[:2])
     with pytest.raises(SafeExecError, match="jordan_wigner"):
         expectation(qml.FermiC(0) * qml.FermiA(0))
+
+
+@pytest.mark.slow
+def test_the_manuals_molecule(tmp_path):
+    pytest.importorskip("openfermion")
+    (example,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/circuits.md").read_text(), re.DOTALL | re.M)
+    run_script(example, tmp_path)

@@ -1,6 +1,8 @@
-"""The energy of a circuit, for both optimisers.
+"""The energy of a state, for both optimisers and within any loss.
 
-hamiltonian -> terms --+                        +-> simulation (a state vector) --+-> evaluation (native)
-                       +-> cones -> routes -----+                                 |
-network -> sequence ---+                        +-> contraction (a network) ------+-> traced (autoray)
+                  +-> mps_energy ------------------------------+-> operation (JAX primitives)
+    expectation --+-> state -> circuit_energies -> routes -----+
+                          +--> traced (autoray) -> routes
+
+`routes` chooses between state vectors and contractions. `evaluation` runs them for a whole loss.
 """

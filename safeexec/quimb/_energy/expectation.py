@@ -1,32 +1,31 @@
 """`expectation`: a Hamiltonian's energy as a loss."""
 
-import contextlib
 import copy
-import functools
-import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-import jax
+import jax.extend
 import quimb.tensor as qtn
+from autoray import do
 
 from safeexec._errors import InputError
 from safeexec.quimb._circuit.networks import sites_of
 from safeexec.quimb._compat import network_in
-from safeexec.quimb._energy.traced import traced_energy
+from safeexec.quimb._energy.circuit_energies import CircuitEnergies
+from safeexec.quimb._energy.mps_energy import mps_energy
+from safeexec.quimb._energy.operation import apply
+from safeexec.quimb._energy.scope import Scope, current_scope, reachable
+from safeexec.quimb._energy.state import identity_of, joined, movable_entries, overlap_with, read_state
+from safeexec.quimb._energy.traced import traced_values
 from safeexec.quimb._hamiltonian.forms import read_terms
-from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
+from safeexec.quimb._hamiltonian.hermitian import gathered, read_with_traced
+from safeexec.quimb._hamiltonian.terms import PauliTerm, Term, constant_like, is_traced
 from safeexec.quimb._network.paths import checked_optimize
 
-# Their code and objects hold no loss of the user's, and would be slow to look through.
-_LIBRARIES = frozenset({"autoray", "cotengra", "jax", "jaxlib", "numpy", "quimb", "safeexec", "scipy"})
-
-#: While an optimiser calls a loss, the terms that it read for each `Expectation` within.
-_read_earlier: ContextVar[dict["Expectation", Any] | None] = ContextVar("terms", default=None)
+# How many later energies of a state can share the pass of the first.
+_ROOM_FOR_LATER_ENERGIES = 63
 
 
 class Expectation:
@@ -37,105 +36,104 @@ class Expectation:
         is_spent_by_reading = isinstance(terms, Iterator) and not hasattr(terms, "terms")
         self.terms = list(terms) if is_spent_by_reading else terms
         self.optimize = checked_optimize(optimize)
-        read_terms(self.terms)
+        if not self.is_projector:
+            read_terms(self.terms)
+
+    @property
+    def is_projector(self) -> bool:
+        """Whether `terms` is a state, which stands for the projector on it."""
+        return isinstance(network_in(self.terms), qtn.TensorNetworkGenVector)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return expectation, (self.terms, self.optimize)
 
     def __call__(self, state: Any) -> Any:
-        network = network_in(state)
-        if isinstance(state, qtn.Circuit) and _is_optimised_in_vain(network):
+        network, scope = network_in(state), current_scope()
+        sites = sites_of(network)
+        # Anywhere else, a circuit with no free gate is a constant.
+        is_quimbs_target = sys._getframe(1).f_globals.get("__name__") == qtn.TNOptimizer.__module__
+        if is_quimbs_target and isinstance(state, qtn.Circuit) and not state.get_params():
             raise InputError(
                 "The circuit has no free parameter for quimb's optimiser. Apply some gates with "
                 "parametrize=True, or use safeexec.quimb.TNOptimizer, which frees all angles."
             )
-        terms = (_read_earlier.get() or {}).get(self, self.terms)
-        return traced_energy(network, read_hamiltonian(terms, sites_of(network)), self.optimize)
+        given = scope.terms.get(self, self.terms)
+        if self.is_projector:
+            return _values(network, [[overlap_with(network_in(given), len(sites))]], self.optimize, scope)[0]
+        hamiltonian, traced = read_with_traced(given, sites)
+        if (energy := mps_energy(network, sites, hamiltonian, traced, scope)) is not None:
+            return energy
+        weighted = [_as_terms(strings) for terms in traced for strings in terms.observables]
+        values = _values(network, [hamiltonian.terms, *weighted], self.optimize, scope)
+        if not traced:
+            return values[0] + hamiltonian.constant
+        weights = joined([terms.weights for terms in traced])
+        values = values if is_traced(values) else constant_like(values, weights)
+        return values[0] + hamiltonian.constant + do("sum", weights * values[1:])
 
 
-@dataclass(frozen=True, eq=False)
-class _WithTerms:
-    """A loss in which each `Expectation` has the terms that it had when this was made."""
-
-    loss: Callable[..., Any]
-    terms: dict[Expectation, Any]
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        with as_read_earlier(self.terms):
-            return self.loss(*arguments, **keywords)
+def _as_terms(strings: dict[Any, float]) -> list[Term]:
+    identity = [PauliTerm((0,), {(): strings[()]})] if () in strings else []
+    return [*identity, *gathered({string: value for string, value in strings.items() if string})]
 
 
-@contextlib.contextmanager
-def as_read_earlier(terms: dict[Expectation, Any]) -> Iterator[None]:
-    token = _read_earlier.set(terms)
-    try:
-        yield
-    finally:
-        _read_earlier.reset(token)
+class _Measured(NamedTuple):
+    """A state whose energies a loss has asked for, in the JAX trace `trace`."""
+
+    #: Held so that their ids, which name the state, are not used again.
+    arrays: list[Any]
+    trace: Any
+    energies: CircuitEnergies
+    values: Any
+
+
+#: Outside an optimiser, a network's latest measurement. It holds tracers, so it must go with the network.
+_latest: WeakKeyDictionary[Any, dict[Hashable, _Measured]] = WeakKeyDictionary()
+
+
+def _values(network: Any, observables: Sequence[Sequence[Term]], optimize: Any, scope: Scope) -> Any:
+    """The expectation of each observable in the normalised state.
+
+    While a loss is traced nothing has been computed yet, so the operation that an earlier call recorded for
+    this state can still take on more observables.
+    """
+    states = _latest.pop(network, {}) if scope.states is None else scope.states
+    key, trace = (identity_of(network), id(optimize)), jax.extend.core.get_opaque_trace_state()
+    measured = states.get(key)
+    window = measured.energies.add(observables) if measured and measured.trace == trace else None
+    if not (measured and window):
+        state = read_state(network)
+        if state.arrays or state.sequence.norm is None:
+            entries = movable_entries(state.gates, state.angles, state.arrays)
+            return traced_values(state.sequence, observables, entries, optimize, progress=scope.progress)
+        room = _ROOM_FOR_LATER_ENERGIES if isinstance(state.angles, jax.core.Tracer) else 0
+        energies = CircuitEnergies(state, len(observables) + room, optimize, scope)
+        window, values = energies.add(observables), apply(energies, state.angles)
+        if not room:
+            return values
+        measured = states[key] = _Measured([one.get_params() for one in network], trace, energies, values)
+    if scope.states is None:
+        _latest[network] = {key: measured}
+    return measured.values[window]
 
 
 def terms_read(*holders: Any) -> dict[Expectation, Any]:
     """For every `Expectation` within these, a copy of its terms. It has the user's form, to be stored."""
-    earlier = _read_earlier.get() or {}
-    return {one: copy.deepcopy(earlier.get(one, one.terms)) for one in _expectations_in(list(holders))}
-
-
-def with_terms(
-    losses: Sequence[Callable[..., Any]], terms: dict[Expectation, Any]
-) -> Sequence[Callable[..., Any]]:
-    return [_WithTerms(loss, terms) for loss in losses] if terms else losses
-
-
-def _expectations_in(pending: list[Any]) -> Iterator[Expectation]:
-    seen: dict[int, Any] = {}
-    while pending:
-        if id(value := pending.pop()) not in seen:
-            seen[id(value)] = value
-            if isinstance(value, Expectation):
-                yield value
-            else:
-                pending += _held_by(value)
-
-
-def _held_by(value: Any) -> Iterable[Any]:
-    """What a container holds, or what the user's own function or object can reach by name."""
-    if isinstance(value, dict | list | tuple):
-        return value.values() if isinstance(value, dict) else value
-    if isinstance(value, functools.partial | MethodType | CellType):
-        return gc.get_referents(value)
-    if isinstance(value, FunctionType):
-        codes = [value.__code__] if _is_users(value.__module__) else []
-        for code in codes:
-            codes += (inner for inner in code.co_consts if isinstance(inner, CodeType))
-        named = [value.__globals__.get(name) for code in codes for name in code.co_names]
-        return *named, value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-    if isinstance(value, type):
-        return (*vars(value).values(), *value.__bases__) if _is_users(value.__module__) else ()
-    return gc.get_referents(value) if _is_users(type(value).__module__) else ()
-
-
-def _is_users(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    return package not in _LIBRARIES and package not in sys.stdlib_module_names
-
-
-def _is_optimised_in_vain(network: Any) -> bool:
-    """Whether this is a circuit without parameters inside quimb's optimiser, which would not say so."""
-    arrays = (None if isinstance(tensor, qtn.PTensor) else tensor.data for tensor in network)
-    is_constant = all(isinstance(one, jax.Array) and not isinstance(one, jax.core.Tracer) for one in arrays)
-    return is_constant and isinstance(jax.numpy.add(0, 0), jax.core.Tracer)
+    earlier = current_scope().terms
+    return {one: copy.deepcopy(earlier.get(one, one.terms)) for one in reachable(Expectation, holders)}
 
 
 def expectation(terms: Any, optimize: Any = None) -> Expectation:
-    """A loss that gives the energy of a circuit: `TNOptimizer(circuit, expectation(terms))`.
+    """A loss that gives the energy of a state: `TNOptimizer(circuit, expectation(terms))`.
 
-    It takes a quimb `Circuit` or its `psi`, and works in quimb's own `TNOptimizer` too. By estimated cost, it
-    uses one state vector for all terms, their light cones, or a mix.
+    It takes a quimb `Circuit`, an MPS or any other network of qubits, and works within a larger loss, under
+    JAX's transformations and in quimb's own `TNOptimizer`. The state is normalised.
 
     Args:
         terms: The Hamiltonian: `{where: operator}`, Pauli strings as `[("XZ", (0, 1), 0.5), ...]`, a quimb
             `LocalHam`, `SparseOperatorBuilder` or MPO, a sparse or dense matrix, or an operator of Qiskit,
-            OpenFermion or PennyLane.
+            OpenFermion or PennyLane. Coefficients and small matrices may be traced. A `Circuit`, an MPS or
+            another network of qubits stands for the projector on it, and so gives the fidelity.
         optimize: How to search for the order of a contraction: a cotengra preset or optimiser.
     """
     return Expectation(terms, optimize)

@@ -1,93 +1,214 @@
-"""The same routes in autoray's operations, for JAX on any device, or another back end, to differentiate."""
+"""Energies in autoray's operations, for what has no native route: moving tensors, a GPU, another back end,
+and second derivatives."""
 
 import functools
+import sys
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import quimb.tensor as qtn
-from autoray import do, get_dtype_name, infer_backend
+from autoray import do
 
-from safeexec.quimb._circuit.gates import Family, FourierFamily, known_family
-from safeexec.quimb._circuit.networks import sequence_of
+from safeexec._errors import InputError
+from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
 from safeexec.quimb._energy.routes import Part, choose_route
-from safeexec.quimb._hamiltonian.hermitian import Hamiltonian
 from safeexec.quimb._hamiltonian.paulis import MATRIX_OF, String, X, Z
-from safeexec.quimb._hamiltonian.terms import PauliTerm, constant_like
+from safeexec.quimb._hamiltonian.terms import (
+    ChainTerm,
+    Overlap,
+    PauliTerm,
+    Term,
+    constant_like,
+    is_overlap,
+    is_traced,
+    strings_in,
+)
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, in_units, memory_limit, require_memory
 from safeexec.quimb._network.contraction import Contraction
-from safeexec.quimb._statevector.simulation import Simulation
+from safeexec.quimb._network.shared_tree import SharedTree
+from safeexec.quimb._network.states import DenseState, dense_state
 
 # Strings, and networks of one shape, are stacked until an array has this many entries.
 _STACKED_ENTRIES = 1 << 22
 # A string acts on this many of the last qubits as a matrix, and on the others by picking rows.
 _COLUMN_QUBITS = 4
+# What an operation costs however small it is, counted in multiplications.
+_OPERATION = 2000
+_MOST_DENSE_QUBITS = 32
+_IDENTITY = PauliTerm((0,), {(): 1.0})
+
+Observables = Sequence[Sequence[Term]]
 
 
-def traced_energy(network: Any, hamiltonian: Hamiltonian, optimize: Any) -> Any:
-    movable, families, entries = _movable(network)
-    sequence = sequence_of(network, movable, families)
-
-    def total(terms: Sequence[Any]) -> Any:
-        return do(
-            "real",
-            sum(values_of(choose_route(sequence, terms, optimize, traced=True), entries), 0 * entries[0]),
-        )
-
-    energy = total(hamiltonian.terms)
-    if sequence.norm is None:
-        energy = energy / total([PauliTerm((0,), {(): 1.0})])
-    return energy + hamiltonian.constant
-
-
-def _is_traced(array: Any) -> bool:
-    is_followed = getattr(array, "requires_grad", False) or infer_backend(array) in ("autograd", "tensorflow")
-    return isinstance(array, jax.core.Tracer) or bool(is_followed)
+def traced_values(
+    sequence: GateSequence, observables: Observables, entries: Any, optimize: Any, *, progress: bool = False
+) -> Any:
+    """The expectation of each in the normalised state. What cannot fit is refused before any is computed."""
+    measured = [*observables, [_IDENTITY]] if sequence.norm is None else observables
+    route = _cheapest_route(sequence, measured, optimize, entries)
+    require_memory(route.bytes, "Tracing the energy")
+    if progress:
+        show_route(route.name, route.cost, route.bytes)
+    zero = 0 * do("sum", entries[:1])
+    values = [zero if isinstance(value, int) else value for value in route.values(entries)]
+    values = [
+        v * do("conj", v) if is_overlap(terms) else v for v, terms in zip(values, measured, strict=True)
+    ]
+    found = do("real", do("stack", values, like=entries))
+    return found[:-1] / found[-1] if sequence.norm is None else found
 
 
-def _movable(network: Any) -> tuple[list[Any], list[Family | None], Any]:
-    """The tensors that may vary, their families, and the vector of all their entries."""
-    by_family: dict[Family | None, list[Any]] = defaultdict(list)
-    for tensor in network:
-        if isinstance(tensor, qtn.PTensor):
-            # TNOptimizer wraps each function, to call it only once. A user's wrapper may do anything.
-            is_ours = type(tensor.fn).__module__.startswith("safeexec.")
-            function = getattr(tensor.fn, "__wrapped__", tensor.fn) if is_ours else tensor.fn
-            by_family[known_family(function, tensor.params)].append(tensor)
-        elif _is_traced(tensor.data):
-            by_family[None].append(tensor)
+def show_route(name: str, operations: float, size: int) -> None:
+    print(
+        f"Route: {name}. A gradient takes about {float(operations):.2g} operations and "
+        f"{in_units(size)} of memory.",
+        file=sys.stderr,
+        flush=True,
+    )
 
-    rows = []
-    for family, tensors in by_family.items():
-        if isinstance(family, FourierFamily):
-            like = next((t.params for t in tensors if _is_traced(t.params)), tensors[0].params)
-            points = [t.params if _is_traced(t.params) else constant_like(t.params, like) for t in tensors]
-            rows.append(family.traced_entries(do("stack", points, like=like) * 1.0))
-        else:
-            rows += [tensor.data for tensor in tensors]
-    like = next(filter(_is_traced, rows), rows[0] if rows else np.zeros(1))
-    rows = [row if _is_traced(row) else do("asarray", row, like=like) for row in rows or [like]]
-    entries = do("concatenate", [do("reshape", row, (-1,)) for row in rows], like=like)
-    if "complex" not in get_dtype_name(entries):
-        entries = do("complex", entries, 0 * entries)
-    movable = [tensor for tensors in by_family.values() for tensor in tensors]
-    return movable, [family for family, tensors in by_family.items() for _ in tensors], entries
+
+class _Route(NamedTuple):
+    """`cost` is about the multiplications of a gradient, and `bytes` what it holds at once."""
+
+    name: str
+    cost: float
+    bytes: int
+    values: Callable[[Any], list[Any]]
+
+
+def _cheapest_route(sequence: GateSequence, observables: Observables, optimize: Any, entries: Any) -> _Route:
+    """Routes that share work are tried first, since finding an order for each term can take long."""
+    routes, limit = [], memory_limit()
+    has_overlap = any(map(is_overlap, observables))
+    is_shared = sequence.norm is None or sum(map(bool, observables)) > 1 or has_overlap
+    if is_shared and len(sequence.factors) <= _MOST_DENSE_QUBITS:
+        routes.append(_by_whole_state(sequence, observables))
+    shared = _by_shared_tree(sequence, observables, optimize)
+    routes += [shared] if shared else []
+    best = min((one for one in routes if one.bytes <= limit), key=lambda one: one.cost, default=None)
+    if best and shared and shared.bytes <= limit:
+        return best
+
+    # Each term would take at least the moving part of the initial state, in the ket and in the bra.
+    leaves = 2 * len(sequence.factors[0].operands) if sequence.norm is None else 0
+    if best and best.cost <= _OPERATION * leaves * sum(map(len, observables)):
+        return best
+    found: list[list[Part]] = []
+    for terms in observables:
+        try:
+            found.append(choose_route(sequence, terms, optimize, traced=True) if terms else [])
+        except InputError:
+            if best is None:
+                raise
+            return best
+        if is_overlap(terms) and not all(isinstance(part, Contraction) for part in found[-1]):
+            return best or routes[0]
+        if best and best.cost <= _cost(found):
+            return best
+    parts = [part for own in found for part in own]
+    return _Route(
+        f"{len(parts)} traced light cone{'s' * (len(parts) != 1)}",
+        _cost(found),
+        _kept_bytes(parts, entries),
+        lambda entries: [sum(values_of(own, entries)) for own in found],
+    )
+
+
+def _by_shared_tree(sequence: GateSequence, observables: Observables, optimize: Any) -> _Route | None:
+    """For a network without gates, such as a PEPS, of which every term must contract the whole."""
+    if sequence.norm is not None or sequence.gates:
+        return None
+    ket, listed = sequence.factors[0].operands, [strings_in(terms) for terms in observables]
+    strings = [own for own in listed if own is not None]
+    holders = sum(isinstance(index, int) for operand in ket for index in operand.indices)
+    if len(strings) < len(listed) or holders != len(sequence.factors):
+        return None
+    shared = SharedTree(ket, strings, optimize)
+    cost = shared.multiplications + 4 * _OPERATION * shared.tree.leaves
+    return (
+        None
+        if shared.tree.sliced
+        else _Route("1 contraction for all terms", cost, shared.bytes, shared.values)
+    )
+
+
+def _by_whole_state(sequence: GateSequence, observables: Observables) -> _Route:
+    """The initial state is contracted into a vector, which the gates act on and all observables measure."""
+    gates, width = sequence.gates, len(sequence.factors)
+    operands = [one for factor in {id(f): f for f in sequence.factors}.values() for one in factor.operands]
+    initial = DenseState(operands, range(width))
+    strings = [
+        strings_in([one for one in terms if isinstance(one, PauliTerm)]) or {} for terms in observables
+    ]
+    wide = [[(one, one.qubits) for one in terms if not isinstance(one, PauliTerm)] for terms in observables]
+
+    def values(entries: Any) -> list[Any]:
+        leaves = [
+            constant_like(one.array, entries) if one.gate < 0 else entries[one.array] for one in operands
+        ]
+        return list(map(_Vector(initial.contract(leaves), width, gates, entries).measure, strings, wide))
+
+    count, others = sum(map(len, strings)), [term for own in wide for term, _ in own]
+    return _Route(
+        f"1 traced state vector of {width} qubits",
+        _vector_cost(width, gates, count, others) + 3 * initial.multiplications + _OPERATION * len(operands),
+        _vector_bytes(width, len(gates), count, others) + 2 * initial.total_bytes,
+        values,
+    )
+
+
+def _cost(routes: Sequence[Sequence[Part]]) -> float:
+    return sum(
+        part.multiplications + _OPERATION * part.tree.leaves
+        if isinstance(part, Contraction)
+        else _vector_cost(part.width, part.gates, len(part.strings), [term for term, _ in part.wide])
+        for parts in routes
+        for part in parts
+    )
+
+
+def _vector_cost(width: int, gates: Sequence[UnitaryGate], strings: int, wide: Sequence[Term]) -> float:
+    passes = sum(4 + 2 ** len(gate.qubits) for gate in gates) + 24 * strings + sum(one.passes for one in wide)
+    return 3 * passes * 2.0**width + 3 * _OPERATION * len(gates)
+
+
+def _vector_bytes(width: int, gates: int, strings: int, wide: Sequence[Term]) -> int:
+    """The reverse pass keeps a vector for each gate, each string and each channel of an MPO."""
+    channels = sum(sum(map(len, one.arrays)) if isinstance(one, ChainTerm) else 2 for one in wide)
+    return BYTES_PER_ENTRY * (3 + gates + strings + channels) << width
+
+
+def _kept_bytes(parts: Sequence[Part], entries: Any) -> int:
+    """What a gradient holds at once. Without one, or if JAX recomputes them, networks take turns."""
+    networks = [part.bytes for part in parts if isinstance(part, Contraction)]
+    take_turns = not is_traced(entries) or isinstance(entries, jax.core.Tracer)
+    return (max(networks, default=0) if take_turns else sum(networks)) + sum(
+        _vector_bytes(part.width, len(part.gates), len(part.strings), [term for term, _ in part.wide])
+        for part in parts
+        if not isinstance(part, Contraction)
+    )
 
 
 def values_of(parts: Sequence[Part], entries: Any) -> list[Any]:
-    values = [_simulated(part, entries) for part in parts if isinstance(part, Simulation)]
+    values = []
     alike: dict[Hashable, list[Contraction]] = defaultdict(list)
     for part in parts:
         if isinstance(part, Contraction):
             alike[part.tree, *((one.gate < 0, one.conjugated) for one in part.operands)].append(part)
+        else:
+            initial = np.eye(1, 2**part.width) if part.initial is None else part.initial
+            vector = _Vector(constant_like(initial, entries), part.width, part.gates, entries)
+            values.append(vector.measure(part.strings, part.wide))
+    # Otherwise the reverse pass would keep the values of all networks at once.
+    size = sum(part.bytes for networks in alike.values() for part in networks)
+    recomputes = isinstance(entries, jax.core.Tracer) and size > min(1 << 30, memory_limit() // 4)
     for networks in alike.values():
         height = max(_STACKED_ENTRIES // networks[0].tree.size, 1)
         for at in range(0, len(networks), height):
             contract = functools.partial(_contracted, networks[at : at + height])
-            # Otherwise the reverse pass would keep the values of all slices at once.
-            is_large = len(networks) > height and isinstance(entries, jax.core.Tracer)
-            values.append((jax.checkpoint(contract) if is_large else contract)(entries))
+            values.append((jax.checkpoint(contract) if recomputes else contract)(entries))
     return values
 
 
@@ -100,38 +221,43 @@ def _contracted(networks: Sequence[Contraction], entries: Any) -> Any:
     return do("sum", networks[0].tree.contract(leaves))
 
 
-def _simulated(simulation: Simulation, entries: Any) -> Any:
-    width, initial = simulation.width, simulation.initial
-    state = constant_like(np.eye(1, 2**width) if initial is None else initial, entries)
-    order = list(range(width))
+class _Vector:
+    """A state vector after its gates."""
 
-    def facing(qubits: Sequence[int]) -> Any:
-        """The state as a matrix whose rows run over `qubits`, which `order` then starts with."""
-        wanted = [*qubits, *(qubit for qubit in order if qubit not in qubits)]
-        tensor = do("transpose", do("reshape", state, (2,) * width), tuple(map(order.index, wanted)))
-        order[:] = wanted
-        return do("reshape", tensor, (2 ** len(qubits), -1))
+    def __init__(self, initial: Any, width: int, gates: Sequence[UnitaryGate], entries: Any) -> None:
+        self._state, self._width, self._order = initial, width, list(range(width))
+        for gate in gates:
+            matrix = constant_like(gate.matrix, entries) if gate.movable < 0 else entries[gate.matrix]
+            self._state = matrix @ self._facing(gate.qubits)
 
-    for gate in simulation.gates:
-        matrix = constant_like(gate.matrix, entries) if gate.movable < 0 else entries[gate.matrix]
-        state = matrix @ facing(gate.qubits)
-    value = 0
-    for term, where in simulation.wide:
-        state = facing(where)
-        value += do("sum", do("conj", state) * term.apply(state))
-    split = max(width - _COLUMN_QUBITS, 0)
-    state = do("reshape", facing(range(width)), (2**split, -1))
-    strings, height = list(simulation.strings.items()), max(_STACKED_ENTRIES >> width, 1)
-    for at in range(0, len(strings), height):
-        tables = [_string_tables(string, split, width) for string, _ in strings[at : at + height]]
-        sources, signs, columns = map(np.stack, zip(*tables, strict=True))
-        signs = signs * np.array([coefficient for _, coefficient in strings[at : at + height]])[:, None]
-        picked = state[sources] * constant_like(signs[:, :, None], entries)
-        value += do(
-            "sum",
-            do("conj", state) * do("tensordot", picked, constant_like(columns, entries), ((0, 2), (0, 2))),
-        )
-    return value
+    def _facing(self, qubits: Sequence[int]) -> Any:
+        """The state as a matrix whose rows run over `qubits`."""
+        wanted = [*qubits, *(qubit for qubit in self._order if qubit not in qubits)]
+        if wanted != self._order:
+            tensor = do("reshape", self._state, (2,) * self._width)
+            self._state, self._order = do("transpose", tensor, tuple(map(self._order.index, wanted))), wanted
+        return do("reshape", self._state, (2 ** len(qubits), -1))
+
+    def measure(self, strings: Mapping[String, float], wide: Sequence[tuple[Any, Sequence[int]]]) -> Any:
+        value, width = 0, self._width
+        for term, where in wide:
+            state = self._facing(where)
+            if isinstance(term, Overlap):
+                target = dense_state(term.state, term.qubits, "the state in terms").conj()
+                value += do("sum", constant_like(target[:, None], state) * state)
+            else:
+                value += do("sum", do("conj", state) * term.apply(state))
+        split, listed = max(width - _COLUMN_QUBITS, 0), list(strings.items())
+        height = max(_STACKED_ENTRIES >> width, 1)
+        for at in range(0, len(listed), height):
+            state = do("reshape", self._facing(range(width)), (2**split, -1))
+            tables = [_string_tables(string, split, width) for string, _ in listed[at : at + height]]
+            sources, signs, columns = map(np.stack, zip(*tables, strict=True))
+            signs = signs * np.array([coefficient for _, coefficient in listed[at : at + height]])[:, None]
+            picked = state[sources] * constant_like(signs[:, :, None], state)
+            applied = do("tensordot", picked, constant_like(columns, state), ((0, 2), (0, 2)))
+            value += do("sum", do("conj", state) * applied)
+        return value
 
 
 def _string_tables(string: String, split: int, width: int) -> tuple[Any, Any, Any]:

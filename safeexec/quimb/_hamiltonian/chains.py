@@ -1,6 +1,7 @@
 """Arithmetic on open matrix product operators, as lists of (left, right, row, column) arrays."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def mean(arrays: Sequence[Array]) -> complex:
 
 def root_mean_square(arrays: Sequence[Array]) -> float:
     """By QR decompositions. Squaring a difference of two operators would lose half of its digits."""
-    factor = np.ones((1, 1))
+    factor: Any = np.ones((1, 1))
     for array in arrays:
         joined = np.tensordot(factor, array / 2**0.5, 1).transpose(0, 2, 3, 1)
         factor = np.linalg.qr(joined.reshape(-1, array.shape[1]), mode="r")

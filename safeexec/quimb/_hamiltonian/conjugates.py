@@ -5,7 +5,7 @@ A Hermitian term takes no part, so however large it is, it cannot hide another.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +30,13 @@ def rounding(epsilon: float, size: float, constant: float = 0.0) -> float:
 def matrix_rounding(matrix: Any, epsilon: float) -> float:
     mean = matrix.diagonal().mean()
     eye = scipy.sparse.eye_array if scipy.sparse.issparse(matrix) else np.eye
-    return rounding(epsilon, float(abs(matrix - mean * eye(matrix.shape[0])).max()), abs(mean))
+    return rounding(epsilon, float(abs(matrix - mean * eye(matrix.shape[0])).max()), float(abs(mean)))
 
 
 def chain_rounding(arrays: Sequence[Array], epsilon: float) -> float:
     mean = chains.mean(arrays)
     size = chains.root_mean_square(chains.added(1, arrays, -mean, chains.identity(len(arrays))))
-    return rounding(epsilon, size, abs(mean)) * len(arrays) ** 0.5
+    return rounding(epsilon, size, abs(mean)) * math.sqrt(len(arrays))
 
 
 def matrix_defect(matrix: Any) -> float:
@@ -114,8 +114,8 @@ class Conjugates:
 
     def _cancel_products(self) -> None:
         for key, shares in self._products.items():
-            conjugate: Hashable = tuple((qubit, tuple(np.conj(weights).tolist())) for qubit, weights in key)
-            partners = self._products.get(conjugate, [])  # type: ignore[call-overload]
+            conjugate = tuple((qubit, tuple(np.conj(weights).tolist())) for qubit, weights in key)
+            partners = self._products.get(conjugate, [])
             left = sum(one.value for one in shares) - sum(one.value.conjugate() for one in partners)
             if abs(left) > sum(one.noise for one in shares + partners):
                 factors = [(qubit, np.array(weights)) for qubit, weights in key]

@@ -45,7 +45,8 @@ class Summand(NamedTuple):
 
     name: str
     where: Any
-    operator: Product | Chain | Any
+    #: A `Product`, a `Chain` or a matrix.
+    operator: Any
     epsilon: float = DOUBLE
 
     @property
@@ -89,7 +90,8 @@ def read_terms(terms: Any) -> GivenTerms:
 def _summands(terms: Any) -> list[Summand]:
     if isinstance(terms, Mapping):
         for number, term in enumerate(terms.items()):
-            _refuse_bare_label(f"its term {number} is", term)
+            if isinstance(term[0], str):
+                _refuse_bare_label(f"its term {number} is", term)
         return [_matrix(f"term at {_short(where)}", where, matrix) for where, matrix in terms.items()]
     if isinstance(terms, qtn.MatrixProductOperator):
         return [_chain(terms)]

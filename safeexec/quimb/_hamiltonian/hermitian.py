@@ -113,7 +113,7 @@ def _traced_matrix(summand: Summand, qubits: Sequence[int]) -> TracedTerms:
             f"The {summand.name} is traced and acts on {count} qubits, more than {_MOST_TRACED_QUBITS}. Keep "
             "it constant and scale its energy, or give it as Pauli strings with traced coefficients."
         )
-    basis = np.ones((1, 1, 1))
+    basis: Any = np.ones((1, 1, 1))
     for _ in qubits:
         basis = np.kron(basis, paulis.MATRICES.conj() / 2)
     basis, entries = basis.reshape(4**count, -1), do("reshape", matrix, (-1,))

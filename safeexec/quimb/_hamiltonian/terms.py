@@ -13,10 +13,21 @@ from autoray import do, infer_backend
 
 from safeexec.quimb._arrays import Array, Operand, as_complex
 from safeexec.quimb._hamiltonian import chains
-from safeexec.quimb._hamiltonian.paulis import ALL_AXES, MATRIX_OF, String, X, Y, Z, axes_of, pauli_weights
+from safeexec.quimb._hamiltonian.paulis import (
+    ALL_AXES,
+    MATRIX_OF,
+    String,
+    X,
+    Y,
+    Z,
+    axes_of,
+    pauli_weights,
+    strings_of_matrix,
+)
 
 #: The most qubits on which several strings are added up into one matrix.
 MOST_SUMMED_QUBITS = 4
+_MOST_STRINGS_OF_MATRIX = 4**6
 
 Indices = Sequence[Hashable]
 
@@ -174,6 +185,25 @@ class Overlap:
 
 
 Term = PauliTerm | MatrixTerm | ChainTerm | Overlap
+
+
+def strings_in(terms: Sequence[Term]) -> dict[String, float] | None:
+    """Their sum as Pauli strings, unless one of them has too many to list."""
+    total: dict[String, float] = defaultdict(float)
+    for term in terms:
+        strings: Any = term.strings if isinstance(term, PauliTerm) else None
+        if isinstance(term, MatrixTerm):
+            strings = strings_of_matrix(term.matrix, term.qubits, _MOST_STRINGS_OF_MATRIX)
+        if strings is None:
+            return None
+        for string, value in strings.items():
+            total[string] += value.real
+    return total
+
+
+def is_overlap(terms: Sequence[Term]) -> bool:
+    """Whether an observable is a projector. Its one term gives the amplitude, which is then squared."""
+    return any(isinstance(term, Overlap) for term in terms)
 
 
 def constant_like(array: Array, like: Any) -> Any:

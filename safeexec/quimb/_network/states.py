@@ -5,6 +5,7 @@ from typing import Any
 
 import cotengra
 import numpy as np
+from autoray import do
 
 from safeexec.quimb._arrays import Array, Operand, as_complex
 from safeexec.quimb._blas import one_blas_thread
@@ -25,23 +26,38 @@ def scale_operands(network: Any) -> list[Operand]:
     return [Operand((), as_complex(10.0**network.exponent))] if network.exponent else []
 
 
+class DenseState:
+    """The contraction of a network into a vector over `qubits`, and what it costs."""
+
+    def __init__(self, operands: Sequence[Operand], qubits: Sequence[int]) -> None:
+        shape, names = shape_of(operands)
+        self._indices = shape.inputs, tuple(map(names.index, qubits))
+        network, count = (*self._indices, dict(enumerate(shape.sizes))), len(operands)
+        in_order = [(count + leaf - 2 if leaf > 1 else 0, leaf) for leaf in range(1, count)]
+        trees = [cotengra.ContractionTree.from_path(*network, ssa_path=in_order)]
+        if count > 2 and trees[0].total_flops() > 10_000 * count:
+            trees.append(cotengra.array_contract_tree(*network, optimize="greedy"))
+        self._tree = min(trees, key=lambda tree: tree.total_flops())
+        self.multiplications = self._tree.total_flops()
+        self.peak_bytes = BYTES_PER_ENTRY * self._tree.peak_size()
+        self.total_bytes = BYTES_PER_ENTRY * self._tree.total_write()
+
+    def contract(self, arrays: Sequence[Any]) -> Any:
+        """From arrays of any back end."""
+        path = self._tree.get_path()
+        return do(
+            "reshape",
+            cotengra.array_contract(arrays, *self._indices, optimize=path, cache_expression=False),
+            (-1,),
+        )
+
+
 def dense_state(operands: Sequence[Operand], qubits: Sequence[int], name: str) -> Array:
     if len(operands) == 1 and len(operands[0].indices) == len(qubits):
         return operands[0].array.transpose([operands[0].indices.index(qubit) for qubit in qubits]).ravel()
-    shape, names = shape_of(operands)
-    network = shape.inputs, tuple(map(names.index, qubits)), dict(enumerate(shape.sizes))
-    count = len(operands)
-    in_order = [(count + leaf - 2 if leaf > 1 else 0, leaf) for leaf in range(1, count)]
-    trees = [cotengra.ContractionTree.from_path(*network, ssa_path=in_order)]
-    if trees[0].total_flops() > 10_000 * count:
-        trees.append(cotengra.array_contract_tree(*network, optimize="greedy"))
-    tree = min(trees, key=lambda tree: tree.total_flops())
-    size = BYTES_PER_ENTRY * tree.peak_size()
-    with needing(size, f"Contracting {name}"), one_blas_thread():
-        arrays = [operand.array for operand in operands]
-        return np.ravel(
-            cotengra.array_contract(arrays, *network[:2], optimize=tree.get_path(), cache_expression=False)
-        )
+    state = DenseState(operands, qubits)
+    with needing(state.peak_bytes, f"Contracting {name}"), one_blas_thread():
+        return np.asarray(state.contract([operand.array for operand in operands]))
 
 
 def norm_of(operands: Sequence[Operand], qubits: Sequence[int], name: str) -> float:

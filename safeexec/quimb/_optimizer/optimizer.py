@@ -19,7 +19,8 @@ from safeexec.quimb import _migrations
 from safeexec.quimb._circuit.networks import sites_of
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._compat import OptimizerBase
-from safeexec.quimb._energy.expectation import Expectation, as_read_earlier, terms_read, with_terms
+from safeexec.quimb._energy.expectation import Expectation, terms_read
+from safeexec.quimb._energy.scope import Scope, ScopedLoss, within
 from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
 from safeexec.quimb._optimizer import targets
 from safeexec.quimb._optimizer.handler import Handler
@@ -177,7 +178,7 @@ class TNOptimizer(OptimizerBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _migrations.optimizer(state)
         vars(self).update(state["attributes"])
-        with as_read_earlier(state["terms"]):
+        with within(Scope(state["terms"])):
             TNOptimizer.__init__(self, **state["arguments"] | {"progbar": False})
         self.progbar, self._sources = state["arguments"]["progbar"], state["sources"]
         self._restore_progress(state["progress"])
@@ -272,11 +273,11 @@ class TNOptimizer(OptimizerBase):
         losses = self.loss_fn if isinstance(self.loss_fn, list) else [self.loss_fn]
         constants, options = tree_map(lambda leaf: leaf, self.loss_constants), dict(self.loss_kwargs)
         self._terms = terms_read(losses, constants, options, self._norm_fn)
+        scope = Scope(self._terms, self.handler.cache is not None, self.progbar)
+        scoped = [ScopedLoss(loss, scope) for loss in losses]
         shortcut, layout = self._shortcut(), self.vectorizer.ref_tree
         self.handler.set_objective(
-            Objective(
-                self._tagged_target, layout, self.norm_fn, with_terms(losses, self._terms), constants, options
-            )
+            Objective(self._tagged_target, layout, self.norm_fn, scoped, constants, options)
         )
         self.handler.shortcut = shortcut
 
@@ -284,6 +285,8 @@ class TNOptimizer(OptimizerBase):
         """For a loss that is just an energy, of gates whose slopes are known."""
         loss, network = self._expectation, self._tagged_target
         if loss is None or self._norm_fn is not identity_fn or self.loss_constants or self.loss_kwargs:
+            return None
+        if loss.is_projector:
             return None
         angles: AngleMap
         if self._variables is not None:
