@@ -83,8 +83,6 @@ class Sweep:
         self._shapes, self._is_complex, self._automaton = shapes, is_complex, automaton
         self._bonds, self._pairs = automaton.bonds, shapes[0][0] ** 2
         self._matrices = automaton.matrices()
-        if not is_complex and all(matrix.imag.count_nonzero() == 0 for matrix in self._matrices):
-            self._matrices = [matrix.real for matrix in self._matrices]
         self._works_in_complex = is_complex or any(matrix.dtype.kind == "c" for matrix in self._matrices)
         self._operators: dict[Any, tuple[list[Any], list[Any]]] = {}
 
@@ -224,17 +222,20 @@ class Sweep:
         def stored(matrix: Any) -> Any:
             size = math.prod(matrix.shape)
             is_sparse = size > _MOST_DENSE_ENTRIES and 16 * matrix.nnz < size
-            return (matrix.tocsr() if is_sparse else matrix.toarray()).astype(dtype)
+            return (matrix if is_sparse else matrix.toarray()).astype(dtype)
 
         def mirrored(matrix: Any) -> Any:
-            listed, (rows, columns) = matrix.tocoo(), matrix.shape
+            rows, columns = matrix.shape
+            if isinstance(matrix, np.ndarray):
+                return matrix.reshape(2, rows // 2, -1, 2).swapaxes(1, 2).reshape(columns, rows)
+            listed = matrix.tocoo()
             (row, right), (left, column) = np.divmod(listed.row, rows // 2), np.divmod(listed.col, 2)
             places = row * (columns // 2) + left, 2 * right + column
-            return type(listed)((listed.data, places), shape=(columns, rows))
+            return type(listed)((listed.data, places), shape=(columns, rows)).tocsr()
 
         if dtype not in self._operators:
-            matrices = self._matrices
-            self._operators[dtype] = list(map(stored, matrices)), [stored(mirrored(m)) for m in matrices]
+            forwards = list(map(stored, self._matrices))
+            self._operators[dtype] = forwards, list(map(mirrored, forwards))
         return self._operators[dtype]
 
 
