@@ -7,6 +7,7 @@ wherever it runs, and they are added in order, so the result does not depend on 
 import itertools
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 from safeexec.quimb._autodiff.ops import Node
 from safeexec.quimb._autodiff.table import TABLE
@@ -114,3 +115,17 @@ def _runs(terms: Sequence[Node], times: Sequence[float], count: int) -> list[lis
         runs[min(int((elapsed + time / 2) / each), count - 1)].append(term)
         elapsed += time
     return [run for run in runs if run]
+
+
+def beside(runs: Sequence[Sequence[Node]], extras: Sequence[Node]) -> list[list[Node]]:
+    """For each run of terms, those of `extras` whose latest work it has done anyway."""
+    placed: list[list[Node]] = [[] for _ in runs]
+    owners = {node: at for at, run in enumerate(runs if extras else ()) for node in _unseen(run, set())}
+    seen = set(owners)
+    for extra in extras:
+        own = _unseen([extra], seen)
+        shared = (x for node in own for x in node.inputs if x in owners and x.data is None)
+        owner = owners.get(max(shared, key=attrgetter("serial"), default=extra), 0)
+        owners |= dict.fromkeys(own, owner)
+        placed[owner].append(extra)
+    return placed

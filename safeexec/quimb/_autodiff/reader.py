@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,6 +30,16 @@ _registered: set[str] = set()
 
 class UnreadableError(Exception):
     """The function must run as it was written. The message completes "because ..."."""
+
+
+class Body(NamedTuple):
+    """What the reader needs of a jaxpr."""
+
+    constvars: Any
+    invars: Any
+    outvars: Any
+    eqns: Any
+    effects: Any
 
 
 def run_with_numpy(

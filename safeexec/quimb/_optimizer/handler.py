@@ -6,6 +6,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,12 +22,14 @@ from safeexec._telemetry.progress import Progress
 from safeexec.quimb import _threads
 from safeexec.quimb._autodiff.reader import UnreadableError
 from safeexec.quimb._memory_limit import memory_limit
-from safeexec.quimb._optimizer import parts
+from safeexec.quimb._optimizer import parts, tracer_errors, tracing
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.parts import Contribution, Part, Quantity
-from safeexec.quimb._optimizer.tracing import TracedLosses, without_garbage_collection
 from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_vector
 from safeexec.quimb._parallel import Runner, map_pure, warn_if_wasted
+
+#: A line search may go back and forth between branches, so a few are kept.
+_MOST_BRANCHES = 3
 
 
 class _Machine(NamedTuple):
@@ -51,6 +54,16 @@ class _Program(NamedTuple):
 
     run: Runner[Part, Contribution]
     has_decompositions: bool
+
+
+@dataclass(eq=False)
+class _Branch:
+    """One way through the losses. Most losses have no other."""
+
+    #: None if they run eagerly.
+    trace: tracing.Trace | None
+    #: By their quantity, and by whether they move equal values of a spectrum apart.
+    programs: dict[tuple[Quantity, bool], _Program] = field(default_factory=dict)
 
 
 class Handler:
@@ -95,9 +108,9 @@ class Handler:
     def _forget(self) -> None:
         self._settings = config.raw_values()
         vars(self).pop("_objective", None)
-        self._traced: TracedLosses | None = None
-        #: By their quantity, and by whether they move equal values of a spectrum apart.
-        self._programs: dict[tuple[Quantity, bool], _Program] = {}
+        #: The latest first.
+        self._branches: list[_Branch] = []
+        self._machines: list[_Machine] = []
 
     # quimb's interface for handlers, which takes and gives the variables' pytree.
 
@@ -141,42 +154,71 @@ class Handler:
         return self._may_trace() and not _is_checking_numbers() and _platform() == "cpu"
 
     def _evaluate(self, quantity: Quantity, vector: Vector, tangent: Vector | None) -> tuple[float, Vector]:
-        loss, derivative = self._run(quantity, vector, tangent)
-        has_decompositions = self._programs[quantity, False].has_decompositions
-        if has_decompositions and math.isfinite(loss) and not np.isfinite(derivative).all():
-            _, derivative = self._run(quantity, vector, tangent, separates=True)
+        for at, branch in enumerate(self._branches):
+            if at == 0 or (quantity, False) in branch.programs:
+                loss, derivative, holds = self._run(branch, quantity, vector, tangent)
+                if holds:
+                    self._branches.insert(0, self._branches.pop(at))
+                    break
+        else:
+            branch = self._trace(vector)
+            self._branches = [branch, *self._branches[: _MOST_BRANCHES - 1]]
+            # A guard can fail here only where rounding decides the branch, and then either is right.
+            loss, derivative, _ = self._run(branch, quantity, vector, tangent)
+        may_be_degenerate = branch.programs[quantity, False].has_decompositions and math.isfinite(loss)
+        if may_be_degenerate and not np.isfinite(derivative).all():
+            _, derivative, _ = self._run(branch, quantity, vector, tangent, separates=True)
         if _is_checking_numbers() and not (math.isfinite(loss) and np.isfinite(derivative).all()):
             # JAX finds the operation at fault, and raises what it would in quimb.
-            parts.load(None, parts.plain_parts(self._objective, quantity, jit=self.jit_fn), 1)(
-                vector, tangent
-            )
+            parts.load(None, self._plain_parts(branch, quantity), 1)(vector, tangent)
         return loss, derivative
 
+    def _trace(self, vector: Vector) -> _Branch:
+        if not self._may_trace():
+            return _Branch(None)
+        earlier = self._branches[0].trace if self._branches else None
+        probes = [()] * (1 if self.executor is None else max(1, self.executor.size))
+        for _ in () if self.executor is None or earlier else probes:
+            self.executor.submit(_machine)  # not awaited: the workers start while this process traces
+        objective, arrays = self._objective, to_arrays(vector, self._given.infos)
+        with (
+            tracing.without_garbage_collection(),
+            tracer_errors.explained(),
+            self._progress("Tracing the losses", len(objective.losses), enabled=not earlier) as progress,
+        ):
+            trace = tracing.trace(objective, arrays, progress.advance, earlier)
+        self._machines = self._machines or map_pure(self.executor, _machine, probes)
+        return _Branch(trace)
+
     def _run(
-        self, quantity: Quantity, vector: Vector, tangent: Vector | None, *, separates: bool = False
-    ) -> tuple[float, Vector]:
-        if program := self._programs.get((quantity, separates)):
+        self,
+        branch: _Branch,
+        quantity: Quantity,
+        vector: Vector,
+        tangent: Vector | None,
+        *,
+        separates: bool = False,
+    ) -> tuple[float, Vector, bool]:
+        """The loss, the derivative, and whether the losses take this branch here."""
+        if program := branch.programs.get((quantity, separates)):
             return _total(program.run(vector, tangent), vector.size)
-        with without_garbage_collection():
-            machines = self._trace() if self._may_trace() else []
-            planned = self._planned(quantity, machines, separates) if machines else None
+        planned = self._planned(branch, quantity, separates) if self._may_trace() else None
         is_planned = isinstance(planned, list)
-        own = (
-            planned
-            if isinstance(planned, list)
-            else parts.plain_parts(self._objective, quantity, jit=self.jit_fn)
-        )
+        own = planned if isinstance(planned, list) else self._plain_parts(branch, quantity)
         is_ready = is_planned and self.executor is None
         if is_ready:
             parts.compile_kernels(own, self.cache, progress=self._shows_progress())
-        run = Runner(own, partial(parts.load, self.cache), self.executor, threads=_fit_threads(own, machines))
+        load, threads = partial(parts.load, self.cache), _fit_threads(own, self._machines)
+        run = Runner(own, load, self.executor, threads=threads)
         label = f"{'Loading' if is_planned else 'Compiling'} the {quantity.value}"
-        with self._progress(label, len(run.shares), enabled=self.jit_fn and not is_ready) as progress:
+        is_shown = self.jit_fn and not is_ready and len(self._branches) == 1
+        with self._progress(label, len(run.shares), enabled=is_shown) as progress:
             contributions = run(vector, tangent, on_share=progress.advance)
-        self._programs[quantity, separates] = _Program(run, own[0].has_decompositions)
+        branch.programs[quantity, separates] = _Program(run, own[0].has_decompositions)
         # Only now: if the loss is itself at fault, its plain parts have raised the error that quimb would.
         if isinstance(planned, str):
-            message = f"The {quantity.value} is compiled term by term, which is slower, because {planned}."
+            how = "compiled" if isinstance(branch.trace, tracing.Jaxprs) else "run"
+            message = f"The {quantity.value} is {how} term by term, which is slower, because {planned}."
             warnings.warn(message, SafeExecWarning, stacklevel=2)
         if parts.plans_of(own) and not self._has_judged_executor:
             self._has_judged_executor = True
@@ -186,25 +228,20 @@ class Handler:
     def _progress(self, label: str, total: int, *, enabled: bool = True) -> Progress:
         return Progress(label, total, enabled=enabled and self._shows_progress())
 
-    def _trace(self) -> list[_Machine]:
-        """Trace the losses unless that is done, and meanwhile learn where they will run."""
-        probes = [()] * (1 if self.executor is None else max(1, self.executor.size))
-        for _ in () if self.executor is None else probes:
-            self.executor.submit(_machine)  # not awaited: the workers start while this process traces
-        if self._traced is None:
-            with self._progress("Tracing the losses", len(self._objective.losses)) as progress:
-                self._traced = TracedLosses(self._objective, progress.advance)
-        return map_pure(self.executor, _machine, probes)
+    def _plain_parts(self, branch: _Branch, quantity: Quantity) -> list[Part]:
+        return parts.plain_parts(self._objective, quantity, jit=isinstance(branch.trace, tracing.Jaxprs))
 
-    def _planned(self, quantity: Quantity, machines: Sequence[_Machine], separates: bool) -> list[Part] | str:
+    def _planned(self, branch: _Branch, quantity: Quantity, separates: bool) -> list[Part] | str:
         """The parts, or why the losses must run as they were written."""
-        assert self._traced is not None
-        platforms = sorted({machine.platform for machine in machines})
-        memory = min(machine.memory for machine in machines) if platforms == ["cpu"] else None
+        if branch.trace is None:
+            return "it branches on its values in a way that cannot be traced"
+        platforms = sorted({machine.platform for machine in self._machines})
+        memory = min(machine.memory for machine in self._machines) if platforms == ["cpu"] else None
         try:
-            planned = parts.graph_parts(
-                self._traced, self._objective.infos, quantity, self.cache, separates=separates, memory=memory
-            )
+            with tracing.without_garbage_collection():
+                planned = parts.graph_parts(
+                    branch.trace, self._given.infos, quantity, self.cache, separates=separates, memory=memory
+                )
             for part in () if self.executor is None else planned:
                 part.export(platforms)
         except UnreadableError as error:
@@ -227,11 +264,11 @@ def _is_checking_numbers() -> bool:
     return bool(settings.jax_debug_nans or settings.jax_debug_infs)
 
 
-def _total(contributions: Sequence[Contribution], size: int) -> tuple[float, Vector]:
+def _total(contributions: Sequence[Contribution], size: int) -> tuple[float, Vector, bool]:
     """Parts are added in their order, wherever they ran."""
     loss, derivative = 0.0, np.zeros(size)
-    for term, addend in contributions:
+    for term, addend, _ in contributions:
         loss += term
         if addend is not None:
             derivative += addend
-    return loss, derivative
+    return loss, derivative, all(each.holds for each in contributions)

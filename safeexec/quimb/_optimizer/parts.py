@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,12 +22,20 @@ from safeexec.quimb._autodiff.table.calls import Call
 from safeexec.quimb._autodiff.xla import XlaFunction
 from safeexec.quimb._llvm import linker
 from safeexec.quimb._memory_limit import in_units
+from safeexec.quimb._optimizer import tracer_errors
 from safeexec.quimb._optimizer.objective import Objective
-from safeexec.quimb._optimizer.tracing import TracedLosses
+from safeexec.quimb._optimizer.tracing import Trace
 from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_nodes, to_vector
 
-#: A part's loss, and its gradient or Hessian product if one was asked for.
-Contribution = tuple[float, NDArray[Any] | None]
+
+class Contribution(NamedTuple):
+    loss: float
+    #: The gradient or the Hessian product, if one was asked for.
+    derivative: NDArray[Any] | None
+    #: False if the loss takes another branch here than the one that was traced.
+    holds: bool = True
+
+
 #: `(vector, tangent) -> contribution`
 Evaluator = Callable[[Vector, Vector | None], Contribution]
 
@@ -51,7 +59,10 @@ _DERIVATIVES = {Quantity.LOSS: 0, Quantity.GRADIENT: 1, Quantity.HESSP: 2}
 
 @dataclass
 class GraphPart:
-    """`code` takes the vector, and for a Hessian product the tangent."""
+    """`code` takes the vector, and for a Hessian product the tangent.
+
+    Its first result has the terms, and after them the number of guards that fail.
+    """
 
     code: Plan | XlaFunction
     nanoseconds: float
@@ -66,8 +77,9 @@ class GraphPart:
         run = self.code.load(cache, **options) if isinstance(self.code, Plan) else self.code.load(cache)
 
         def evaluate(vector: Vector, tangent: Vector | None) -> Contribution:
-            terms, *derivative = run(vector) if tangent is None else run(vector, tangent)
-            return sum(terms.tolist()), derivative[0] if derivative else None
+            values, *derivative = run(vector) if tangent is None else run(vector, tangent)
+            *terms, failures = values.tolist()
+            return Contribution(sum(terms), derivative[0] if derivative else None, not failures)
 
         return evaluate
 
@@ -99,9 +111,11 @@ class PlainPart:
             return [] if vector is None else to_arrays(vector.copy(), infos)
 
         def evaluate(vector: Vector, tangent: Vector | None) -> Contribution:
-            loss, cotangents = function(arrays(vector), arrays(tangent))
+            with tracer_errors.explained():
+                loss, cotangents = function(arrays(vector), arrays(tangent))
             # JAX's cotangent is the conjugate of the derivative by real and imaginary parts.
-            return np.asarray(loss).item(), to_vector(map(np.conj, cotangents)) if cotangents else None
+            derivative = to_vector(map(np.conj, cotangents)) if cotangents else None
+            return Contribution(np.asarray(loss).item(), derivative)
 
         return evaluate
 
@@ -114,7 +128,7 @@ def plain_parts(objective: Objective, quantity: Quantity, *, jit: bool) -> list[
 
 
 def graph_parts(
-    traced: TracedLosses,
+    traced: Trace,
     infos: Sequence[Any],
     quantity: Quantity,
     cache: DiskCache | None,
@@ -127,7 +141,7 @@ def graph_parts(
     dtype = np.result_type(*{ops.real_dtype(np.dtype(info.dtype)) for info in infos})
     vector = graph.input([int(sum(info.real_size for info in infos))], dtype, moves=derivatives > 0)
     inputs = [vector, graph.input(vector.shape, dtype)] if quantity is Quantity.HESSP else [vector]
-    losses = traced.read(Reader(graph, derivatives, cache), to_nodes(vector, infos))
+    losses, guards = traced.read(Reader(graph, derivatives, cache), to_nodes(vector, infos))
     if any(loss.shape or loss.dtype.kind == "c" or not ops.is_inexact(loss.dtype) for loss in losses):
         raise UnreadableError("it is not a real scalar")
     with_results = [node for node in ancestors(losses) if node.results]
@@ -135,7 +149,11 @@ def graph_parts(
     # A derivative that is not linear must get one loss's whole cotangent, as in quimb, and no other's.
     is_linear = all(node.params.is_linear for node in with_results if isinstance(node.params, Call))
     groups = partition.into_parts(partition.terms_of(losses) if is_linear else losses, vector.size)
-    outputs = [_outputs(terms, inputs, quantity, is_linear=is_linear) for terms, _ in groups]
+    runs = [terms for terms, _ in groups]
+    outputs = [
+        _outputs(terms, own, inputs, quantity, is_linear=is_linear)
+        for terms, own in zip(runs, partition.beside(runs, guards), strict=True)
+    ]
     codes: list[Plan | XlaFunction] = [
         XlaFunction(inputs, ancestors(own), own) if memory is None else _plan_within(memory, inputs, own)
         for own in outputs
@@ -147,10 +165,16 @@ def graph_parts(
 
 
 def _outputs(
-    terms: Sequence[Node], inputs: Sequence[Node], quantity: Quantity, *, is_linear: bool
+    terms: Sequence[Node],
+    guards: Sequence[Node],
+    inputs: Sequence[Node],
+    quantity: Quantity,
+    *,
+    is_linear: bool,
 ) -> list[Node]:
     widest = max((term.dtype for term in terms), key=lambda dtype: dtype.itemsize)
-    values = ops.stack([ops.convert(term, np.promote_types(widest, np.float32)) for term in terms])
+    failures = sum(guards, terms[0].graph.constant(0, np.float32))
+    values = ops.stack([ops.convert(x, np.promote_types(widest, np.float32)) for x in (*terms, failures)])
     if quantity is Quantity.LOSS:
         return [values]
     first, *others = (gradients(own, inputs[:1])[0] for own in ([terms] if is_linear else zip(terms)))

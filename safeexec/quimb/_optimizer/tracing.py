@@ -20,9 +20,11 @@ from quimb.utils import tree_flatten
 
 from safeexec.quimb import _compat
 from safeexec.quimb._autodiff import Node
-from safeexec.quimb._autodiff.reader import Reader
+from safeexec.quimb._autodiff.reader import Body, Reader
 from safeexec.quimb._optimizer import sharing
+from safeexec.quimb._optimizer.branching import Recording
 from safeexec.quimb._optimizer.objective import Objective, copied
+from safeexec.quimb._optimizer.tracer_errors import TRACER_ERRORS
 
 
 class _EvaluatedGate:
@@ -111,69 +113,103 @@ class _Outer(NamedTuple):
     position: int
 
 
-class _Body(NamedTuple):
-    """A jaxpr without the values of its constants, which may be tracers that must end with their trace."""
+def _run(
+    objective: Objective, arrays: Sequence[Any], on_loss: Callable[[], object]
+) -> Iterator[Callable[[], Any]]:
+    """For each loss in turn, a function that traces it. Call this within the trace around them all."""
+    work = sharing.SharedWork()
 
-    constvars: Any
-    invars: Any
-    outvars: Any
-    eqns: Any
-    effects: Any
+    def prepare() -> Any:
+        target = objective.inject(arrays)
+        _evaluate_gates(target)
+        target = objective.norm_fn(target)
+        work.add(_arrays(target))
+        return target
+
+    def value(loss: Callable[..., Any], target: Any) -> Any:
+        with work.in_use():
+            return jnp.asarray(loss(target, **keywords))
+
+    keywords = objective.keywords()
+    _evaluate_gates([keywords[name] for name in objective.constants.keys() - objective.options.keys()])
+    for loss, target in zip(objective.losses, _targets(prepare), strict=False):
+        yield partial(value, loss, target)
+        on_loss()
 
 
-class TracedLosses:
+def _in_one_trace(objective: Objective, *arrays: Any) -> list[Any]:
+    return [value() for value in _run(objective, arrays, lambda: None)]
+
+
+class Jaxprs:
+    """The traces of losses that do the same at every point."""
+
     def __init__(self, objective: Objective, on_loss: Callable[[], object]) -> None:
-        sharing.register()
         types = [jax.ShapeDtypeStruct(info.shape, info.dtype) for info in objective.infos]
-        self._inner: list[tuple[Any, list[Any]]] = []
+        #: Each loss's jaxpr and constants, apart from tracers, which must end with their trace.
+        self._inner: list[tuple[Body, list[Any]]] = []
         self._outer: Any = None
+
+        def nested(*arrays: Any) -> list[Any]:
+            outputs: list[Any] = []
+            for value in _run(objective, arrays, on_loss):
+                closed = jax.make_jaxpr(value)()
+                body = Body(*(getattr(closed.jaxpr, field) for field in Body._fields))
+                self._inner.append((body, [_kept(each, outputs) for each in closed.consts]))
+            return outputs
+
         with contextlib.suppress(jax.errors.UnexpectedTracerError):
-            self._outer = jax.make_jaxpr(partial(self._trace, objective, on_loss, is_nested=True))(*types)
+            self._outer = jax.make_jaxpr(nested)(*types)
         if self._outer is None or any(isinstance(each, jax.core.Tracer) for each in self._outer.consts):
             # One loss has left an array behind for another, so they need one trace between them.
             self._inner = []
-            self._outer = jax.make_jaxpr(partial(self._trace, objective, lambda: None, is_nested=False))(
-                *types
-            )
+            self._outer = jax.make_jaxpr(partial(_in_one_trace, objective))(*types)
 
-    def _trace(
-        self, objective: Objective, on_loss: Callable[[], object], *arrays: Any, is_nested: bool
-    ) -> list[Any]:
-        work = sharing.SharedWork()
-
-        def prepare() -> Any:
-            target = objective.inject(arrays)
-            _evaluate_gates(target)
-            target = objective.norm_fn(target)
-            work.add(_arrays(target))
-            return target
-
-        def value(loss: Callable[..., Any], target: Any) -> Any:
-            with work.in_use():
-                return jnp.asarray(loss(target, **keywords))
-
-        keywords = objective.keywords()
-        outputs: list[Any] = []
-        _evaluate_gates([keywords[name] for name in objective.constants.keys() - objective.options.keys()])
-        for loss, target in zip(objective.losses, _targets(prepare), strict=False):
-            if is_nested:
-                closed = jax.make_jaxpr(partial(value, loss, target))()
-                body = _Body(*(getattr(closed.jaxpr, field) for field in _Body._fields))
-                self._inner.append((body, [_kept(each, outputs) for each in closed.consts]))
-            else:
-                outputs.append(value(loss, target))
-            on_loss()
-        return outputs
-
-    def read(self, reader: Reader, variables: Sequence[Node]) -> list[Node]:
-        """The value of each loss."""
+    def read(self, reader: Reader, variables: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        """The value of each loss, and no guards."""
         outputs = reader.read(self._outer.jaxpr, self._outer.consts, variables)
         values = []
         for jaxpr, kept in self._inner:
             values += reader.read(
                 jaxpr, [outputs[x.position] if isinstance(x, _Outer) else x for x in kept], []
             )
-        return values or outputs
+        return values or outputs, []
+
+
+Trace = Jaxprs | Recording
+
+
+def _needs_values(error: Exception) -> bool:
+    """For a traced shape or slice JAX raises a plain error, which names the tracer."""
+    return isinstance(error, TRACER_ERRORS) or (
+        isinstance(error, TypeError | IndexError) and "Tracer" in str(error)
+    )
+
+
+def trace(
+    objective: Objective, arrays: Sequence[Any], on_loss: Callable[[], object], earlier: Trace | None
+) -> Trace | None:
+    """A trace that is right at `arrays`, or None if only an eager run can follow the losses.
+
+    Of the three ways to trace, each has more guards than the one before. `earlier` says where to start.
+    """
+    sharing.register()
+    record = partial(Recording, partial(_in_one_trace, objective), arrays)
+    if not isinstance(earlier, Recording):
+        try:
+            return Jaxprs(objective, on_loss)
+        except Exception as error:
+            if not _needs_values(error):
+                raise
+    if not (isinstance(earlier, Recording) and earlier.answers_jax):
+        with contextlib.suppress(Exception):
+            return record(answers_jax=False)
+    try:
+        return record(answers_jax=True)
+    except TRACER_ERRORS:
+        raise
+    except Exception:  # If the loss is at fault, the eager run raises this again.
+        return None
 
 
 def _kept(constant: Any, outputs: list[Any]) -> Any:
