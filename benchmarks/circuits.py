@@ -8,7 +8,7 @@ runs in a fresh process and is timed from after its imports. After 3 s of steps,
 counted at the median so far. A job that took under 2 s counts with the better of two runs.
 
 A peer is tried in each way that can help it, and on one thread and on all. It is stopped if its first two
-gradients take 1.5 times as long as the fastest peer's whole run, or 5 s if that is more.
+gradients take 1.5 times as long as the fastest peer's run (TensorCircuit: its whole job), or 5 s if more.
 Name problems to run only those; with --results, the others are kept from before.
 """
 
@@ -116,13 +116,15 @@ def ways(problem):
 def compare(name, peers, cap):
     runs = {"safeexec": best_run(sys.executable, name, "safeexec", cap)}
     for way, threads in ways(ALL[name]()) if peers else ():
-        run, peer = best_run(peers, name, way, cap, threads), way.split("/")[0]
+        peer, done = way.split("/")[0], [runs[one] for one in PEERS if "energy" in runs.get(one, {})]
+        # TensorCircuit takes long to compile, and may make up for that in its steps.
+        allowed = (1.5 * run["total" if peer == "tensorcircuit" else "took"] for run in done)
+        run = best_run(peers, name, way, min(cap, max(min(allowed, default=cap), 5)), threads)
         if "energy" in run:
             np.testing.assert_allclose(run["energy"], runs["safeexec"]["energy"], atol=1e-8, err_msg=way)
             np.testing.assert_allclose(
                 run.pop("gradient"), runs["safeexec"]["gradient"], atol=1e-8, err_msg=way
             )
-            cap = min(cap, max(1.5 * run["took"], 5))
         runs[peer] = min(runs.get(peer, run), run, key=lambda run: ("stopped" in run, run["total"]))
     runs["safeexec"].pop("gradient", None)
     return runs

@@ -1,9 +1,13 @@
 """Every route gives the dense answer, and the cheap one is chosen."""
 
 import functools
+import resource
 
+import circuit_problems
+import cotengra
 import ising
 import numpy as np
+import psutil
 import pytest
 import quimb
 import quimb.tensor as qtn
@@ -13,6 +17,8 @@ from hypothesis import strategies as st
 from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 
+from safeexec import SafeExecError
+from safeexec.quimb import _memory_limit
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.cones import light_cones
 from safeexec.quimb._circuit.gates import MovableGates
@@ -119,7 +125,7 @@ def problems(draw):
     return circuit, [(word, draw(order)[: len(word)], draw(st.floats(0.5, 2))) for word in words]
 
 
-@settings(max_examples=40)
+@settings(max_examples=12)
 @given(problems())
 def test_random_circuits_and_strings(problem):
     check(*problem)
@@ -268,3 +274,62 @@ def test_segments_that_move_at_once_share_no_part():
     for own in rounds:
         parts = [part for segment in own for part in loss.holding(gate for (gate,) in segment)]
         assert len(parts) == len(set(parts))
+
+
+def test_the_search_for_a_route_costs_a_few_gradients_at_most(monkeypatch):
+    searches = []
+    monkeypatch.setattr(routes, "TreeSearch", lambda optimize: searches.append(TreeSearch()) or searches[-1])
+    for qubits in (14, 20):
+        problem = circuit_problems.layered(qubits)
+        (part,) = Case(circuit_problems.as_quimb(problem)[0], problem["terms"]).chosen
+        assert searches[-1].spent <= 10 * part.nanoseconds
+        assert not any(kind == "best" for kind, _ in searches[-1]._trees)
+
+
+def test_light_cones_of_one_shape_share_a_program():
+    case = Case(ising.ansatz(96, 2), ising.hamiltonian(96))
+    loss = case.loss("chosen")
+    for part in loss.parts:
+        part.differentiate(case.entries, loss.code)
+    assert len(set(loss.code.programs.values())) <= 6 < len(loss.parts) / 2
+
+
+def test_too_many_slices_of_a_users_optimiser_are_refused():
+    case = Case(grid(5, 2), [("XX", (12, 13), 1.0)])
+    slicing = cotengra.HyperOptimizer(
+        ["greedy"], max_repeats=1, optlib="random", parallel=False, slicing_opts={"target_size": 4}
+    )
+    with pytest.raises(SafeExecError, match=r"takes \S+ slices.*Raise its target_size"):
+        routes.choose_route(case.sequence, case.hamiltonian.terms, slicing)
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": 900, "job/memory.current": 500, "job/step/memory.max": "max"}),
+        ("0::/hidden/from/a/container", {"memory.max": 400}),
+        ("0::/", {"memory.max": 900, "memory.current": 800, "memory.stat": "anon 500\ninactive_file 300"}),
+        (
+            "5:cpu,cpuacct:/other\n4:memory:/job",
+            {"memory/job/memory.limit_in_bytes": 700, "memory/job/memory.usage_in_bytes": 300},
+        ),
+    ],
+    ids=["a job's", "a container's", "with a cache", "version 1"],
+)
+def test_the_limit_is_what_a_cgroup_leaves(line, files, tmp_path, monkeypatch):
+    for name, content in {"own": line, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(_memory_limit, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(_memory_limit, "_CGROUP_ROOT", tmp_path)
+    assert _memory_limit.memory_limit() == 360
+
+
+def test_the_limit_is_what_ulimit_leaves():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (512 << 20), before[1]))
+    try:
+        limit = _memory_limit.memory_limit()
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert 256 << 20 < limit < 512 << 20

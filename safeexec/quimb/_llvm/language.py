@@ -181,7 +181,7 @@ class Pointer:
         """Start to bring its cache line in from memory."""
         option = ir.IntType(32)
         function = declare(self.builder, "llvm.prefetch.p0", ir.VoidType(), [ADDRESS, option, option, option])
-        self.builder.call(function, [self.raw, option(0), option(3), option(1)])
+        self.builder.call(function, [self.raw, option(0), option(2), option(1)])
 
     def take_ticket(self) -> Expression:
         """Add one to the word here, atomically, and return what it was."""

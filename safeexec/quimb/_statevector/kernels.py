@@ -11,11 +11,13 @@ where each bit of `sector(p)` is the parity of `p` under one of the operation's 
 for each sector of a packet's first amplitude and each flip, so its lanes line up with the state's.
 
 A *pass* copies one *block* of the state at a time into the cache, and applies many operations to it there.
+A *bundle* of a few operations goes through the block in *pieces*, which fit in the nearest cache.
 The blocks are dealt to threads in fixed *chunks*, each with sums of its own, so no result depends on threads.
 """
 
 import ctypes
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -26,11 +28,14 @@ from safeexec.quimb._llvm.language import WORD, Expression, Kernel, Pointer, Reg
 
 MOST_MASKS = 8
 MOST_BLOCK_BITS = 16
+MOST_BUNDLED = 16
 #: Strings are applied to `2**TILE_BITS` packets at a time, whose sums stay in registers.
 TILE_BITS = 2
 #: How many runs ahead of its copying a pass asks for memory.
 LOOKAHEAD = 8
 _CACHE_LINE = 64
+# For each piece that an operation visits.
+_READ_AHEAD_BYTES = 1024
 _DOUBLE = scalar_type(np.dtype(float))
 
 
@@ -53,7 +58,7 @@ def _record(*names: str, **arrays: int) -> np.dtype[Any]:
 #: is xored into the packet's offset, and the high half into the row's offset in the table.
 OPERATION = _record(
     *("flip_bits", "kind", "mask_count", "table", "sums", "count", "repeats", "first_gate", "stop_gate"),
-    *("is_movable", "in_packet"),
+    *("is_movable", "in_packet", "bundle_first", "bundle_stop", "pieces"),
     packet_flips=4,
     lane_flips=4,
     row_flips=4,
@@ -189,6 +194,16 @@ class _Block(NamedTuple):
     states: list[Pointer]
     spare: Pointer
     sums: Pointer
+    #: Asks memory for so many more bytes of the next block, which then arrive while this one is worked on.
+    read_ahead: Callable[[int], None]
+
+
+class _Visit(NamedTuple):
+    """An operation on one piece of a block. `position` keeps where its loop goes on in the next."""
+
+    operation: _Record
+    piece: Expression
+    position: Pointer
 
 
 class _Writer:
@@ -289,9 +304,24 @@ class _Writer:
                             Expression(kernel.builder, (copy if copied else arguments.pointer(name)).raw)
                         )
                 first = start >> (2 * self.number_bytes).bit_length() - 1
-                yield _Block(first, [place.pointer(0) for place in places], spare, sums)
+                following = self._deposited(
+                    chunk * arguments["blocks_per_chunk"] + number + 1, arguments["outer"]
+                )
+                asked = Register(kernel, is_copied.choose(self.word(0), size))
+                read_ahead = functools.partial(self._read_ahead, read, following, asked)
+                yield _Block(first, [place.pointer(0) for place in places], spare, sums, read_ahead)
                 for name in written:
                     self._scatter(arguments.pointer(name), copies[read.index(name)], start)
+
+    def _read_ahead(self, names: Sequence[str], start: Expression, asked: Register, size: int) -> None:
+        arguments, first = self.arguments, asked.get()
+        stop = (first + size).at_most(arguments["block_bytes"])
+        asked.set(stop)
+        for inner in self.kernel.loop(stop, start=first, step=4 * _CACHE_LINE):
+            run = arguments.pointer("runs")[inner >> arguments["run_bytes"].trailing_zeros()]
+            outer = (run ^ start) + (inner & arguments["run_bytes"] - 1)
+            for name, line in itertools.product(names, range(4)):
+                (arguments.pointer(name) + outer + line * _CACHE_LINE).prefetch()
 
     def _deposited(self, number: Expression, places: Expression) -> Expression:
         """The bits of `number` moved up to the bits that are set in `places`."""
@@ -323,10 +353,36 @@ class _Writer:
         for inner, outer in self._runs(state, start):
             self.copy(state + outer, copy + inner, size)
 
-    def operations(self, *, backwards: bool = False) -> Iterator[_Record]:
-        first, stop = self.arguments["first"], self.arguments["stop"]
-        for number in self.kernel.loop(stop, start=first):
-            yield self.record(OPERATION, "operations", first + stop - 1 - number if backwards else number)
+    def operations(self) -> Iterator[_Record]:
+        for number in self.kernel.loop(self.arguments["stop"], start=self.arguments["first"]):
+            yield self.record(OPERATION, "operations", number)
+
+    def visits(self, block: _Block, *, backwards: bool = False) -> Iterator[_Visit]:
+        """Loops over the bundles, the pieces of the block, and the operations of the bundle."""
+        kernel, first, stop = self.kernel, self.arguments["first"], self.arguments["stop"]
+        positions = kernel.allocate(WORD, MOST_BUNDLED)
+
+        def numbers(low: Expression, high: Expression) -> Iterator[Expression]:
+            for number in kernel.loop(high, start=low):
+                yield low + high - 1 - number if backwards else number
+
+        for leader in numbers(first, stop):
+            bundle = self.record(OPERATION, "operations", leader)
+            low = bundle["bundle_first"].compare(">", first).choose(bundle["bundle_first"], first)
+            high = bundle["bundle_stop"].at_most(stop)
+            with kernel.when(leader.compare("==", low)):
+                for piece in kernel.loop(bundle["pieces"]):
+                    for number in numbers(low, high):
+                        operation = self.record(OPERATION, "operations", number)
+                        position = positions.after_words(number - low)
+                        with kernel.when(piece.compare("==", 0)):
+                            row = (
+                                self.sector(operation, block.first) * self.packet_bytes
+                                << operation["flip_bits"]
+                            )
+                            position.store(row << 32)
+                        block.read_ahead(_READ_AHEAD_BYTES)
+                        yield _Visit(operation, piece, position)
 
 
 class _Applier:
@@ -362,16 +418,17 @@ class _Applier:
                     for in_packet in kernel.branches(is_inside) if has_lanes else [False]:
                         yield cls(writer, operation, 2, kind, has_lanes=has_lanes, in_packet=in_packet)
 
-    def groups(self, block: _Block) -> Iterator[tuple[list[Expression], list[Expression]]]:
+    def groups(self, visit: _Visit) -> Iterator[tuple[list[Expression], list[Expression]]]:
         """Loops over the packets that the operation mixes, and gives their offsets and their rows'."""
         writer, operation = self._writer, self._operation
-        first_row = writer.sector(operation, block.first) * (len(self._flips) * writer.packet_bytes)
-        position, steps = Register(writer.kernel, first_row << 32), operation.at("steps")
-        for number in writer.kernel.loop(operation["count"] + 1, start=1):
+        position, steps = Register(writer.kernel, visit.position[0]), operation.at("steps")
+        first = visit.piece * operation["count"] + 1
+        for number in writer.kernel.loop(first + operation["count"], start=first):
             both = position.get()
             position.set(both ^ steps[number.trailing_zeros()])
             packet, row = both & 0xFFFFFFFF, both >> 32
             yield [packet ^ flip for flip in self._packet_flips], [row ^ flip for flip in self._row_flips]
+        visit.position.store(position.get())
 
     def load(self, state: Pointer, offsets: Sequence[Expression]) -> list[_Complex]:
         writer = self._writer
@@ -421,9 +478,9 @@ def forward(kernel: Kernel, real: str, lanes: int) -> None:
     """Apply the operations to the state."""
     writer = _Writer(kernel, real, lanes)
     for block in writer.blocks(["state"], ["state"]):
-        for operation in writer.operations():
-            for applier in _Applier.variants(writer, operation):
-                for offsets, rows in applier.groups(block):
+        for visit in writer.visits(block):
+            for applier in _Applier.variants(writer, visit.operation):
+                for offsets, rows in applier.groups(visit):
                     applier.apply(block.states, offsets, rows, [applier.load(block.states[0], offsets)])
 
 
@@ -433,10 +490,10 @@ def adjoint(kernel: Kernel, real: str, lanes: int) -> None:
     for block in writer.blocks(["state", "costate"], ["state", "costate"]):
         # Each block is summed alone first, which keeps the rounding of long sums small.
         writer.clear(block.spare, writer.arguments["sums_bytes"])
-        for operation in writer.operations(backwards=True):
-            sums = block.spare + operation["sums"]
-            for applier in _Applier.variants(writer, operation):
-                for offsets, rows in applier.groups(block):
+        for visit in writer.visits(block, backwards=True):
+            sums = block.spare + visit.operation["sums"]
+            for applier in _Applier.variants(writer, visit.operation):
+                for offsets, rows in applier.groups(visit):
                     kets, bras = (applier.load(state, offsets) for state in block.states)
                     applier.add_overlaps(sums, rows, kets, bras)
                     applier.apply(block.states, offsets, rows, [kets, bras], inverse=True)
@@ -458,6 +515,7 @@ def apply_strings(kernel: Kernel, real: str, lanes: int) -> None:
         tile_bytes = len(tile) * writer.packet_bytes
         for start in kernel.loop(arguments["block_bytes"], step=tile_bytes):
             carry = (start + tile_bytes).trailing_zeros() - (tile_bytes.bit_length() - 1)
+            block.read_ahead(tile_bytes)
             totals = _Registers(kernel, [writer.zero] * len(tile))
             for at in kernel.loop(arguments["stop"], start=arguments["first"]):
                 family, sums = (

@@ -15,6 +15,8 @@ from safeexec.quimb._statevector.subspace import Subspace
 
 #: A block of the state and one of the costate should together fill about half of a core's own cache.
 BLOCK_BYTES = 128 << 10
+# A piece of each should together fill half of the nearest cache, with no more rows than half of its ways.
+_PIECE_BYTES, _PIECE_ROW_BITS = 8 << 10, 2
 # Memory is quick only if this much is read in a row.
 _RUN_BYTES = 512
 _MOST_CHUNKS = 32
@@ -23,6 +25,8 @@ _MOST_TABLE_BYTES = 96 << 10
 _MOST_STRING_GROUPS = 128
 # Only so many of the latest passes or groups are tried, which keeps the planning linear.
 _TRIED = 32
+
+_ROW_FIELDS = "flip_bits", "kind", "mask_count", "first_gate", "stop_gate", "is_movable"
 
 #: A flip, a mask, whether the coefficient is to be multiplied by i, and the coefficient.
 WeightedString = tuple[int, int, int, float]
@@ -35,10 +39,14 @@ class Layout:
         self.real = np.finfo(dtype).dtype
         self.lanes = vector_bytes() // self.real.itemsize
         self.lane_bits, self.packet_bytes = self.lanes.bit_length() - 1, 2 * vector_bytes()
-        #: These three count the bits of a packet's number.
+        #: These count the bits of a packet's number.
         self.bits = max(width - self.lane_bits, TILE_BITS)
         self.block_bits = min(max((BLOCK_BYTES // self.packet_bytes).bit_length() - 1, TILE_BITS), self.bits)
         self.run_bits = min((_RUN_BYTES // self.packet_bytes).bit_length() - 1, (self.block_bits - 1) // 2)
+        piece_bits = (_PIECE_BYTES // self.packet_bytes).bit_length() - 1
+        self.piece_bits = (
+            piece_bits if BLOCK_BYTES > _PIECE_BYTES else max(self.block_bits - 2, _PIECE_ROW_BITS)
+        )
         self.state_bytes = self.packet_bytes << self.bits
         self.is_one_block = self.block_bits == self.bits
 
@@ -55,9 +63,7 @@ class Blocks:
     """
 
     def __init__(self, layout: Layout, flips: Subspace, covered: int) -> None:
-        for bit in range(layout.bits):
-            if len(flips.basis) < layout.block_bits:
-                flips.add(1 << bit)
+        flips.fill((1 << bit for bit in range(layout.bits)), layout.block_bits)
         basis = flips.reduced_basis()
         self._layout, self._highest = layout, np.array([vector.bit_length() - 1 for vector in basis])
         #: For each bit of a packet's number in the block, how it changes the index of its amplitudes.
@@ -201,43 +207,40 @@ class GateTables:
         return list(map(self._pass, bins))
 
     def _pass(self, held: _Bin) -> GatePass:
-        layout, filled = self._layout, self._layout.packet_bytes << self._covered
-        blocks, records = (
-            Blocks(layout, held.flips, self._covered),
-            np.zeros(len(held.members), kernels.OPERATION),
-        )
-        self._covered, first = blocks.covered, self.count
-        rows = np.array([self._row(*member) for member in held.members]).T
-        for name, column in zip(
-            ("flip_bits", "kind", "mask_count", "first_gate", "stop_gate"), rows, strict=False
-        ):
+        layout, first, filled = self._layout, self.count, self._layout.packet_bytes << self._covered
+        blocks = Blocks(layout, held.flips, self._covered)
+        self._covered, records = blocks.covered, np.zeros(len(held.members), kernels.OPERATION)
+        *columns, reached, low, high = np.array([self._row(*member) for member in held.members]).T
+        for name, column in zip(_ROW_FIELDS, columns, strict=True):
             records[name] = column
-        records["is_movable"], reached, low, high = rows[5:]
-        flips = np.stack([0 * low, low, high, low ^ high], axis=1)
         masks = _padded([operation.masks.basis for operation, _ in held.members], MOST_MASKS)
         records["masks"] = masks = self._numbering.masks(masks)
-        row_bytes = layout.packet_bytes << records["flip_bits"]
-        sizes = row_bytes << records["mask_count"]
+        row_bytes = layout.packet_bytes << records["flip_bits"][:, None]
+        sizes = row_bytes[:, 0] << records["mask_count"]
         records["sums"] = np.cumsum(sizes) - sizes
         records["table"] = self.table_bytes + records["sums"]
         self.table_bytes += held.size
 
-        within = blocks.within(flips)
+        flips = np.stack([0 * low, low, high, low ^ high], axis=1)
+        within, used_bits = blocks.within(flips), blocks.bits_below(reached)
         records["packet_flips"], records["lane_flips"] = within * layout.packet_bytes, flips % layout.lanes
-        records["row_flips"] = _as_number(_parities(flips, masks)) * row_bytes[:, None]
+        records["row_flips"] = _as_number(_parities(flips, masks)) * row_bytes
+        bundles, directions, is_outer = _bundled(layout, within[:, 1:3].tolist(), used_bits.tolist())
+        records["bundle_first"], records["bundle_stop"] = bundles.T + first
         # The loop leaves out the highest bit of each flip, and so meets each group of packets once.
         bits = np.arange(layout.block_bits)
         is_left_out = (within[:, :, None] >> bits == 1).any(axis=1)
-        left_out = is_left_out.sum(axis=1)
-        records["count"] = 1 << blocks.bits_below(reached) - left_out
+        left_out, piece_bits = is_left_out.sum(axis=1), is_outer.sum(axis=1)
+        records["pieces"], records["count"] = 1 << piece_bits, 1 << used_bits - left_out - piece_bits
         records["in_packet"] = (records["flip_bits"] == 1) & (left_out == 0)
         records["repeats"] = 1 << records["flip_bits"] - left_out - records["in_packet"]
-        order = np.argsort(is_left_out, axis=1, kind="stable")
-        row_steps = _as_number(_parities(blocks.directions[order], masks)) * row_bytes[:, None]
-        steps = layout.packet_bytes << order | row_steps << 32
+        order = np.argsort(is_outer + 2 * is_left_out, axis=1, kind="stable")
+        directions = np.take_along_axis(directions, order, axis=1)
+        in_state = np.bitwise_xor.reduce((directions[:, :, None] >> bits & 1) * blocks.directions, axis=2)
+        steps = directions * layout.packet_bytes | _as_number(_parities(in_state, masks)) * row_bytes << 32
         records["steps"][:, : len(bits)] = np.bitwise_xor.accumulate(steps, axis=1)
         self._records.append(records)
-        amplitudes = records["count"] * layout.lanes << left_out + blocks.covered - layout.block_bits
+        amplitudes = layout.lanes << used_bits + blocks.covered - layout.block_bits
         self.multiplications += int(amplitudes @ [operation.multiplications for operation, _ in held.members])
         return GatePass(blocks, first, self.count, held.size, filled)
 
@@ -269,6 +272,30 @@ class GateTables:
         signs = self._layout.lane_signs()
         gates = np.array(self._gates, np.int64)
         return {"operations": operations, "gates": gates, "terms": terms, "signs": np.array([signs, -signs])}
+
+
+def _bundled(layout: Layout, flips: Sequence[list[int]], used_bits: Sequence[int]) -> list[Array]:
+    """For each operation: its bundle's range, a direction for each bit, and which lead to other pieces.
+
+    A piece consists of a few rows of packets, so that it spreads evenly over the sets of the cache.
+    """
+    units, row_bits = [1 << bit for bit in range(layout.block_bits)], layout.piece_bits - _PIECE_ROW_BITS
+    has_pieces, rows = layout.block_bits > layout.piece_bits + 1, list[tuple[Any, ...]]()
+    while (first := len(rows)) < len(flips):
+        if not has_pieces or used_bits[first] < layout.block_bits:
+            rows.append(((first, first + 1), units, [False] * len(units)))
+            continue
+        piece, stop = Subspace(units[:row_bits]), first
+        for own in flips[first : first + kernels.MOST_BUNDLED]:
+            if len(piece.basis) + piece.growth(own) > layout.piece_bits:
+                break
+            piece.fill(own, layout.piece_bits)
+            stop += 1
+        piece.fill(units, layout.piece_bits)
+        inner = {1 << vector.bit_length() - 1: vector for vector in piece.reduced_basis()}
+        row = (first, stop), [inner.get(unit, unit) for unit in units], [unit not in inner for unit in units]
+        rows += [row] * (stop - first)
+    return list(map(np.array, zip(*rows, strict=True)))
 
 
 class _Group(NamedTuple):

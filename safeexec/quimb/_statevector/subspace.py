@@ -39,6 +39,12 @@ class Subspace:
             self.basis.append(vector)
         return rest != 0
 
+    def fill(self, vectors: Iterable[int], dimension: int) -> None:
+        """Add vectors for as long as the space is smaller than `dimension`."""
+        for vector in vectors:
+            if len(self.basis) < dimension:
+                self.add(vector)
+
     def growth(self, vectors: Iterable[int]) -> int:
         """How many dimensions adding these would add."""
         size = len(self.basis)
