@@ -24,6 +24,7 @@ from safeexec._state.imports import when_imported
 from safeexec._state.random_numbers import Stream
 from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
 from safeexec._state.variables import ProcessVariables, TaskVariables, initializers
+from safeexec._state.variables.usage import Usage
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot
@@ -69,6 +70,19 @@ def wanted_blobs(request: messages.Request) -> list[bytes]:
     return [each.spare for each in files if mapped_files.needs_spare(each)]
 
 
+def _versions(
+    driver: bytes, header: Header, around: Surroundings, hooked: Any, usage: Usage
+) -> dict[Any, Any]:
+    """Of the state besides variables that a task can read, and so may fill a variable from."""
+    found: dict[Any, Any] = {("driver", ""): driver}
+    found |= {("context", key): described for key, described in header.context.items()}
+    found["hooks", ""] = tuple(data for library, data in hooked if library is None)
+    found |= {("hooks", library): data for library, data in hooked if library == "absl.flags"}
+    if usage.reads_environment:
+        found["environment", ""] = around.environment
+    return found
+
+
 class TaskState:
     """`enter` and `leave` go around the request, `put_in_force` starts it, and `before_call` each call.
 
@@ -87,7 +101,7 @@ class TaskState:
             process.variables,
             (header.manifest, entries[header.manifest]) if header.manifest else None,
             header.versions,
-            request.driver,
+            functools.partial(_versions, request.driver, header, self._surroundings, self._hooks),
             has_modules=is_worker,
             is_initializer=request.initializer,
         )

@@ -27,7 +27,7 @@ from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import live
 from safeexec._state import values
-from safeexec._state.variables import modules, places
+from safeexec._state.variables import places, records
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
 from safeexec._state.variables.plans import Plan
@@ -39,34 +39,10 @@ from safeexec._system.tables import LRU
 
 NUMPY, PYTHON, TORCH = "numpy.random", "random", "torch"  # the modules that have a global generator
 
-# None of these draws from a global generator, except by a name with `random` in it.
-_NEVER_DRAW = frozenset(
-    {
-        "builtins",
-        "math",
-        "cmath",
-        "operator",
-        "_operator",
-        "functools",
-        "_functools",
-        "itertools",
-        "collections",
-    }
-    | {
-        "time",
-        "os",
-        "posix",
-        "typing",
-        "types",
-        "dataclasses",
-        "enum",
-        "abc",
-        "copyreg",
-        "threading",
-        "_thread",
-    }
-    | {"numpy", "jax", "jaxlib"}
-)
+# None of these draws from a global generator. `numpy.random` counts as a package of its own.
+_NEVER_DRAW = {"numpy", "jax", "jaxlib", *sys.stdlib_module_names} - {
+    *("random", "_random", "statistics", "importlib", "pkgutil", "pickle", "runpy", "timeit")
+}
 _BYTES_OF_MT19937 = 625 * 4
 
 
@@ -173,9 +149,7 @@ class _Reading(NamedTuple):
 
     may_draw: bool  # from a global generator, in any way
     draws: list[tuple[types.CodeType, Access]]  # the calls that may be draws, such as `np.random.normal`
-    advanced: set[
-        tuple[bool, str]
-    ]  # the keys that it may split: whether each is a part of something, and its name
+    advanced: set[tuple[str, ...]]  # the ways to the keys that it may split, such as `self`, `key`
 
 
 def _read(plan: Plan) -> _Reading:
@@ -186,13 +160,15 @@ def _read(plan: Plan) -> _Reading:
             each.computes_globals or each.computes_imports or each.computes_attributes for each in facts
         )
         is_opaque = is_opaque or any(each.key is None for each in plan.variables.values())
-        may_draw = is_opaque or not plan.libraries <= _NEVER_DRAW or "random" in words
+        paths = (access.path for each in facts if "random" in each.names for access in each.flow.accesses)
+        names_random = any("random" in path[1:] and path[0] != "jax" for path in paths)  # as in `np.random`
+        may_draw = is_opaque or not plan.libraries <= _NEVER_DRAW or names_random
         called = [(code, bytecode.facts(code).flow) for code in plan.code.called]
         draws = [
             (code, each) for code, flow in called for each in flow.accesses if each.path[-1] in _draw_names()
         ]
         splits = not words.isdisjoint(("split", "fold_in"))
-        advanced = {(bool(path[1:]), path[-1]) for _, flow in called if splits for _, path in flow.advanced}
+        advanced = {path for _, flow in called if splits for _, path in flow.advanced}
         plan.notes["random"] = _Reading(may_draw, draws if may_draw else [], advanced)
     return plan.notes["random"]  # type: ignore[no-any-return]
 
@@ -240,22 +216,28 @@ def split_keys(plan: Plan, sent: Sent | None, function: object) -> Holders:
     if not advanced or not jax_presence.imported():
         return []
     variables = [(each.place, each.holder, each.step) for each in sent.bindings] if sent else []
-    variables += ((place, modules.read(place[:-1]), place[-1]) for place in plan.variables)
+    variables += ((place, records.read(place[:-1]), place[-1]) for place in plan.variables)
+    of_parts = {path[-1] for path in advanced if path[1:]}
+    aliases = {(id(places.read(holder, step)), place[-1]) for place, holder, step in variables}
     found: Holders = []
     for place, holder, step in variables:
         name, value = places.name_of(step), places.read(holder, step)
-        is_bare = len(place) == 2 or CLOSURE in place or step[0] == "cell"
-        is_attribute = not is_bare or (isinstance(holder, types.ModuleType) and name not in ("key", "rng"))
-        if (is_bare and (False, name) in advanced) or (is_attribute and (True, name) in advanced):
-            found += (
-                ((value, each) for each in places.steps_into(value))
-                if type(value) is list
-                else [(holder, step)]
+        if len(place) == 2 or CLOSURE in place or step[0] == "cell":
+            owners = (path[-2] for path in advanced if path[1:] and path[-1] == name)  # as in `module.KEY`
+            is_split = (name,) in advanced or any(
+                (id(holder), owner) in aliases or place[0].rpartition(".")[2] == owner for owner in owners
             )
+        else:
+            is_split = name in of_parts
+        if is_split and type(value) is list:
+            found += ((value, each) for each in places.steps_into(value))
+        elif is_split:
+            found.append((holder, step))
 
     def parts(obj: Any) -> Iterator[Any]:
         for step in itertools.islice(places.steps_into(obj), places.MOST_PARTS):
-            if (step[0] != "cell", places.name_of(step)) in advanced:
+            name = places.name_of(step)
+            if (name,) in advanced if step[0] == "cell" else name in of_parts:
                 found.append((obj, step))
             yield places.read(obj, step)
 
@@ -347,11 +329,12 @@ def describe(
     with _streams.lock:
         for module in (PYTHON, NUMPY, TORCH):
             generator = _global_generator(module) if module in sys.modules else None
-            key = live.key_of(generator) or module.encode()
+            key = live.key_of(generator) if held else None
+            key = key if key and key in held else module.encode()
             if module in named or (key in held and not plan.named.isdisjoint(_draw_names())):
-                found[key] = _streams.take(key, generator, count, _mover(generator, count))._replace(
-                    module=module
-                )
+                found[key] = _streams.take(
+                    module.encode(), generator, count, _mover(generator, count)
+                )._replace(module=module)
             elif count and (generator or module != TORCH):
                 found[key] = _streams.derive(module, count)
             elif key in held:

@@ -37,6 +37,9 @@ class Source(NamedTuple):
     imports: tuple[str, ...]
 
 
+# On the driver
+
+
 class Reading(NamedTuple):
     source: Source
     code: types.CodeType
@@ -197,6 +200,9 @@ def blob(sources: tuple[Source, ...]) -> Blob:
     return Blob(blobs.digest(data), data)
 
 
+# On a worker
+
+
 class _Loader(importlib.machinery.SourceFileLoader):
     def __init__(self, importer: "Importer", source: Source, path: str) -> None:
         super().__init__(source.name, path)
@@ -213,21 +219,21 @@ class _Loader(importlib.machinery.SourceFileLoader):
         source = self._source
         lines = importlib.util.decode_source(source.text).splitlines(keepends=True)
         linecache.cache[self.path] = len(source.text), None, lines, self.path
-        try:
-            super().exec_module(module)
-        except Exception:
-            if not source.edited:  # Otherwise the driver never ran this text, and its variables fill the gap.
-                raise
-        self._importer.ran[source.name] = source
-        self._importer.found_loaded.discard(source.name)
-        self._importer.on_run(source)
+        with self._importer.around_run(source):
+            try:
+                super().exec_module(module)
+            except Exception:
+                if not source.edited:  # The driver never ran an edited text. Its variables fill the gap.
+                    raise
+            self._importer.ran[source.name] = source
+            self._importer.found_loaded.discard(source.name)
 
 
 class Importer:
     """A finder for `sys.meta_path`."""
 
-    def __init__(self, on_run: Callable[[Source], None]) -> None:
-        self.on_run = on_run
+    def __init__(self, around_run: Callable[[Source], contextlib.AbstractContextManager[None]]) -> None:
+        self.around_run = around_run
         self.sources: dict[str, Source] = {}
         self.ran: dict[str, Source] = {}  # what each loaded module is taken to have come from
         self.found_loaded: set[str] = set()  # those of them that something else had imported

@@ -138,10 +138,10 @@ class Value:
 
     Args:
         define: Pickle `obj` itself, though importing its name would give it.
-        follow_names: Whether it counts as a change if a reload gives a name in it to another object.
+        on_driver: Whether the watch also covers what names lead to, and the files that are mapped.
     """
 
-    def __init__(self, obj: Any, *, define: bool = False, follow_names: bool = True) -> None:
+    def __init__(self, obj: Any, *, define: bool = False, on_driver: bool = True) -> None:
         self.obj = obj
         self.data: bytes | None = None
         self.key: bytes | None = None
@@ -163,8 +163,11 @@ class Value:
             self.key, self.has_jit = blobs.data_key(self.data), pickler.has_jit
             self.mentions, self.live = contents.mentions(), contents.live
             self.functions = [(m, each.__code__) for each in contents.functions if (m := home(each))]
-            for name in {name for name, _ in contents.named if follow_names}:
+            for name in {name for name, _ in contents.named if on_driver}:
                 self.watch.entry(_named, name)
+            for key, each in self.live.items():
+                if on_driver and key.startswith(live.FILE):
+                    self.watch.probe(functools.partial(live.key_of, each))
             self.is_linked = bool(
                 contents.named or contents.functions or any(v.is_linked for v in pickler.inner)
             )

@@ -441,3 +441,31 @@ def test_on_dask_with_threads_and_client_run(own, tmp_path):
         until(lambda: holders(tmp_path))
         release(tmp_path)
         assert [future.result() for future in futures] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("start", ["{}", "{'built in': 0}"])
+def test_what_a_module_registers_when_a_task_imports_it(one, own, start):
+    own.write("plugin", "import $core as core\ncore.REGISTRY['plugin'] = 1")
+    text = (
+        f"REGISTRY, SIZE = {start}, 1\ndef task(_):\n    import $plugin\n    return SIZE * REGISTRY['plugin']"
+    )
+    core = own.load("core", text)
+    for core.SIZE in (1, 2):
+        assert set(each_way(one, core.task, 4)) == {core.SIZE}
+
+
+def test_a_fill_follows_the_environment_and_context_variables(one, define, monkeypatch):
+    code = define(
+        """
+        import contextvars, os
+        UNIT, LABEL = contextvars.ContextVar("unit"), None
+        def label():
+            global LABEL
+            LABEL = LABEL or os.environ["RUN_NAME"] + UNIT.get()
+            return LABEL
+        """
+    )
+    for name, unit in ("aa", "ba", "bb"):
+        monkeypatch.setenv("RUN_NAME", name)
+        code.UNIT.set(unit)
+        assert one.submit(code.label).result() == name + unit

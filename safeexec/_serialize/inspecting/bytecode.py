@@ -18,6 +18,10 @@ _BY_COMPUTED_NAME = frozenset(
 _TRANSFORMS = frozenset(
     {"jit", "filter_jit", "pmap", "scan", "while_loop", "fori_loop", "cond", "switch", "checkpoint", "remat"}
 )
+_ARRAY_WRITERS = frozenset(
+    {"out", "inplace", "fill", "fill_diagonal", "sort", "partition", "put", "putmask", "place", "copyto"}
+    | {"resize", "shuffle", "at", "fit", "partial_fit"}
+)
 _NEARBY = 12  # instructions, about one line of code
 
 Scope = Literal["global", "closure", "local"]
@@ -70,6 +74,10 @@ class Facts:
         self.computes_imports = bool(
             {"import_module", "__import__"} & self.names or {"sys", "modules"} <= self.names
         )
+        #: Whether it has any statement or call that could write into an array.
+        self.writes_in_place = not self.words.isdisjoint(_ARRAY_WRITERS) or any(
+            step.opname in ("STORE_SUBSCR", "STORE_SLICE") or _is_augmented(step) for step in steps
+        )
         self.traces = not self.names.isdisjoint(_TRANSFORMS)
         #: Whether it may assign to a global, or to a variable of an enclosing function.
         self.rebinds = not {"globals", "exec"}.isdisjoint(self.globals) or any(
@@ -114,7 +122,7 @@ class Flow:
             self._add(_instructions(part), code.co_freevars)
 
     def _add(self, steps: list[dis.Instruction], free: tuple[str, ...]) -> None:
-        counters = {_start(step) for step in steps if step.opname == "BINARY_OP" and "=" in step.argrepr}
+        counters = {_start(step) for step in steps if _is_augmented(step)}
         words = [() if _start(step) in counters else _words(step, local=True) for step in steps]
         self.inputs.update(*(each for each, step in zip(words, steps, strict=True) if not _is_store(step)))
         for index, step in enumerate(steps):
@@ -222,6 +230,10 @@ def _words(step: dis.Instruction, *, local: bool = False) -> tuple[str, ...]:
 
 def _is_store(step: dis.Instruction) -> bool:
     return step.opname.startswith(("STORE_", "DELETE_"))
+
+
+def _is_augmented(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_OP" and "=" in step.argrepr
 
 
 def _is_text(step: dis.Instruction) -> bool:

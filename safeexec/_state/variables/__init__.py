@@ -7,7 +7,7 @@
 
     own             2 and 3: what a worker keeps, and when it drops it
     script          1 for what travels by value, of which each task brings a copy
-    modules         1 for the user's modules, where a worker undoes what a task wrote
+    modules         1 for the user's modules, where a worker undoes by its `records` what a task wrote
     plans           which of their variables go with a task, from `reach` and `observations`
     initializers    3 for a pool that was made elsewhere and then wrapped
     usage, places   what a task's code does with variables, and how one is named in every process
@@ -22,11 +22,12 @@ from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.reducers import live
 from safeexec._state.variables import places, script
-from safeexec._state.variables.modules import ModuleVariables, View
+from safeexec._state.variables.modules import ModuleVariables
 from safeexec._state.variables.own import CLOSURE, Versions, own
 from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.plans import Manifest, Plan, planner
-from safeexec._state.variables.usage import NOTHING
+from safeexec._state.variables.records import View
+from safeexec._state.variables.usage import NOTHING, Usage
 from safeexec._system.tables import LRU
 
 # On the driver
@@ -98,13 +99,17 @@ class TaskVariables:
         process: ProcessVariables,
         manifest: tuple[bytes, Entry] | None,
         captured: Any,
-        driver: bytes,
+        around: Callable[[Usage], Versions],
         *,
         has_modules: bool,
         is_initializer: bool,
     ) -> None:
-        """`has_modules` is false in the driver's own process, where they are as they should be."""
-        self._process, self._entry, self._captured, self._driver = process, manifest, captured, driver
+        """
+        Args:
+            around: Gives the versions of the other state that a fill may come from.
+            has_modules: False in the driver's own process, where they are as they should be.
+        """
+        self._process, self._entry, self._captured, self._around = process, manifest, captured, around
         self._manifest: Manifest | None = manifest[1].value() if manifest else None
         self.usage = self._manifest.usage if self._manifest else NOTHING
         self._has_modules = has_modules and bool(self._manifest and self._manifest.sources)
@@ -112,7 +117,7 @@ class TaskVariables:
         self._view: View | None = None
         self._script: script.ScriptVariables | None = None
         self._outlines: dict[Place, Any] = {}
-        self._has_traced = False
+        self._has_traced, self._is_first = False, True
         self.has_imported = self.has_just_filled = False
         self.is_idle = self._manifest is None and captured is None  # unless `loaded` finds otherwise
 
@@ -129,7 +134,7 @@ class TaskVariables:
 
     def _versions(self) -> Versions:
         in_modules = self._manifest.versions if self._manifest else {}
-        return {**in_modules, **(self._captured[0] if self._captured else {}), ("driver",): self._driver}
+        return {**in_modules, **(self._captured[0] if self._captured else {}), **self._around(self.usage)}
 
     def enter(self, *, is_alone: bool, settings: Callable[[], Any]) -> bool:
         """Bring the modules into line. True if functions or classes were replaced.
@@ -138,9 +143,8 @@ class TaskVariables:
             settings: Gives a context in which JAX has the driver's settings, since a module may use it.
         """
         process = self._process
-        if own.fills and process.checked != (
-            now := (self._entry and self._entry[0], self._captured, self._driver)
-        ):
+        now = own.fills and (self._entry and self._entry[0], self._captured, self._around(self.usage))
+        if now and process.checked != now:
             process.checked = now
             if expired := own.expire({**(self._captured[1] if self._captured else {}), **self._versions()}):
                 process.modules.empty(expired)
@@ -210,7 +214,8 @@ class TaskVariables:
             if self._script:
                 self._script.keep_as_initialized()
             return True
-        written = process.modules.undo(view, is_last=is_last) if view else None
+        written = view.undo(is_thorough=is_last or self._is_first) if view else None
+        self._is_first = False
         overwritten, filled = written or (set(), [])
         rebound = {places.name_of(slot.step) for slot, value in filled if value is not slot.value}
         is_unloading = is_unloading or bool(written and self._script and self._script.has_filled())
@@ -219,7 +224,7 @@ class TaskVariables:
             self.has_just_filled = script_variables.has_filled()
             rebound |= script_variables.finish(self._versions, overwritten)
         if view and written:
-            process.modules.keep_fills(view, filled, self._versions(), overwritten, usage)
+            process.modules.keep(view, filled, self._versions(), overwritten, usage)
         if rebound:
             self._forget_what_rests_on(rebound)
         process.cached |= usage.cached

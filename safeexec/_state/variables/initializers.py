@@ -19,7 +19,7 @@ from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import functions
 from safeexec._state import values
-from safeexec._state.variables import modules, places, script
+from safeexec._state.variables import places, records, script
 from safeexec._state.variables.own import CLOSURE, edit_between, outline, own
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import planner
@@ -57,7 +57,7 @@ def describe(pool: object) -> Blob | None:
 def adopt(usage: Usage, pickled: dict[Place, bytes]) -> None:
     """On a worker, before its first task."""
 
-    def may_have_set(place: Place, before: Any) -> bool:
+    def may_have_set(place: Place) -> bool:
         is_named = places.name_of(place[-1]) in usage.assigned or usage.is_dynamic
         return (
             is_named or is_empty_container or any(places.name_of(each) in usage.filled for each in place[1:])
@@ -68,13 +68,13 @@ def adopt(usage: Usage, pickled: dict[Place, bytes]) -> None:
         with contextlib.suppress(Exception):  # If it cannot be loaded, a task that needs it will say so.
             theirs = values.load(data) if data else ABSENT
             is_empty_container = isinstance(theirs, places.CONTAINERS) and not theirs
-            holder = holders.get(place[:-1]) or modules.read(place[:-1])
+            holder = holders.get(place[:-1]) or records.read(place[:-1])
             mine = (
                 holder.get(place[-1], ABSENT)
                 if type(holder) is dict and len(place) == 2
                 else places.read(holder, place[-1])
             )
-            if holder is not ABSENT and (edit := edit_between(outline(theirs), mine, may_have_set, place)):
+            if holder is not ABSENT and (edit := edit_between(outline(theirs), mine, place, may_have_set)):
                 own.edits[place] = edit
 
 

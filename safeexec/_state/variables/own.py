@@ -169,7 +169,7 @@ class Edit:
 
 
 def edit_between(
-    before: Any, after: Any, may_have_set: Callable[[Place, Any], bool], place: Place
+    before: Any, after: Any, place: Place, may_have_set: Callable[[Place], bool] = lambda _: True
 ) -> Edit | None:
     """From the outline `before` to the object `after`. None unless they differ where it may be set."""
     if isinstance(before, dict) and _has_entries(after):
@@ -179,20 +179,20 @@ def edit_between(
             missing = outline(ABSENT)
             found = {
                 step: edit_between(
-                    before.get(step, missing), places.read(after, step), may_have_set, (*place, step)
+                    before.get(step, missing), places.read(after, step), (*place, step), may_have_set
                 )
                 for step in steps
             }
             parts = {step: edit for step, edit in found.items() if edit}
             return Edit(before, parts=parts) if parts else None
-    if outline(after) == before or not may_have_set(place, before):
+    if outline(after) == before or not may_have_set(place):
         return None
     # Tasks may change what stands in for an empty value. From anything else, each starts afresh.
-    watch = None if before in EMPTY_OUTLINES else Watch.of(after)
+    watch = None if before in _EMPTY_OUTLINES else Watch.of(after)
     return Edit(before, after, watch=watch and watch.start(restorable=True))
 
 
-EMPTY_OUTLINES = [outline(each) for each in (ABSENT, None, False, dict[str, Any](), "")]
+_EMPTY_OUTLINES = [outline(each) for each in (ABSENT, None, False, dict[str, Any]())]
 
 
 class _Own(PerProcess):

@@ -99,12 +99,10 @@ def is_record(obj: object) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    """Whether `value` says "not there yet". A number never does."""
+    """Whether `value` says "not there yet". A number or a string never does."""
     if value is None or value is False or value is ABSENT or type(value) is object:
         return True
-    base = next(
-        (each for each in (*CONTAINERS, tuple, frozenset, str) if issubclass(type(value), each)), None
-    )
+    base = next((each for each in (*CONTAINERS, tuple, frozenset) if issubclass(type(value), each)), None)
     return base is not None and not base.__len__(value)  # type: ignore[attr-defined, arg-type, unused-ignore]
 
 

@@ -24,7 +24,7 @@ from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.reach import Reach
-from safeexec._state.variables.usage import Code, Usage
+from safeexec._state.variables.usage import NOTHING, Code, Usage
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 
@@ -131,22 +131,13 @@ class _Planner(PerProcess):
             self._reach([], list(filter(None, memoised))),
             self._under_jits(reach, mentions),
         )
-        usage = code.usage(
-            under_jits.code.values(), [*under_caches.code.values(), *code.named(reach.memoised)]
-        )
+        cached = [*under_caches.code.values(), *code.named(reach.memoised)]
+        usage = code.usage(under_jits.code.values(), cached, {place[1] for place in found if not place[2:]})
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
         blob = None
-        if (
-            needed
-            or usage.assigned
-            or usage.changed
-            or usage.lazy_parts
-            or usage.is_dynamic
-            or usage.configures
-            or usage.traced
-        ):
+        if needed or usage._replace(writes_in_place=False) != NOTHING:
             traced = self._under_jits(reach, mentions, or_transforms=True).variables
             text = [sources.blob(needed)] if needed else []
             variables = [_describe(place, each) for place, each in found.items()]

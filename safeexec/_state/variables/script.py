@@ -280,7 +280,7 @@ class ScriptVariables:
             )
         for place, holder, step in found:
             before, value = self._before.get(place, outline(ABSENT)), places.read(holder, step)
-            if edit := edit_between(before, value, lambda *_: True, place):
+            if edit := edit_between(before, value, place):
                 own.edits[place] = edit
 
 

@@ -9,14 +9,16 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from safeexec._serialize.inspecting import bytecode, walk
+from safeexec._system.tables import IdentityTable
 
 Names = frozenset[str]
 
-# Calls that change a setting of the whole process or thread.
-_CONFIGURING = frozenset(
-    {"config", "environ", "putenv", "chdir", "seterr", "simplefilter", "filterwarnings", "set_config"}
-    | {"enable_validation", "enable_x64", "set_logical_axis_rules", "FLAGS"}
+# Calling one of the first, or writing to one of the second, changes a setting of the process or thread.
+_SETTERS = frozenset(
+    {"chdir", "seterr", "simplefilter", "filterwarnings", "set_config", "set_logical_axis_rules"}
+    | {"enable_validation", "enable_x64"}
 )
+_SETTINGS = frozenset({"config", "environ", "FLAGS"})
 
 
 class Usage(NamedTuple):
@@ -33,7 +35,9 @@ class Usage(NamedTuple):
         frozenset()
     )  # the same if they are containers, since it calls `update` or the like
     is_dynamic: bool = False  # whether it may set variables whose names it computes
-    configures: bool = False
+    configures: bool = False  # whether it may change a setting, such as one of JAX's
+    reads_environment: bool = False
+    writes_in_place: bool = False  # anywhere, even through a local variable
 
 
 NOTHING = Usage()
@@ -68,69 +72,97 @@ class Code:
     def _named(self, words: Iterable[str]) -> list[types.CodeType]:
         return [code for word in words for code in self._by_name.get(word, ())]
 
-    def usage(self, under_jits: Iterable[types.CodeType], under_caches: Iterable[types.CodeType]) -> Usage:
-        writes = {id(code): _Writes(code) for code in self.everything}
+    def usage(
+        self,
+        under_jits: Iterable[types.CodeType],
+        under_caches: Iterable[types.CodeType],
+        module_globals: Collection[str],
+    ) -> Usage:
         facts = [bytecode.facts(code) for code in self.everything]
-        is_dynamic = any(
-            each.computes_globals or {"setattr", "vars", "__dict__"} & each.names for each in facts
+        writes, called = list(map(_writes, self.everything)), list(map(_writes, self.called))
+        names = _union(each.names for each in facts)
+        lazy = _union(each.flow.set_once for each in facts)
+        transformed = self.named(_union(each.flow.transformed for each in facts))
+        traced = _union(_inputs(code) - _writes(code).own_business() for code in (*under_jits, *transformed))
+        changed, lazy_parts = (
+            _union(each.changed for each in writes),
+            _union(each.lazy_parts for each in writes),
         )
-        configures = any(not _CONFIGURING.isdisjoint(each.names) for each in facts)
-        transformed = self.named(word for each in facts for word in each.flow.transformed)
-        traced = {
-            word
-            for code in (*under_jits, *transformed)
-            for word in _inputs(code) - (writes.get(id(code)) or _Writes(code)).visible_or_changed()
-        }
+        may_last = lazy_parts.union(*(each.own_business() for each in writes))
         made_from: dict[str, set[str]] = {}
         for each in facts:
-            for name, words in each.flow.made_from.items():
-                made_from.setdefault(name, set()).update(words & each.words)
-        is_lazy = {name for each in facts for name in each.flow.set_once}
-        visible = {name for code in self.called for name in writes[id(code)].visible}
+            for name in each.flow.made_from.keys() & may_last:
+                made_from.setdefault(name, set()).update(each.flow.made_from[name] & each.words)
+        is_dynamic = any(each.computes_globals for each in facts) or names & {"setattr", "vars", "__dict__"}
         return Usage(
-            frozenset().union(*(each.assigned for each in writes.values())),
-            frozenset().union(*(each.changed for each in writes.values())),
-            frozenset().union(*(each.filled for each in writes.values())),
-            frozenset().union(*(each.lazy_parts for each in writes.values())),
-            {name: self._with_callees(words) for name, words in sorted(made_from.items())},
-            frozenset(traced),
-            frozenset().union(*map(_inputs, under_caches)),
-            frozenset((visible - is_lazy) & traced),
-            frozenset({name for code in self.called for name in writes[id(code)].filled} - is_lazy) & traced,
-            is_dynamic,
-            configures,
+            assigned=_union(each.assigned for each in writes),
+            changed=changed,
+            filled=_union(each.filled for each in writes),
+            lazy_parts=lazy_parts,
+            made_from={name: self._with_callees(words) for name, words in sorted(made_from.items())},
+            traced=traced,
+            cached=_union(map(_inputs, under_caches)),
+            contested=frozenset(
+                name
+                for each in called
+                for root, name in each.visible
+                if name in traced and name not in lazy
+                if root in traced or root == "cls" or name in module_globals
+            ),
+            changed_for_jits=(_union(each.filled for each in called) - lazy) & traced,
+            is_dynamic=bool(is_dynamic),
+            configures=bool(names & _SETTERS or changed & _SETTINGS),
+            writes_in_place=any(bytecode.facts(code).writes_in_place for code in self.called),
+            reads_environment=bool(names & {"environ", "getenv"}),
         )
 
     def _with_callees(self, words: set[str]) -> Names:
         callees = self.named(words)
-        return frozenset(words).union(*map(_inputs, callees), *(_Writes(each).set_anew for each in callees))
+        return frozenset(words).union(*map(_inputs, callees), *(_writes(each).set_anew for each in callees))
 
 
 class _Writes:
+    """Those of one function. The first four are as in `Usage`."""
+
     def __init__(self, code: types.CodeType) -> None:
         flow = bytecode.facts(code).flow
         self.assigned: set[str] = set()
         self.changed: set[str] = set()
         self.filled: set[str] = set()
         self.lazy_parts: set[str] = set()
-        self.visible: set[str] = set()  # those written by a way that starts at a variable, and not at `self`
+        # The first and the last name of each way that starts at a variable, and not at `self` or the like.
+        self.visible: set[tuple[str, str]] = set()
         for action, scope, path, _ in flow.accesses:
-            is_local = scope == "local" and path[0] != "cls" and path[0] not in flow.imported
             if action == "read":
                 continue
             if path[-1] in flow.set_once and (path[1:] or scope != "global"):
                 self.lazy_parts.add(path[-1])
-            if action == "assign" and (path[1:] or scope != "local"):
-                self.assigned.add(path[-1])
-            if action != "assign" and (path[1:] or scope != "local"):
-                self.filled.add(path[-1])
+            if scope == "local" and not path[1:]:
+                continue
+            (self.assigned if action == "assign" else self.filled).add(path[-1])
             self.changed.update(path[scope == "local" : len(path) - (action == "assign")])
-            if action != "change" and not is_local and (path[1:] or scope != "local"):
-                self.visible.add(path[-1])
+            if action != "change" and (scope != "local" or path[0] == "cls" or path[0] in flow.imported):
+                self.visible.add((path[0], path[-1]))
         self.set_anew = self.assigned - {path[-1] for _, path in flow.advanced}
 
-    def visible_or_changed(self) -> set[str]:
-        return self.visible | self.changed
+    def own_business(self) -> set[str]:
+        """What it writes itself. If it reads that too, as a counter of traces does, that is no conflict."""
+        return self.changed.union(name for _, name in self.visible)
+
+
+_known: IdentityTable[_Writes] = IdentityTable(1 << 16)
+
+
+def _writes(code: types.CodeType) -> _Writes:
+    found = _known.get(code)
+    if found is None:
+        found = _Writes(code)
+        _known.put(code, found)
+    return found
+
+
+def _union(sets: Iterable[Iterable[str]]) -> Names:
+    return frozenset().union(*sets)
 
 
 def _inputs(code: types.CodeType) -> Names:

@@ -1,0 +1,218 @@
+"""The variables of the user's modules as each task must find them, and undoing what a call wrote to them."""
+
+import functools
+import sys
+import types
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from safeexec._serialize import names
+from safeexec._serialize.inspecting.watch import ABSENT, Watch
+from safeexec._state import values
+from safeexec._state.variables import places
+from safeexec._state.variables.own import Slot, Versions, inner_slots, is_inherited, outline, own
+from safeexec._state.variables.places import Place
+from safeexec._state.variables.plans import Manifest, Variable
+from safeexec._state.variables.usage import Usage
+
+#: Slots, each with what a call has put there.
+Filled = list[tuple[Slot, Any]]
+
+
+def read(place: Place) -> Any:
+    return functools.reduce(places.read, place[1:], sys.modules.get(place[0], ABSENT))
+
+
+class Record:
+    """One variable.
+
+    Args:
+        sent: The driver's value.
+        obj: The same, with what an initializer set.
+        epoch: How often definitions had been replaced when it was loaded.
+        live: The generators and the like in it, by key.
+    """
+
+    def __init__(self, variable: Variable, sent: Any, obj: Any, epoch: int, live: dict[bytes, Any]) -> None:
+        self.variable, self.sent, self.obj, self.epoch, self.live = variable, sent, obj, epoch, live
+        self.place, self.holder = variable.place, read(variable.place[:-1])
+        self.slots: dict[Place, Slot] = {}
+        self.is_empty = False  # whether the whole variable is a slot
+        self.is_spoilt = False  # whether only loading it again will restore it
+        self.was_spoilt = False
+        self._key: bytes | None = None  # of its pickle, if not every change inside it counts
+        self.watch = self._watch().start(restorable=True)
+
+    def _watch(self) -> Watch:
+        """On what the object holds."""
+        obj, watch, edit = self.obj, Watch(), own.edits.get(self.place)
+        if edit and edit.value is obj:
+            watch.include(edit.watch or Watch())
+        elif isinstance(obj, places.CONTAINERS) and (self.variable.key is None or not obj):
+            watch.contents(obj)
+        elif self.variable.key is None:  # Its parts are variables of their own, but a task may add one.
+            if places.is_record(obj) and type(obj).__dictoffset__:
+                watch.contents(object.__getattribute__(obj, "__dict__"))
+        elif not (isinstance(obj, type) or places.is_empty(obj) or type(obj) in (int, float, bool, str)):
+            value = values.Value(obj, define=self.variable.defines, on_driver=False)
+            watch, self._key = value.watch, value.key if value.has_library_objects else None
+        return watch
+
+    def is_rebound(self) -> bool:
+        return not self.is_empty and places.read(self.holder, self.place[-1]) is not self.obj
+
+    def has_changed(self) -> bool:
+        is_filled = any(slot.has_changed() for slot in self.slots.values())
+        return is_filled or self.is_rebound() or not self.watch.holds()
+
+    def undo(self) -> bool:
+        """False if there was nothing to undo."""
+        was_rebound = self.is_rebound()
+        if was_rebound:
+            places.write(self.holder, self.place[-1], self.obj)
+        if self.is_spoilt or self.watch.holds():
+            return was_rebound
+        define = self.variable.defines
+        if self._key and not self.slots and values.key_of(self.obj, define=define) == self._key:
+            self.accept()  # A library's object has only filled a cache of its own.
+            return was_rebound
+        if not self.watch.restore() and self.variable.key is not None:
+            self.is_spoilt = self.was_spoilt = True
+        return True
+
+    def accept(self) -> None:
+        """Take what it holds now for what each task must find."""
+        if not self.is_spoilt:
+            self.watch.start(restorable=True)
+
+    def lay_fills(self, usage: Usage, variables: Collection[Place]) -> None:
+        """Find its slots for a task with this `usage`, and put in what the worker has kept for them."""
+        place, step = self.place, self.place[-1]
+        is_variable = len(place) == 2 or isinstance(self.holder, type) or step[0] == "cell"
+        may_be_filled = is_variable or places.name_of(step) in usage.lazy_parts
+        if self.is_empty or (may_be_filled and (self.variable.is_empty or places.is_empty(self.sent))):
+            self.is_empty, self.watch = True, Watch()
+            found = [Slot(place, self.holder, step, self.obj)]
+        else:
+            own.fills.pop(place, None)
+            is_data = not issubclass(type(self.obj), type | types.ModuleType)
+            inside = inner_slots(place, self.obj, usage.lazy_parts) if is_data else ()
+            found = [slot for slot in inside if slot.place not in variables]
+        for slot in found:
+            if self.slots.setdefault(slot.place, slot) is slot:
+                self.watch.ignore(slot.empty)
+        for slot in self.slots.values():
+            if not slot.has_changed() or slot.place not in own.fills:
+                own.lay(slot)
+
+    def is_class_definition(self) -> bool:
+        name = self.place[0], ".".join(map(str, self.place[1:]))
+        return issubclass(type(self.obj), type) and names.name_of(self.obj) == name
+
+
+def empty(slot: Slot) -> None:
+    """A container is emptied in place, since other variables may hold it too."""
+    edit = own.edits.get(slot.place)
+    if isinstance(slot.empty, places.CONTAINERS) and (edit is None or edit.parts):
+        slot.empty.clear()
+        if edit is not None:
+            edit.applied_to(slot.empty)
+    slot.put(slot.empty)
+
+
+class View:
+    """The records of one manifest, with one watch on them all.
+
+    Args:
+        added: The names that tasks have added to modules and classes. Those that this one adds go there too.
+    """
+
+    def __init__(
+        self, key: bytes, manifest: Manifest, records: list[Record], added: dict[Place, Slot]
+    ) -> None:
+        self.key, self.records, self._added = key, records, added
+        self.live = {name: obj for record in records for name, obj in record.live.items()}
+        self._scopes = {record.place[:1]: read(record.place[:1]) for record in records}
+        self._scopes |= {record.place: record.obj for record in records if record.is_class_definition()}
+        for record in records:
+            record.lay_fills(manifest.usage, manifest.versions)
+        self._slots = [slot for place, slot in added.items() if place[:1] in self._scopes]
+        self._slots += (slot for record in records for slot in record.slots.values())
+        self._large: list[Watch] = []  # on large values that the task is not seen to change
+        self.watch = watch = Watch()
+        for record in records:
+            record.accept()
+            step, variable = record.place[-1], record.variable
+            is_attribute = isinstance(step, str)
+            watch.entry(vars(record.holder).get if is_attribute else _reader(record.holder), step)
+            is_large = variable.key is not None and variable.data is None
+            is_at_risk = (
+                record.was_spoilt or record.place in manifest.written or manifest.usage.writes_in_place
+            )
+            is_quiet = is_large and not is_at_risk
+            watch.include(record.watch, only_references=is_quiet)
+            self._large += [record.watch] * is_quiet
+        for slot in self._slots:
+            watch.entry(_reader(slot.holder), slot.step)
+            watch.probe(slot.size)
+        for holder in self._scopes.values():
+            watch.probe(vars(holder).__len__)
+        self._start()
+
+    def _start(self) -> None:
+        self._names = {prefix: set(vars(holder)) for prefix, holder in self._scopes.items()}
+        self.watch.start()
+
+    def outlines(self) -> dict[Place, Any]:
+        return {record.place: outline(record.obj) for record in self.records}
+
+    def has_a_container_in(self, wanted: Collection[str]) -> bool:
+        found = (record for record in self.records if record.place[-1] in wanted)
+        return any(isinstance(record.obj, places.CONTAINERS) and not record.is_empty for record in found)
+
+    def undo(self, *, is_thorough: bool) -> tuple[set[str], Filled] | None:
+        """Undo what a call has written. Gives the names of those variables, and what it has filled.
+
+        None if it wrote nothing. Unless `is_thorough`, large values that no code seems to write are not read.
+        """
+        if self.watch.holds() and not (is_thorough and not all(watch.holds() for watch in self._large)):
+            return None
+        filled = [(slot, slot.read()) for slot in self._slots if slot.has_changed()]
+        overwritten = set()
+        for prefix, holder, name in self._new_names():
+            if isinstance(holder, type) and is_inherited(holder, name, 1):
+                places.write(holder, name, ABSENT)
+                overwritten.add(name)
+            else:
+                slot = self._added[*prefix, name] = Slot((*prefix, name), holder, name, ABSENT)
+                filled.append((slot, slot.read()))
+        for record in self.records:
+            for slot in () if record.is_empty else record.slots.values():
+                places.write(slot.holder, slot.step, slot.value)  # A fill is no change of the whole.
+            if record.undo():
+                overwritten.update(map(places.name_of, record.place[1:]))
+        return overwritten, filled
+
+    def _new_names(self) -> Iterable[tuple[Place, Any, str]]:
+        known = {*(record.place for record in self.records), *self._added}
+        for prefix, holder in self._scopes.items():
+            for name in vars(holder).keys() - self._names[prefix]:
+                is_submodule = isinstance(vars(holder)[name], types.ModuleType)
+                if not (name.startswith("__") or is_submodule or (*prefix, name) in known):
+                    yield prefix, holder, name
+
+    def keep(self, filled: Filled, versions: Versions, overwritten: set[str], usage: Usage) -> None:
+        """Follows `undo`, once it is known what else the call has overwritten."""
+        for slot, value in filled:
+            if own.keep(slot, value, versions, overwritten, usage):
+                slot.put(value)
+            else:
+                empty(slot)
+        for record in self.records if filled else ():
+            if record.slots:
+                record.accept()
+        self._start()
+
+
+def _reader(holder: Any) -> Any:
+    return functools.partial(places.read, holder)
