@@ -11,7 +11,7 @@ from safeexec import _state
 from safeexec._compat import dask, loky
 from safeexec._protocol import inputs, logs, plain
 from safeexec._serialize import names
-from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import LIBRARY, package_of
@@ -89,7 +89,7 @@ class Call:
                 (fn, args, kwargs), out_of_band=True, extra_reducers=extra
             )
         except Exception as error:
-            raise anatomy.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
+            raise object_parts.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
         self.buffers, self.classes, self.originals = pickler.buffers, serializer.classes, serializer.originals
         self.blobs, self.inputs, self.jits = (
             tuple(pickler.blobs.values()),

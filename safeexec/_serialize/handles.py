@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from safeexec._compat import jax_presence
 from safeexec._errors import SendError
-from safeexec._serialize.inspecting import anatomy, explain, substitution
+from safeexec._serialize.inspecting import explain, object_parts, substitution
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
@@ -26,7 +26,7 @@ class Handle(Prepickled):
         try:
             pickler, data = serializer.pickle(obj)
         except Exception as error:
-            raise anatomy.send_error([("obj", obj)], error) from error
+            raise object_parts.send_error([("obj", obj)], error) from error
         functions = {k: v for k, v in serializer.keyed.items() if type(v) is types.FunctionType}
         salt = blobs.digest(b"handle", *sorted(functions))
         salted = {key + salt: function for key, function in functions.items()}

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError, VersionError
-from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.loading import blob_cache
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.pickler import Purpose
@@ -29,7 +29,7 @@ def dumps(obj: object) -> bytes:
     try:
         pickler, stream = serializer.pickle(obj)
     except Exception as error:
-        raise anatomy.send_error([("obj", obj)], error) from error
+        raise object_parts.send_error([("obj", obj)], error) from error
     bytecode = _BYTECODE if pickler.has_code or serializer.has_code else _NO_BYTECODE
     frames = [stream, *blobs.to_frames(blobs.closure(pickler.blobs.values()))]
     return _FORMAT.seal([_PYTHON.pack(*sys.version_info[:2], bytecode), *framing.pack(frames)])

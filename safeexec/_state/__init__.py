@@ -8,8 +8,9 @@ Each has the part that reads it on the driver, and below that the part that puts
     mapped_files        `np.memmap`
     context_variables
     surroundings        the path, the directory and the warning filters; `environment` has its variables
-    jax_settings        and `threads` for a thread pool
+    jax_settings        and `jax_on_threads` for a thread pool
     hooks               `register_state`, which `libraries` uses, and which is the way to add a kind
+    registered_reducers those of `register_reducer`, for results
     nnx_updates         a warning about what does not come back
 """
 

@@ -9,16 +9,17 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import live, shipped_reducers
+from safeexec._serialize.reducers import live
 from safeexec._state import (
     context_variables,
     environment,
     hooks,
+    jax_on_threads,
     jax_settings,
     mapped_files,
     random_numbers,
+    registered_reducers,
     surroundings,
-    threads,
     variables,
 )
 from safeexec._state.variables import initializers, script
@@ -122,7 +123,7 @@ class DriverState:
             self._surroundings,
             hooked.blob,
             plan.blob,
-            shipped_reducers.blob(),
+            registered_reducers.blob(),
             initializer.blob if initializer else None,
         )
         header = (
@@ -143,7 +144,7 @@ class DriverState:
         """In force while `fn` runs on a thread of the driver's process, which shares the rest."""
         with contextlib.ExitStack() as stack:
             if self._settings:
-                stack.enter_context(threads.jax_settings(self._settings, [fn, *arguments]))
+                stack.enter_context(jax_on_threads.jax_settings(self._settings, [fn, *arguments]))
             for variable, value in self._context.items():  # NumPy's `errstate` is one of them.
                 stack.callback(variable.reset, variable.set(value))
             hooks.apply_on_this_thread(self._hooks, stack)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize.inspecting.watch import ABSENT
-from safeexec._state import values
-from safeexec._state.values import Value
+from safeexec._state import pickled_values
+from safeexec._state.pickled_values import Value
 
 
 class Described(NamedTuple):
@@ -47,7 +47,7 @@ _counterparts: dict[tuple[bytes, bytes | None], contextvars.ContextVar[Any]] = {
 
 def counterpart(key: bytes, described: Described) -> contextvars.ContextVar[Any]:
     if (key, described.default) not in _counterparts:
-        options = {} if described.default is None else {"default": values.load(described.default)}
+        options = {} if described.default is None else {"default": pickled_values.load(described.default)}
         _counterparts[key, described.default] = contextvars.ContextVar(described.name, **options)
     return _counterparts[key, described.default]
 
@@ -57,5 +57,5 @@ def runner(variables: Mapping[bytes, Described]) -> Callable[..., Any]:
     context = contextvars.copy_context()
     for key, described in variables.items():
         if described.value is not None:
-            context.run(counterpart(key, described).set, values.load(described.value))
+            context.run(counterpart(key, described).set, pickled_values.load(described.value))
     return context.run

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from safeexec._errors import InputTypeError, SafeExecWarning, SendError
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._state import imports, values
-from safeexec._state.values import Value
+from safeexec._state import imports, pickled_values
+from safeexec._state.pickled_values import Value
 from safeexec._system.tables import LRU
 
 T = TypeVar("T")
@@ -169,7 +169,7 @@ class WorkerHooks:
         waiting, _task.is_alone = [], is_alone
         for library, data in entries:
             if library is None:
-                apply, value = values.load(data)  # afresh, since the task may change the value
+                apply, value = pickled_values.load(data)  # afresh, since the task may change the value
                 stack.enter_context(apply(value))
             elif library in sys.modules:
                 self._enter(library, data, stack)
@@ -190,7 +190,7 @@ class WorkerHooks:
     def _enter(self, library: str, data: bytes, stack: contextlib.ExitStack) -> None:
         loaded = self._loaded.get(data)
         if loaded is None:
-            loaded = values.load(data)
+            loaded = pickled_values.load(data)
             self._loaded.put(data, loaded)
         if (block := loaded[0](loaded[1])) is not DONE:
             stack.enter_context(block)

@@ -9,15 +9,16 @@ from typing import Any
 from safeexec._compat import jax_presence
 from safeexec._protocol import messages
 from safeexec._serialize.loading.blob_cache import Entry
-from safeexec._serialize.reducers import live, shipped_reducers
+from safeexec._serialize.reducers import live
 from safeexec._state import (
     context_variables,
     environment,
     hooks,
     jax_settings,
     mapped_files,
+    pickled_values,
     random_numbers,
-    values,
+    registered_reducers,
 )
 from safeexec._state.capture import Header
 from safeexec._state.imports import when_imported
@@ -45,7 +46,7 @@ class _Process(PerProcess):
         self.hooks = hooks.WorkerHooks()
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
-        self.running: list[TaskState] = []
+        self.running: list[StateInForce] = []
         self.waiting = 0
         self.initializer: bytes | None = None
 
@@ -83,7 +84,7 @@ def _versions(
     return found
 
 
-class TaskState:
+class StateInForce:
     """`enter` and `leave` go around the request, `put_in_force` starts it, and `before_call` each call.
 
     In the driver's own process most of the state is in force already.
@@ -118,7 +119,7 @@ class TaskState:
     def reducers(self) -> dict[Any, Any]:
         """Those that the driver registered."""
         key = self._header.reducers
-        return shipped_reducers.unpack(self._entries[key].data) if key else {}
+        return registered_reducers.unpack(self._entries[key].data) if key else {}
 
     def enter(self) -> None:
         if self._is_worker:
@@ -134,7 +135,7 @@ class TaskState:
 
             monitor.install()
 
-    def _conflicts_with(self, other: "TaskState") -> bool:
+    def _conflicts_with(self, other: "StateInForce") -> bool:
         """Whether the two need different values of something that the whole process shares."""
         mine, theirs = self._surroundings, other._surroundings
         if (mine.directory, mine.environment, self._header.hooks) != (
@@ -185,7 +186,7 @@ class TaskState:
             process.hooks.apply(wanted, stack, is_alone=len(process.running) == 1)
         if errors := self._surroundings.numpy_errors:
             handler = self._surroundings.numpy_handler
-            stack.enter_context(errstate(errors | {"call": handler and values.load(handler)}))
+            stack.enter_context(errstate(errors | {"call": handler and pickled_values.load(handler)}))
         return replaced
 
     def _enter_variables(self) -> bool:

@@ -18,7 +18,7 @@ from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._state import values
+from safeexec._state import pickled_values
 from safeexec._system import this_process
 from safeexec._telemetry.recording import Snapshot
 
@@ -96,7 +96,7 @@ AS_THEY_ARE = contextlib.nullcontext()
 @functools.lru_cache(64)
 def snapshot(data: bytes) -> Snapshot:
     """The same object each time."""
-    return values.load(data)  # type: ignore[no-any-return]
+    return pickled_values.load(data)  # type: ignore[no-any-return]
 
 
 class JaxSettings:

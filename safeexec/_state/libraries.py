@@ -13,9 +13,9 @@ from typing import Any
 from safeexec._compat import registries
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize import names
-from safeexec._state import hooks, values
+from safeexec._state import hooks, pickled_values
 from safeexec._state.hooks import DONE, register_state
-from safeexec._state.values import Value
+from safeexec._state.pickled_values import Value
 from safeexec._system.tables import LRU
 
 Block = contextlib.AbstractContextManager[Any]
@@ -165,7 +165,7 @@ class _Tables:
             self._undo.popitem()[1]()
         for entry in entries:
             try:
-                undo = registries.put(entry[0], *values.load(entry[1]))
+                undo = registries.put(entry[0], *pickled_values.load(entry[1]))
             except Exception as error:
                 warnings.warn(
                     f"A worker cannot repeat something that the driver registered in {self._library} "

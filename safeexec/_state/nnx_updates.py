@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from safeexec._errors import SafeExecWarning
-from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.pickling import blobs
 
 #: Among a task's originals, the paths and objects from which its variables are reached.
@@ -22,7 +22,7 @@ def report(lost: Iterable[bytes], originals: Mapping[bytes, Any], name: str, aud
     for key in lost:
         if name not in warned:
             warned.add(name)
-            path = anatomy.path_to(originals[key], originals[ROOTS])
+            path = object_parts.path_to(originals[key], originals[ROOTS])
             warnings.warn(
                 f"{name} updated its copy of the nnx variable {path} in place, and the update stays on the "
                 "worker. Return the module or its nnx.state() from the task, and apply that with "

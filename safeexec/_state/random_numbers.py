@@ -26,7 +26,7 @@ from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import live
-from safeexec._state import values
+from safeexec._state import pickled_values
 from safeexec._state.variables import places, records
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
@@ -40,9 +40,10 @@ from safeexec._system.tables import LRU
 NUMPY, PYTHON, TORCH = "numpy.random", "random", "torch"  # the modules that have a global generator
 
 # None of these draws from a global generator. `numpy.random` counts as a package of its own.
-_NEVER_DRAW = {"numpy", "jax", "jaxlib", *sys.stdlib_module_names} - {
+_NEVER_DRAW = {"numpy", "jax", "jaxlib", "safeexec", "cloudpickle", *sys.stdlib_module_names} - {
     *("random", "_random", "statistics", "importlib", "pkgutil", "pickle", "runpy", "timeit")
 }
+_END_OF_RANDOM = random.Random.__mro__[1].__basicsize__
 _BYTES_OF_MT19937 = 625 * 4
 
 
@@ -98,7 +99,7 @@ def _seed(generator: Any, root: bytes, number: int) -> None:
     entropy = _entropy(root, number)
     if isinstance(generator, random.Random):
         generator.seed(int.from_bytes(entropy))
-    elif isinstance(generator, live.loaded_types((NUMPY, "RandomState"))):
+    elif hasattr(generator, "random_sample"):  # a `RandomState`
         try:
             generator.seed(sys.modules["numpy"].frombuffer(entropy, "<u4"))
         except TypeError:  # It has another bit generator than MT19937.
@@ -267,7 +268,8 @@ class _Streams(PerProcess):
         self.lock = Lock()
         self.numbers = itertools.count()
         # For each generator: a digest of the state it was left in, and its next stream's root and number.
-        self._chains: LRU[bytes | str, tuple[object, bytes, int]] = LRU(4096)
+        self._chains: LRU[bytes, tuple[object, bytes, int]] = LRU(4096)
+        self._derived: dict[str, tuple[object, bytes, int]] = {}
 
     def take(
         self, key: bytes, generator: Any, count: int, move: Callable[[bytes, int], Any] | None
@@ -286,10 +288,10 @@ class _Streams(PerProcess):
     def derive(self, module: str, count: int) -> Stream:
         """Without touching the driver's stream. Tasks are numbered from its last change."""
         state, is_reseeded = _peek(module)
-        seen, root, number = self._chains.get(module) or (None, b"", 0)
+        seen, root, number = self._derived.get(module) or (None, b"", 0)
         if is_reseeded or seen != state:
             root, number = blobs.digest(module.encode(), pickle.dumps(state)), 0
-        self._chains.put(module, (state, root, number + count))
+        self._derived[module] = state, root, number + count
         return Stream(module, None, root, number)
 
 
@@ -304,6 +306,9 @@ def _peek(module: str) -> tuple[object, bool]:
     """The state of a global generator, and whether it has been seeded since the last look, if that shows."""
     if module not in sys.modules:
         return this_process.token(), False
+    if module == PYTHON:  # The fields of the C object, since `getstate` takes twenty times as long.
+        start = object.__basicsize__
+        return ctypes.string_at(id(_global_generator(module)) + start, _END_OF_RANDOM - start), False
     if module != NUMPY:
         return _state(_global_generator(module)), False
     numpy_random = sys.modules[NUMPY]
@@ -323,7 +328,11 @@ def describe(
     """Reserve each generator's streams for `count` calls. With 0, all are sent as they are."""
     if not held and not _read(plan).may_draw:
         return {}
-    named = set(_named_modules(plan, sent))
+    named = set(_named_modules(plan, sent)) if _read(plan).draws else ()
+    if count and not (held or named):  # the usual case
+        with _streams.lock:
+            wanted = (PYTHON, NUMPY, TORCH) if TORCH in sys.modules else (PYTHON, NUMPY)
+            return {module.encode(): _streams.derive(module, count) for module in wanted}
     found: dict[bytes, Stream] = {}
     by_key = {live.split_keys.get(places.read(*each)): each for each in holders}
     with _streams.lock:
@@ -374,7 +383,7 @@ def make(key: bytes, stream: Stream, position: int) -> Any:
     if stream.module is not None:
         importlib.import_module(stream.module)
         return _global_generator(stream.module)
-    obj = values.load(stream.data or b"")
+    obj = pickled_values.load(stream.data or b"")
     if position and stream.root is not None:
         if key.startswith(live.SPLIT_KEY):
             return _new_key(obj, stream.root, stream.number + position)
@@ -387,11 +396,13 @@ def position_at(generator: Any, stream: Stream, position: int) -> None:
     if stream.root is not None and (position or stream.data is None):
         _seed(generator, stream.root, stream.number + position)
     elif stream.data is not None:
-        _copy_state(values.load(stream.data), generator)
+        _copy_state(pickled_values.load(stream.data), generator)
 
 
 def seed_globals(streams: Iterable[Stream], position: int) -> None:
     """Those of the modules that are imported, and those that the task names."""
     for stream in streams:
-        if stream.module is not None and (stream.module in sys.modules or stream.data is not None):
+        if stream.module in sys.modules:
+            position_at(_global_generator(stream.module), stream, position)
+        elif stream.data is not None:
             position_at(make(b"", stream, position), stream, position)

@@ -13,7 +13,7 @@ from safeexec._errors import SafeExecWarning
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._state import environment
-from safeexec._state.values import Value
+from safeexec._state.pickled_values import Value
 from safeexec._system import this_process
 
 # As in `warnings.filters`, but with the category's module and name, so that workers need not import it.

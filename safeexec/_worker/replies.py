@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from safeexec._protocol import messages, plain
-from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
@@ -75,7 +75,9 @@ class Outcomes:
         except Exception as error:
             # JAX computes asynchronously, so a failed computation can surface only now.
             failed_to_compute = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
-            self.add_error(error if failed_to_compute else anatomy.send_error([("result", value)], error))
+            self.add_error(
+                error if failed_to_compute else object_parts.send_error([("result", value)], error)
+            )
         else:
             self.entries.append((messages.PARCEL, parcel))
 

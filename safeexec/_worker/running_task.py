@@ -66,7 +66,7 @@ class RunningTask:
         self.loaded: LoadedTask | None = None
         self.changes: list[bytes] = []  # the nnx variables whose updates are lost
         self._request, self._entries, self._stream, self._activity = request, entries, stream, activity
-        self._state = in_force.TaskState(request, entries, is_worker=is_worker)
+        self._state = in_force.StateInForce(request, entries, is_worker=is_worker)
         self.check = self._state.check
         self._stack = contextlib.ExitStack()
         self._call: Any = None

@@ -266,7 +266,7 @@ def test_what_is_empty_is_filled_once_until_the_driver_changes_its_source(one, d
     code.log = log
     for loads, code.SIZE in enumerate((2, 3), 1):
         assert set(each_way(one, code.task)) == {(code.SIZE**2, 1)}
-        code.UNRELATED += 1
+        code.UNRELATED += loader != "by name"  # `globals()` reaches every variable.
         assert one.submit(code.other).result() == code.UNRELATED
         assert (one.submit(code.task, 0).result()[0], log.counts().total()) == (code.SIZE**2, loads)
 

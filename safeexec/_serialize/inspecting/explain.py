@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeexec._serialize import names
-from safeexec._serialize.inspecting import anatomy
+from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.pickling import kinds
 from safeexec._serialize.reducers import code, functions, wrappers
 from safeexec._serialize.spec import describe_options
@@ -73,7 +73,7 @@ def explain(obj: object) -> Explanation:
     if largest:
         lines += ["", "Largest captured objects:"]
         lines += [f"  {format_size(node.size):>10}  {node.path}: {node.what}" for node in largest]
-    culprits = list(anatomy.culprits([("obj", obj)]))
+    culprits = list(object_parts.culprits([("obj", obj)]))
     if culprits:
         lines += ["", "Cannot be sent:"]
         lines += [f"  {c.path}, a {type(c.obj).__name__}: {c.fix()}" for c in culprits]
@@ -93,7 +93,7 @@ class _Survey:
             node.how = f"as above, at {self._seen[id(obj)][1]}"
             return node
         try:
-            parts = anatomy.take_apart(obj)
+            parts = object_parts.take_apart(obj)
         except Exception:
             node.how, node.important = "CANNOT BE SENT", True
             return node

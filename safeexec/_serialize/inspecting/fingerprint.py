@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from safeexec._serialize import names
-from safeexec._serialize.inspecting import anatomy, bytecode
+from safeexec._serialize.inspecting import bytecode, object_parts
 from safeexec._serialize.pickling import blobs, kinds, nesting
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.reducers import annotations, classes, code, objects, wrappers
@@ -44,7 +44,7 @@ def fingerprint(obj: object) -> str:
     try:
         return nesting.with_room(lambda: _Definitions().digest(obj)).hex()
     except Exception as error:
-        raise anatomy.send_error([("obj", obj)], error) from error
+        raise object_parts.send_error([("obj", obj)], error) from error
 
 
 def _hash(tag: str, parts: Iterable[bytes]) -> bytes:
@@ -97,7 +97,7 @@ class _Fingerprinter:
             return _hash(kind, [obj.text.encode()])
         if kind == "library jit" and hasattr(obj, "mlir_module_serialized"):  # from `jax.export`
             return _hash(kind, [obj.mlir_module_serialized, repr((obj.in_tree, obj.out_tree)).encode()])
-        return self._parts(anatomy.by_value(obj, kind), obj)
+        return self._parts(object_parts.by_value(obj, kind), obj)
 
     def digest(self, obj: Any) -> bytes:
         if type(obj) in kinds.ATOMS:
@@ -150,7 +150,7 @@ class _Fingerprinter:
         if cls is dataclasses.Field:
             return _hash("field", [self.digest(getattr(obj, name)) for name in _FIELD_PARTS])
         try:
-            parts = anatomy.take_apart(obj)
+            parts = object_parts.take_apart(obj)
         except Exception as error:
             if not self._imported or isinstance(error, RecursionError):
                 raise
@@ -162,12 +162,12 @@ class _Fingerprinter:
         imported, self._imported = self._imported, True
         try:
             if cls is objects.MEMOISED_TYPE:
-                return self._parts(anatomy.from_reduction(obj, objects.reduce_memoised(obj)))
-            return self._parts(anatomy.by_value(obj, None), obj)
+                return self._parts(object_parts.from_reduction(obj, objects.reduce_memoised(obj)))
+            return self._parts(object_parts.by_value(obj, None), obj)
         finally:
             self._imported = imported
 
-    def _parts(self, parts: anatomy.ObjectParts, obj: Any = None) -> bytes:
+    def _parts(self, parts: object_parts.ObjectParts, obj: Any = None) -> bytes:
         if parts.kind in ("set", "frozenset"):
             return _hash(parts.kind, sorted(self.digest(item) for _, item in parts.children))
         digests = []
@@ -183,7 +183,7 @@ class _Fingerprinter:
                 digests += (label.encode() if named else b"", self.digest(child))
         return _hash(parts.kind, digests)
 
-    def _function(self, function: types.FunctionType, parts: anatomy.ObjectParts) -> list[bytes]:
+    def _function(self, function: types.FunctionType, parts: object_parts.ObjectParts) -> list[bytes]:
         home = function.__globals__.get("__name__")
         digests = [self._code(function.__code__), self.digest(home if names.is_library(home) else None)]
         if names.is_jax(home):

@@ -9,11 +9,15 @@ import itertools
 import logging
 import operator
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self
 
-from safeexec._serialize.inspecting import digests, walk
+from safeexec._compat import jax_presence
+from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode, digests, walk
 from safeexec._serialize.pickling import blobs, kinds
+from safeexec._serialize.pickling.contents import StreamContents
 from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.reducers import classes, functions, live, objects
 
@@ -269,3 +273,66 @@ def _read(field: Any, holder: object) -> Any:
         return field.__get__(holder)
     except (AttributeError, ValueError):
         return ABSENT
+
+
+def _hold(value: object) -> Callable[[], object]:
+    """Weakly where possible, since the value may lead back to the wrapper and keep it alive."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _variables(function: types.FunctionType, global_names: tuple[str, ...]) -> list[object]:
+    scope = function.__globals__
+    values = [scope.get(name, ABSENT) for name in global_names]
+    values += (function.__code__, function.__defaults__, function.__kwdefaults__)
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:
+            values.append(ABSENT)
+    return values
+
+
+def clears_so_far() -> int | None:
+    """How often JAX's caches have been cleared, after which it reads a jit's captures again."""
+    if not jax_presence.imported():
+        return None
+    from safeexec._jax.compat import cache_clears
+
+    return cache_clears.count()
+
+
+class Bindings:
+    """A watch for a jit: on what the variables of its functions, and the names that it imports, are bound to.
+
+    Like JAX, it ignores changes in place. Unlike a `Watch`, it keeps nothing alive that can be held weakly.
+    """
+
+    def __init__(self, contents: StreamContents) -> None:
+        self._cache_clears = clears_so_far()
+        self._named = [(name, _hold(obj)) for name, obj in contents.named]
+        self._functions: list[tuple[weakref.ref[types.FunctionType], tuple[str, ...], list[Any]]] = []
+        for function in contents.functions:
+            library = functions.library_of(function)
+            if not names.is_jax(library):
+                read = () if library else bytecode.facts(function.__code__).globals
+                self._functions.append(
+                    (weakref.ref(function), read, list(map(_hold, _variables(function, read))))
+                )
+
+    def still_hold(self, clears: int | None) -> bool:
+        if self._cache_clears not in (None, clears):
+            return False
+        for reference, global_names, before in self._functions:
+            function = reference()
+            if function is None:
+                continue  # made during pickling, or replaced in place, which is not tracked
+            for value, held in zip(_variables(function, global_names), before, strict=True):
+                # A dead reference reads None, which is not the None that may have replaced it.
+                if value is not held() or (value is None and isinstance(held, weakref.ref)):
+                    return False
+        return all(
+            names.is_importable(name[0]) and names.look_up(*name) is held() for name, held in self._named
+        )

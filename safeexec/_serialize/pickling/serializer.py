@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from safeexec._serialize.inspecting import anatomy, walk
-from safeexec._serialize.inspecting.bindings import Bindings, clears_so_far
+from safeexec._serialize.inspecting import object_parts, walk
 from safeexec._serialize.inspecting.digests import NestedWrapperError
+from safeexec._serialize.inspecting.watch import Bindings, clears_so_far
 from safeexec._serialize.pickling import blobs, kinds, nesting
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Address, Mention
@@ -109,7 +109,7 @@ class Serializer:
         except Exception:  # So may something that only a method needs, which the task may never call.
             if not self._for_workers:
                 raise
-        return self._attempt(obj, options | {"can_send": anatomy.can_send_itself})
+        return self._attempt(obj, options | {"can_send": object_parts.can_send_itself})
 
     def digest(self, obj: object) -> bytes | None:
         """It changes with anything that `obj` holds, and is known already for most of what was pickled."""
@@ -210,7 +210,7 @@ class Serializer:
                 if self._find(obj):
                     return ()
                 unsent.add(id(obj))
-            return anatomy.referents(obj)
+            return object_parts.referents(obj)
 
         finished: dict[int, object] = {}
         groups = []

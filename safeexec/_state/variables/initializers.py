@@ -18,7 +18,7 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import functions
-from safeexec._state import values
+from safeexec._state import pickled_values
 from safeexec._state.variables import places, records, script
 from safeexec._state.variables.own import CLOSURE, edit_between, outline, own
 from safeexec._state.variables.places import Place
@@ -49,7 +49,7 @@ def describe(pool: object) -> Blob | None:
     for place, obj in variables.items():
         is_open = places.is_empty(obj) or places.is_record(obj)
         if place[-1] in usage.assigned or (not callable(obj) and (is_open or place[-1] in usage.changed)):
-            pickled[place] = b"" if obj is ABSENT else values.Value(obj).data
+            pickled[place] = b"" if obj is ABSENT else pickled_values.Value(obj).data
     data = pickle.dumps((usage, {place: each for place, each in pickled.items() if each is not None}), 5)
     return Blob(blobs.digest(data), data)
 
@@ -66,7 +66,7 @@ def adopt(usage: Usage, pickled: dict[Place, bytes]) -> None:
     holders = dict(_holders())
     for place, data in pickled.items():
         with contextlib.suppress(Exception):  # If it cannot be loaded, a task that needs it will say so.
-            theirs = values.load(data) if data else ABSENT
+            theirs = pickled_values.load(data) if data else ABSENT
             is_empty_container = isinstance(theirs, places.CONTAINERS) and not theirs
             holder = holders.get(place[:-1]) or records.read(place[:-1])
             mine = (

@@ -19,7 +19,7 @@ from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
-from safeexec._state import source_text, sources, values
+from safeexec._state import pickled_values, source_text, sources
 from safeexec._state.sources import Source
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import ABSENT_KEY
@@ -184,7 +184,7 @@ class ModuleVariables:
         is_rebound = record.is_rebound() or any(slot.is_rebound() for slot in record.slots.values())
         if own.fills and not is_rebound:  # A task may have filled it through another variable.
             return False
-        mine, sent = read(place), values.load(variable.data)
+        mine, sent = read(place), pickled_values.load(variable.data)
         if edit := edit_between(outline(sent), mine, place):
             own.edits[place] = edit
             own.fills.pop(place, None)
@@ -304,7 +304,7 @@ class ModuleVariables:
             ):
                 return record.sent, record.live
         entry: Any = self._entry
-        obj = values.load(variable.data or entry.needs[variable.key].data)
+        obj = pickled_values.load(variable.data or entry.needs[variable.key].data)
         return obj, {key: live.fetch(key) for key in variable.live}
 
     def _find_earlier_edit(self, variable: Variable, theirs: Any, mine: Any) -> None:
@@ -346,7 +346,7 @@ def _is_equal(variable: Variable, mine: Any) -> bool:
         return False
     if mine is ABSENT or (variable.defines and isinstance(mine, type)):
         return True  # A class's attributes are set one by one.
-    return values.key_of(mine, define=variable.defines) == variable.key
+    return pickled_values.key_of(mine, define=variable.defines) == variable.key
 
 
 def _is_librarys(obj: object) -> bool:
@@ -358,4 +358,4 @@ def _pickle_alike(theirs: Any, mine: Any, variable: Variable) -> bool:
     """Keys from two processes can differ by the order of a set."""
     if type(theirs) is not type(mine) or mine is ABSENT or isinstance(mine, type):
         return False
-    return values.key_of(theirs) == values.key_of(mine, define=variable.defines)
+    return pickled_values.key_of(theirs) == pickled_values.key_of(mine, define=variable.defines)

@@ -8,8 +8,8 @@ from typing import Any
 from safeexec._serialize import names
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.reducers import objects
-from safeexec._state import values
-from safeexec._state.values import Value
+from safeexec._state import pickled_values
+from safeexec._state.pickled_values import Value
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Place, Step
 
@@ -65,7 +65,7 @@ class Observation:
         elif self.key is not None or isinstance(obj, type):
             return
         elif type(obj) is types.FunctionType:
-            if values.home(obj):
+            if pickled_values.home(obj):
                 yield from (("slot", name) for name in ("__code__", "__defaults__", "__kwdefaults__"))
             yield from (("cell", name) for name in obj.__code__.co_freevars)
         elif isinstance(obj, _METHODS):
@@ -94,7 +94,7 @@ def _is_class_variable(cls: type, name: str, value: object) -> bool:
     if name.startswith("__") and name.endswith("__"):
         return isinstance(value, _METHODS) and not name.startswith("__annotate")
     if isinstance(cls, enum.EnumType) and (name in cls.__members__ or name.startswith("_")):
-        return type(value) is types.FunctionType and values.home(value) is not None
+        return type(value) is types.FunctionType and pickled_values.home(value) is not None
     return not name.startswith("_abc_") and not isinstance(value, _MADE_WITH_THE_CLASS)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import walk
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
-from safeexec._state import values
+from safeexec._state import pickled_values
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.usage import Usage
@@ -124,7 +124,7 @@ def outline(obj: Any, depth: int = _DEEPEST) -> Any:
         and len(getattr(obj, "__dict__", ()) if places.is_record(obj) else obj) <= places.MOST_PARTS
     ):
         return {step: outline(places.read(obj, step), depth - 1) for step in places.steps_into(obj)}
-    return type(obj).__name__, values.key_of(obj)
+    return type(obj).__name__, pickled_values.key_of(obj)
 
 
 def _has_entries(obj: Any) -> bool:

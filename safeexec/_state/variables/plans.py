@@ -19,7 +19,7 @@ from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
 from safeexec._state import sources
-from safeexec._state.values import Value
+from safeexec._state.pickled_values import Value
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place

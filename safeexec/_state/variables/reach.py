@@ -16,9 +16,9 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.pickling.contents import LIBRARY, MEMOISED, Mention, package_of
-from safeexec._state import sources, values
+from safeexec._state import pickled_values, sources
+from safeexec._state.pickled_values import Value
 from safeexec._state.sources import Reading, Sources
-from safeexec._state.values import Value
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place
@@ -203,7 +203,7 @@ class Reach:
                     else (each.__module__, each.__qualname__)
                 ]
             )
-        if type(obj) is types.FunctionType and (module := values.home(obj)):
+        if type(obj) is types.FunctionType and (module := pickled_values.home(obj)):
             self._add_code(obj.__code__, module, None)
         elif found.steps or found.is_own_class:
             parts = obj if isinstance(obj, dict | list | tuple) else getattr(obj, "__dict__", ())

@@ -8,7 +8,7 @@ from typing import Any
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
-from safeexec._state import values
+from safeexec._state import pickled_values
 from safeexec._state.variables import places
 from safeexec._state.variables.own import Slot, Versions, inner_slots, is_inherited, outline, own
 from safeexec._state.variables.places import Place
@@ -54,7 +54,7 @@ class Record:
             if places.is_record(obj) and type(obj).__dictoffset__:
                 watch.contents(object.__getattribute__(obj, "__dict__"))
         elif not (isinstance(obj, type) or places.is_empty(obj) or type(obj) in (int, float, bool, str)):
-            value = values.Value(obj, define=self.variable.defines, on_driver=False)
+            value = pickled_values.Value(obj, define=self.variable.defines, on_driver=False)
             watch, self._key = value.watch, value.key if value.has_library_objects else None
         return watch
 
@@ -73,7 +73,7 @@ class Record:
         if self.is_spoilt or self.watch.holds():
             return was_rebound
         define = self.variable.defines
-        if self._key and not self.slots and values.key_of(self.obj, define=define) == self._key:
+        if self._key and not self.slots and pickled_values.key_of(self.obj, define=define) == self._key:
             self.accept()  # A library's object has only filled a cache of its own.
             return was_rebound
         if not self.watch.restore() and self.variable.key is not None:
