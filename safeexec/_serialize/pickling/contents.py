@@ -54,4 +54,5 @@ class StreamContents:
         return [*by_value.values(), *(name for name, _ in self.named), *self.others]
 
     def note_library(self, module: object) -> None:
-        self.others[package_of(str(module)), LIBRARY] = None
+        if not names.is_users(module):
+            self.others[package_of(str(module)), LIBRARY] = None
