@@ -4,7 +4,7 @@ import functools
 import pickle
 import sys
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from safeexec import _state
@@ -39,6 +39,8 @@ class Call:
     jits: tuple[bytes, ...] = ()  # their keys
     blobs: tuple[Blob, ...] = ()
     mutable = False
+    #: Without arguments, as for a `map`: the ids of the lists, dicts, sets and arrays that `fn` holds.
+    held_ids: Collection[int] = ()
 
     def __init__(
         self,
@@ -98,6 +100,11 @@ class Call:
         )
         self.handles = serializer.handles
         self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
+        if self.mutable and not (args or kwargs):
+            held = pickler.memo.copy().items()
+            self.held_ids = {
+                n for n, (_, obj) in held if type(obj) in (list, dict, set) or plain.is_array(obj)
+            }
         self.name = self.label = wrappers.label(fn)
         if self.jits:
             self.label = f"{next(iter(pickler.wrappers.values()))} {blobs.digest(*self.jits).hex()[:6]}"

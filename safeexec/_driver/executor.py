@@ -111,7 +111,8 @@ class SafeExecutor(Executor):
         chunksize = whole_number("chunksize", chunksize, least=1)
         if buffersize is not None:
             buffersize = _buffersize(buffersize)
-        sizes = [operator.length_hint(each, -1) for each in iterables]
+        self._lifetime.check_open()
+        sizes = [operator.length_hint(each, -1) for each in iterables] if progbar else []
         bar = Progress("map", min(sizes) if sizes and min(sizes) >= 0 else None) if progbar else None
         results, options = MapResults(self._lifetime, self._dispatcher.engine, timeout, bar), self._options
         try:

@@ -3,23 +3,24 @@
 It holds no code and no state, so it can skip the general pickler, which takes several times as long.
 """
 
-import functools
+import gc
 import itertools
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 from safeexec._compat import jax_presence
 from safeexec._serialize.pickling import blobs
-from safeexec._serialize.reducers import live, objects
+from safeexec._serialize.reducers import arrays, objects
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NUMBERS = ATOMS - {str, bytes}
+_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _BYTES_PER_NUMBER = 8
 
-#: Those of one call of a `map`: a tuple of numbers, or the pickle of any other tuple.
+#: Those of one call of a `map`: a tuple of numbers and copied NumPy arrays, or else the pickle of the tuple.
 Arguments = tuple[Any, ...] | bytes
 
 loads = pickle.loads
@@ -40,6 +41,9 @@ class _Reduced:
 
     def __init__(self, reduction: Any) -> None:
         self.reduction = reduction
+
+    def __reduce__(self) -> Any:
+        return self.reduction
 
 
 class _Output:
@@ -74,8 +78,9 @@ class Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         """Pickle asks only about what is no atom or built-in container."""
-        reducer = _reducers.get(type(obj)) or _find_reducer(type(obj))
-        return _refuse(obj) if type(obj) in objects.registered else reducer(obj)
+        cls = type(obj)
+        reduction = None if cls in objects.registered else (_reducers.get(cls) or _find_reducer(cls))(obj)
+        return _refuse(obj) if reduction is None else reduction
 
 
 def _refuse(_: object) -> NoReturn:
@@ -87,51 +92,11 @@ def _by_name(obj: Any) -> Any:
     return NotImplemented if obj in _builders else _refuse(obj)
 
 
-def _dtype_name(array: Any) -> str:
-    dtype = array.dtype
-    if array.nbytes < blobs.LARGE_ARRAY_BYTES:
-        if dtype.isbuiltin == 1 and dtype.kind in "biufc":
-            return dtype.char  # type: ignore[no-any-return]
-        if dtype.isbuiltin == 2 and dtype.type.__module__ == "ml_dtypes":
-            return dtype.name  # type: ignore[no-any-return]
-    _refuse(array)
-
-
-def _reduce_array(array: Any) -> tuple[Any, ...]:
-    if array.base is not None and live.mapped_root(array) is not None:
-        _refuse(array)  # A worker maps the same file.
-    name, flags = _dtype_name(array), array.flags
-    data = array.tobytes("A")
-    return _array, (array.shape, name, bytearray(data) if flags.writeable else data, flags.fnc)
-
-
-def _array(shape: tuple[int, ...], name: str, data: bytes | bytearray, is_fortran: bool) -> Any:
-    ndarray, dtype = _numpy_types(name)
-    return ndarray(shape, dtype, data, 0, None, "F" if is_fortran else "C")
-
-
-def _reduce_scalar(scalar: Any) -> tuple[Any, ...]:
-    return _scalar, (_dtype_name(scalar), scalar.tobytes())
-
-
-def _scalar(name: str, data: bytes) -> Any:
-    return _array((), name, data, False)[()]
-
-
-@functools.cache
-def _numpy_types(name: str) -> tuple[Any, Any]:
-    import numpy
-
-    if len(name) > 1:
-        import ml_dtypes  # noqa: F401  It teaches NumPy names such as "bfloat16".
-    return numpy.ndarray, numpy.dtype(name)
-
-
-_builders: set[object] = {_array, _scalar, complex, range, slice}
+_builders: set[object] = {arrays.small_array, arrays.scalar, complex, range, slice}
 _reducers: dict[type, Callable[[Any], Any]] = {
     types.FunctionType: _by_name,
     type: _by_name,
-    _Reduced: lambda obj: obj.reduction,
+    _Reduced: _Reduced.__reduce__,
     **dict.fromkeys((complex, range, slice), lambda _: NotImplemented),
 }
 
@@ -139,14 +104,14 @@ _reducers: dict[type, Callable[[Any], Any]] = {
 def _find_reducer(cls: type) -> Callable[[Any], Any]:
     """NumPy's and JAX's types are looked up only once they turn up, so that neither is imported here."""
     if cls.__module__ == "numpy" and issubclass(cls, sys.modules["numpy"].generic):
-        return _reducers.setdefault(cls, _reduce_scalar)
+        return _reducers.setdefault(cls, arrays.reduce_scalar)
     if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return _reducers.setdefault(cls, _reduce_array)
+        return _reducers.setdefault(cls, arrays.reduce_small)
     if _is_jax_array_type(cls):
         from safeexec._jax import values
 
         _builders.update((values.array, values.random_key))
-        return _reducers.setdefault(cls, lambda obj: values.reduce(obj) or _refuse(obj))
+        return _reducers.setdefault(cls, values.reduce)
     return _refuse
 
 
@@ -169,14 +134,26 @@ def pickle_calls(iterables: Sequence[Iterable[Any]]) -> list[Arguments] | None:
     if not all(map(is_sequence, iterables)):
         return None
     calls: list[Any] = list(zip(*map(_items, iterables), strict=False))
-    if set(map(type, itertools.chain.from_iterable(calls))) <= _NUMBERS:
+    others = set(map(type, itertools.chain.from_iterable(calls))) - _NUMBERS
+    if not others:
         return calls
+    if others == {getattr(sys.modules.get("numpy"), "ndarray", None)} and others.isdisjoint(
+        objects.registered
+    ):
+        try:  # A sampler's usual case. One pickle for a whole batch is quicker than one for each call.
+            return [tuple([_copy_if_array(each) for each in arguments]) for arguments in calls]
+        except _NotPlainError:
+            return None
     pickler = Pickler()
     for position, arguments in enumerate(calls):
         calls[position] = pickler.dumps(arguments)
         if calls[position] is None:
             return None
     return calls
+
+
+def _copy_if_array(value: Any) -> Any:
+    return value if type(value) in _NUMBERS else _Reduced(arrays.reduce_small(value) or _refuse(value))
 
 
 def _items(iterable: Any) -> Iterable[Any]:
@@ -200,5 +177,22 @@ def offsets(calls: Sequence[Arguments]) -> Sequence[int]:
         return ()
     if type(calls[0]) is bytes:
         return [0, *itertools.accumulate(map(len, calls))]
+    if _Reduced in set(map(type, itertools.chain.from_iterable(calls))):
+        sizes = (
+            sum([len(each.reduction[1][2]) for each in call if type(each) is _Reduced]) for call in calls
+        )
+        return [0, *itertools.accumulate(size + _BYTES_PER_NUMBER for size in sizes)]
     step = _BYTES_PER_NUMBER * (1 + len(calls[0]))
     return range(0, step * (len(calls) + 1), step)
+
+
+def hold_any_of(iterables: Sequence[Iterable[Any]], ids: Collection[int]) -> bool:
+    """Whether the plain data in `iterables` includes an object with one of these ids."""
+    level, seen = [item for each in iterables if type(each) in _CONTAINERS for item in each], set[int]()
+    while level:
+        if any(map(ids.__contains__, map(id, level))):
+            return True
+        containers = {id(each): each for each in level if type(each) in _CONTAINERS and id(each) not in seen}
+        seen.update(containers)
+        level = gc.get_referents(*containers.values())
+    return False

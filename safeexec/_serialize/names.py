@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import itertools
+import operator
 import os
 import site
 import sys
@@ -100,7 +102,10 @@ def search(obj: object, among: Callable[[str], bool] = is_importable) -> Name | 
 
 def _global_in(module: str, obj: object) -> Name | None:
     holder = sys.modules.get(module)
-    if type(holder) is types.ModuleType:
+    # Most objects are no global, and that is found out ten times as fast without a loop in Python.
+    if type(holder) is types.ModuleType and any(
+        map(operator.is_, vars(holder).values(), itertools.repeat(obj))
+    ):
         for name, value in list(vars(holder).items()):
             if value is obj and name != "_":
                 return module, name

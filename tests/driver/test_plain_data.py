@@ -102,3 +102,9 @@ def test_each_call_of_a_map_has_its_own_copy_of_a_shared_argument(remote):
     for _ in range(3):
         counts = remote.map(lambda each: each["seen"].append(0) or len(each["seen"]), [shared] * 100)
         assert set(counts) == {1}
+
+
+@pytest.mark.parametrize("base", [[1], {"w": 1}, np.ones(2)], ids=lambda base: type(base).__name__)
+def test_an_argument_that_the_function_holds_too_stays_one_object(pool, base):
+    assert list(pool.map(lambda each: each is base, [base, base.copy()])) == [True, False]
+    assert list(pool.map(lambda each: each["in"][0] is base, [{"in": (base,)}] * 2)) == [True, True]

@@ -114,12 +114,14 @@ class RemoteDispatcher(Dispatcher):
         if not calls:
             return None
         self._check_open(is_new=True)
-        future = new_future(0)
         try:
             call = Call(fn, (), {}, options.state, self._initialized, self.engine, count=len(calls))
         except SendError as error:
-            future.fail(error)
+            new_future(0).fail(error)
             return len(calls)
+        if call.held_ids and plain.hold_any_of(iterables, call.held_ids):
+            return None  # An argument that the function holds too must stay one object.
+        future = new_future(0)
         job = Job(call, options, self._site or self._start(), calls=calls, new_future=new_future)
         with self.together(options) as job.options:
             self._enqueue_new(Task(job, future))

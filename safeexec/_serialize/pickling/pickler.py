@@ -20,6 +20,7 @@ from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.returning import ResultIdentities, TaskObjects
 from safeexec._serialize.pickling.serials import serials
 from safeexec._serialize.reducers import (
+    arrays,
     classes,
     code,
     connections,
@@ -108,6 +109,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._keys = keys
         self._annotated, self._in_wrapper = annotated, in_wrapper
         self._can_send = can_send
+        self._small_arrays: type | None = None  # `ndarray`, once it is known to need no other reducer
         self._jax_arrays: set[type] = set()
         self._ordinary: set[type] = set()
         self._special_types: tuple[type, ...] | None = None
@@ -130,6 +132,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_ordinary(obj)
         if cls in self._jax_arrays:
             return self._reduce_jax_array(obj)
+        if cls is self._small_arrays and (small := arrays.reduce_small(obj)):
+            return small
+        if obj is arrays.small_array:
+            return NotImplemented
         if cls is _Namespace:
             return functions.namespace, obj.args
         if self._extra_reducers and (load := self._extra_reducers.get((cls.__module__, cls.__qualname__))):
@@ -142,6 +148,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Kind.OBJECT:
             return self._reduce_object(obj)
         if kind is Kind.ARRAY:
+            if self._source.purpose is not Purpose.STORAGE and (small := arrays.reduce_small(obj)):
+                self._small_arrays = None if self._returning else cls
+                return small
             if obj.base is not None and (reduction := self._reduce_live(obj, live.key_of(obj))):
                 return reduction
             return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
