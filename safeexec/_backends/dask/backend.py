@@ -356,7 +356,7 @@ class DaskBackend(Backend):
         old = await describe_workers(self.executor)
         self._pause(old)
         await self._read_notices()
-        for task in self._tasks.copy():
+        for task in [task for task in self._tasks.copy() if task.worker in old]:
             self._drop(task, TaskInterruptedError("This task was running when restart() ended its worker."))
         await asyncio.gather(*map(self._kill, old))
         deadline = time.monotonic() + SECONDS_TO_RETURN
