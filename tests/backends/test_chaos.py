@@ -21,25 +21,25 @@ import safeexec
 pytestmark = pytest.mark.slow
 
 
-def echo(token, seconds):
-    time.sleep(seconds)
-    if token[-1] % 7 == 0:
-        raise KeyError(token)
-    return token
-
-
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("backend", ["pool", "dask"])
 def test_every_future_ends_with_its_own_outcome_and_every_worker_is_back(backend, tmp_path):
     stop, tokens, stuck, seen = threading.Event(), {}, [], collections.Counter()
     control_errors = safeexec.WorkerDiedError, CancelledError
 
+    def pauses(rng, least, most):
+        """Each ends once a task has come through too, so that a slow machine is not only starting workers."""
+        while not stop.wait(rng.uniform(least, most)):
+            with contextlib.suppress(*control_errors):
+                ex.submit(int).result(200)
+            yield
+
     def submit(ex, rng, name):
         for number in range(10**6):
             burst = [(name, number, each) for each in range(rng.choice([1, 3, 40]))]
-            futures = {ex.submit(echo, token, rng.choice([0, 0, 0.01])): token for token in burst}
+            futures = {ex.submit(probes.echo, token, rng.choice([0, 0, 0.01])): token for token in burst}
             tokens.update(futures)
-            wait(futures, 2)
+            wait(futures, 200)
             if stop.wait(rng.random() / 10):
                 return
 
@@ -47,26 +47,26 @@ def test_every_future_ends_with_its_own_outcome_and_every_worker_is_back(backend
         while not stop.wait(rng.random() / 4):
             wanted = [(name, 7 * each + 1) for each in range(rng.choice([2, 200]))]
             with contextlib.suppress(*control_errors):
-                assert list(ex.map(echo, wanted, [0] * len(wanted), timeout=200)) == wanted
+                assert list(ex.map(probes.echo, wanted, [0] * len(wanted), timeout=200)) == wanted
                 seen["maps"] += 1
 
-    def restart(ex, rng, _):
-        while not stop.wait(rng.uniform(5, 15)):
+    def restart(ex, rng, name):
+        for _ in pauses(rng, 5, 15):
             ex.restart()
 
-    def interrupt(ex, rng, _):
-        while not stop.wait(rng.uniform(2, 6)):
+    def interrupt(ex, rng, name):
+        for _ in pauses(rng, 2, 6):
             stuck.append(future := ex.submit(time.sleep, 1000))
-            time.sleep(rng.random())
+            time.sleep(2 * rng.random())
             ex.interrupt(future)
 
-    def time_out(ex, rng, _):
-        while not stop.wait(rng.uniform(2, 6)):
+    def time_out(ex, rng, name):
+        for _ in pauses(rng, 2, 6):
             stuck.append(future := ex.options(timeout=0.1).submit(time.sleep, 1000))
-            wait([future], 20)
+            wait([future], 200)
 
-    def kill(ex, rng, _):
-        while not stop.wait(rng.uniform(3, 9)):
+    def kill(ex, rng, name):
+        for _ in pauses(rng, 3, 9):
             with contextlib.suppress(*control_errors, ProcessLookupError):
                 os.kill(ex.submit(os.getpid).result(200), signal.SIGKILL)
 

@@ -83,3 +83,11 @@ def count_runs(folder, name="runs"):
     with Path(folder, name).open("a") as file:
         file.write("x")
         return file.tell()
+
+
+def echo(token, seconds):
+    """Returns its token, or raises it if that ends in a multiple of 7."""
+    time.sleep(seconds)
+    if token[-1] % 7 == 0:
+        raise KeyError(token)
+    return token
