@@ -13,6 +13,7 @@ from safeexec.quimb import TNOptimizer, _threads, expectation
 from safeexec.quimb._energy import traced
 from safeexec.quimb._hamiltonian.automaton import automaton_of
 from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
+from safeexec.quimb._network import mps
 
 SITES = 6
 
@@ -64,6 +65,17 @@ def assert_as_dense(state, terms, **options):
 @pytest.mark.parametrize(("cyclic", "dtype"), [(False, float), (True, complex)])
 def test_an_mps_has_the_energy_of_its_vector(form, cyclic, dtype):
     assert_as_dense(qtn.MPS_rand_state(SITES, 3, cyclic=cyclic, dtype=dtype, seed=1), HAMILTONIANS[form]())
+
+
+def test_an_operator_with_many_channels_stays_sparse(monkeypatch):
+    monkeypatch.setattr(mps, "_MOST_DENSE_CHANNELS", 8)
+    random = np.random.default_rng(0)
+    terms = [("".join(random.choice(list("XYZ"), SITES)), range(SITES), random.normal()) for _ in range(30)]
+    calls, by_numpy = [], mps.Sweep._by_numpy
+    monkeypatch.setattr(mps.Sweep, "_by_numpy", lambda *given: calls.append(1) or by_numpy(*given))
+    monkeypatch.setattr(mps, "_SPARSE_SHARE", 0.5)
+    assert_as_dense(qtn.MPS_rand_state(SITES, 3, cyclic=True, seed=1), terms)
+    assert calls
 
 
 def test_unusual_chains():

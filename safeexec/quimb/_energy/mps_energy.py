@@ -42,7 +42,7 @@ def mps_energy(
     vector = joined(arrays)
     if is_complex := "complex" in get_dtype_name(vector):
         vector = do("concatenate", [do("real", vector), do("imag", vector)], like=vector)
-    sweep = Sweep([tuple(array.shape) for array in arrays], is_complex, automaton)
+    sweep = Sweep([tuple(array.shape) for array in arrays], is_complex, automaton, cache=scope.cache)
     if traced:
         weights = joined([terms.weights for terms in traced])
         return (
@@ -68,10 +68,7 @@ class _Energy(Energies):
         return self._sweep.multiplications / 10
 
     def evaluate(self, point: Array) -> Array:
-        return np.array([self._sweep.differentiate(point, with_gradient=False)[0]])
-
-    def values(self, point: Array, *, for_gradient: bool) -> Array:
-        return super().values(point, for_gradient=True) if for_gradient else self.evaluate(point)
+        return np.array([self._sweep.energy(point)])
 
     def linearise(self, point: Array) -> Linearised:
         energy, gradient = self._sweep.differentiate(point)

@@ -57,7 +57,7 @@ class Energies(abc.ABC):
     def traced(self, point: Any) -> Any:
         """The values in the operations of the back end of `point`."""
 
-    def values(self, point: Array, *, for_gradient: bool) -> Array:
+    def values(self, point: Array) -> Array:
         with self._lock:
             return self._linearised(point)[0].copy()
 
@@ -87,7 +87,7 @@ def apply(energies: Energies, point: Any) -> Any:
     if isinstance(point, np.ndarray):
         return energies.evaluate(point)
     if isinstance(point, jax.Array) and _is_on_cpu():
-        return _values.bind(point, energies=energies, for_gradient=False)
+        return _values.bind(point, energies=energies)
     return energies.traced(point)
 
 
@@ -97,7 +97,7 @@ def _is_on_cpu() -> bool:
     return bool(getattr(device, "platform", device) == "cpu")
 
 
-def _traced_values(point: Any, *, energies: Energies, for_gradient: bool) -> Any:
+def _traced_values(point: Any, *, energies: Energies) -> Any:
     return energies.traced(point)
 
 
@@ -109,12 +109,12 @@ def _traced_pull(point: Any, weights: Any, *, energies: Energies) -> Any:
     return jax.vjp(energies.traced, point)[1](weights)[0]
 
 
-def _computed(method: str, *arrays: Any, energies: Energies, **options: Any) -> Array:
+def _computed(method: str, *arrays: Any, energies: Energies) -> Array:
     point, *others = map(np.asarray, arrays)
-    return np.asarray(getattr(energies, method)(point, *others, **options), point.dtype)
+    return np.asarray(getattr(energies, method)(point, *others), point.dtype)
 
 
-def _result_type(method: str, point: Any, *_: Any, energies: Energies, **options: Any) -> Any:
+def _result_type(method: str, point: Any, *_: Any, energies: Energies) -> Any:
     return jax.core.ShapedArray(point.shape if method == "pull" else (energies.size,), point.dtype)
 
 
@@ -156,12 +156,12 @@ def _primitive(method: str, traced: Callable[..., Any]) -> Any:
     primitive.def_abstract_eval(functools.partial(_result_type, method))
     mlir.register_lowering(primitive, functools.partial(_lower, method, traced))
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batched, primitive)
-    run_with_numpy(primitive, computed, lambda energies, **_: energies.prepare() / 2)
+    run_with_numpy(primitive, computed, lambda energies: energies.prepare() / 2)
     return primitive
 
 
-def _values_jvp(primals: Any, tangents: Any, *, energies: Energies, for_gradient: bool) -> tuple[Any, Any]:
-    values = _values.bind(*primals, energies=energies, for_gradient=True)
+def _values_jvp(primals: Any, tangents: Any, *, energies: Energies) -> tuple[Any, Any]:
+    values = _values.bind(*primals, energies=energies)
     return values, _push.bind(*primals, ad.instantiate_zeros(tangents[0]), energies=energies)
 
 

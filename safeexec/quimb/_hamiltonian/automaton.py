@@ -5,11 +5,11 @@ Both run along the whole chain, so one sweep gives the norm as well as the energ
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
+from safeexec.quimb._arrays import Array
 from safeexec.quimb._hamiltonian.paulis import String, X, Y, Z
 from safeexec.quimb._hamiltonian.terms import ChainTerm, Term, strings_in
 
@@ -22,6 +22,19 @@ _ENTRIES = {
     Y: ((0, 1, 1), (1, 0, -1)),
     Z: ((0, 0, 1), (1, 1, -1)),
 }
+
+
+class SiteOperator(NamedTuple):
+    """A sparse array (row, right, left, column). Values at one place add up."""
+
+    places: tuple[Array, ...]
+    values: Array
+    shape: tuple[int, int, int, int]
+
+    def toarray(self) -> Array:
+        array = np.zeros(self.shape, self.values.dtype)
+        np.add.at(array, self.places, self.values)
+        return array
 
 
 class Automaton:
@@ -81,29 +94,32 @@ class Automaton:
                 self._entries[site].append((-1, lefts[left], rights[right], row, column, value))
             lefts = rights
 
-    def matrices(self) -> list[Any]:
-        """Each site's fixed part as a sparse matrix, from (left, column) to (row, right)."""
-        matrices = []
+    @property
+    def is_complex(self) -> bool:
+        return any(entry[-1].imag for entries in self._entries for entry in entries)
+
+    def operators(self) -> list[SiteOperator]:
+        """Each site's fixed part."""
+        operators = []
         for site, links in enumerate(self._links):
             entries = [(*pair, *entry) for pair, letter in links.items() for entry in _ENTRIES[letter]]
             fixed = [entry[1:] for entry in self._entries[site] if entry[0] < 0]
-            matrices.append(self._matrix(site, [*entries, *fixed]))
-        return matrices
+            operators.append(self._operator(site, [*entries, *fixed]))
+        return operators
 
-    def weighted(self, site: int) -> dict[int, Any]:
-        """The matrices that the observables' weights multiply at this site."""
+    def weighted(self, site: int) -> dict[int, SiteOperator]:
+        """The arrays that the observables' weights multiply at this site."""
         entries: dict[int, list[Any]] = {}
         for observable, *entry in self._entries[site]:
             if observable >= 0:
                 entries.setdefault(observable, []).append(entry)
-        return {observable: self._matrix(site, own) for observable, own in entries.items()}
+        return {observable: self._operator(site, own) for observable, own in entries.items()}
 
-    def _matrix(self, site: int, entries: Sequence[Any]) -> Any:
+    def _operator(self, site: int, entries: Sequence[Any]) -> SiteOperator:
         left, right, row, column, values = map(np.array, zip(*entries, strict=True))
         lefts, rights = len(self._channels[site]), len(self._channels[site + 1])
         values = values + 0.0 if values.imag.any() else values.real + 0.0
-        places = row * rights + right, 2 * left + column
-        return scipy.sparse.csr_array((values, places), shape=(2 * rights, 2 * lefts))
+        return SiteOperator((row, right, left, column), values, (2, rights, lefts, 2))
 
 
 def automaton_of(terms: Iterable[Term], qubits: int) -> Automaton | None:

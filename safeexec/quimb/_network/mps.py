@@ -5,31 +5,34 @@ an `Automaton`'s. The pairs are the values that the bra and the ket give to the 
 open chain has one. Pairs never mix, so a ring is swept a few pairs at a time, in little memory.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from autoray import do, get_dtype_name, get_namespace
+import scipy.sparse
+from autoray import do, get_dtype_name
+from cotengra.contract import einsum
 
 from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
+from safeexec.quimb._autodiff import Graph, Plan, make_plan, ops
 from safeexec.quimb._blas import one_blas_thread
-from safeexec.quimb._hamiltonian.automaton import DONE, START, Automaton
+from safeexec.quimb._circuit.gates import consecutive
+from safeexec.quimb._hamiltonian.automaton import DONE, START, Automaton, SiteOperator
 from safeexec.quimb._hamiltonian.terms import constant_like
-from safeexec.quimb._memory_limit import needing, require_memory
+from safeexec.quimb._memory_limit import memory_limit, needing, require_memory
 
 Shape = tuple[int, int, int]
 
 # The pairs of one sweep make arrays of about this many entries, which stay in a core's cache.
 _CACHED_ENTRIES = 1 << 15
-# A site's operator is multiplied as a sparse matrix if it is larger than this and mostly zero.
-_MOST_DENSE_ENTRIES = 1 << 12
-# Threads pay when one product takes this many multiplications, since each must take the GIL in between.
-_THREADED_PRODUCT = 1 << 18
+# Operators with more channels than this, and a smaller share of entries that are not zero, stay sparse.
+_MOST_DENSE_CHANNELS, _SPARSE_SHARE = 128, 1 / 32
 _MOST_TASKS = 16
-_NUMPY = get_namespace(np.empty(0))
 
 
 def site_arrays(network: Any, sites: Sequence[Hashable]) -> list[Any] | None:
@@ -59,195 +62,218 @@ def site_arrays(network: Any, sites: Sequence[Hashable]) -> list[Any] | None:
     return arrays
 
 
-def _scales(arrays: Sequence[Any]) -> list[Any]:
-    """A factor for each site that keeps the norm near 1 all along the chain, so that nothing overflows."""
-    xp = get_namespace(arrays[0])
-    density, weight, scales = constant_like(np.eye(arrays[0].shape[0]), arrays[0]), 1.0, []
-    for array in arrays:
-        left, _, right = array.shape
-        ket = xp.reshape(density / weight @ xp.reshape(array, (left, -1)), (-1, right))
-        density = _adjoint(xp.reshape(array, (-1, right)), xp) @ ket
-        weight = xp.trace(density)
-        scales.append(xp.real(weight) ** -0.5)
-    return scales
+class _Algebra(NamedTuple):
+    """What a sweep is written in: the engine's nodes, or arrays of any back end."""
+
+    contract: Callable[[Any, str, Any, str, str], Any]
+    conj: Callable[[Any], Any]
+    reshape: Callable[[Any, Any], Any]
+    concatenate: Callable[[list[Any]], Any]
+    constant_like: Callable[[Array, Any], Any]
 
 
-def _adjoint(matrix: Any, xp: Any) -> Any:
-    return matrix.conj().T if xp is _NUMPY else xp.transpose(xp.conj(matrix), (1, 0))
+def _contract_arrays(x: Any, left: str, y: Any, right: str, result: str) -> Any:
+    if not isinstance(x, SiteOperator):
+        return einsum(f"{left},{right}->{result}", x, y)
+    places, sizes = dict(zip(left, x.places, strict=True)), dict(zip(left, x.shape, strict=True))
+    (a, b), (c, d) = (
+        [index for index in left if (index in right) == is_summed] for is_summed in (False, True)
+    )
+    rows, columns = places[a] * sizes[b] + places[b], places[c] * sizes[d] + places[d]
+    matrix = scipy.sparse.csr_array((x.values, (rows, columns)), (sizes[a] * sizes[b], sizes[c] * sizes[d]))
+    others = right.replace(c, "").replace(d, "")
+    turned = np.einsum(f"{right}->{c}{d}{others}", y)
+    product = (matrix @ turned.reshape(matrix.shape[1], -1)).reshape(sizes[a], sizes[b], *turned.shape[2:])
+    return np.einsum(f"{a}{b}{others}->{result}", product)
+
+
+_ARRAYS = _Algebra(
+    _contract_arrays,
+    *(functools.partial(do, name) for name in ("conj", "reshape", "concatenate")),
+    constant_like,
+)
+_NODES = _Algebra(
+    ops.contract,
+    ops.conj,
+    ops.reshape,
+    ops.concatenate,
+    lambda array, like: like.graph.constant(array, like.dtype),
+)
+
+
+def _scaled_kets(algebra: _Algebra, arrays: Sequence[Any], bras: Sequence[Any]) -> list[Any]:
+    """Each site times a factor that keeps the norm near 1 all along the chain, so that nothing overflows."""
+    density, kets = algebra.constant_like(np.eye(arrays[0].shape[0]), arrays[0]), []
+    for array, bra in zip(arrays, bras, strict=True):
+        half = algebra.contract(density, "ba", array, "asr", "bsr")
+        factor = 1 / algebra.contract(bra, "bsr", half, "bsr", "")
+        density = algebra.contract(bra, "bsq", half, "bsr", "qr") * factor
+        kets.append(array * factor)
+    return kets
+
+
+def _from_the_left(algebra: _Algebra, environment: Any, sites: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """At each site, the environment with its ket and its operator, and then with its bra too."""
+    for ket, operator, bra in sites:
+        half = algebra.contract(environment, "pbwa", ket, "asr", "pbwsr")
+        half = algebra.contract(operator, "tvws", half, "pbwsr", "pbtvr")
+        environment = algebra.contract(bra, "btq", half, "pbtvr", "pqvr")
+        yield half, environment
+
+
+def _norm_and_energy(algebra: _Algebra, environment: Any, closing: Any) -> Any:
+    """Their values are those of the channels `START` and `DONE` of the result."""
+    return algebra.contract(environment, "pqvr", closing[:, :, DONE], "pqr", "v")
+
+
+def _with_derivatives(algebra: _Algebra, sites: Sequence[Any], opening: Any, closing: Any) -> list[Any]:
+    """The norm and the energy; and the derivatives of each by the bra's entries."""
+    halves, lefts = zip(*_from_the_left(algebra, opening, sites), strict=True)
+    right, of_norm, of_energy = closing, [], []
+    for half, (ket, operator, bra) in zip(halves[::-1], sites[::-1], strict=True):
+        # From the right, it is the channel `DONE` that has seen only identities.
+        of_norm.append(algebra.contract(half[:, :, :, START], "pbtr", right[:, :, DONE], "pqr", "btq"))
+        of_energy.append(algebra.contract(half, "pbtvr", right, "pqvr", "btq"))
+        right = algebra.contract(right, "pqvr", ket, "asr", "pqvsa")
+        right = algebra.contract(operator, "tvws", right, "pqvsa", "ptqwa")
+        right = algebra.contract(bra, "btq", right, "ptqwa", "pbwa")
+    flat = (
+        [algebra.reshape(one, (math.prod(one.shape),)) for one in own[::-1]] for own in (of_norm, of_energy)
+    )
+    return [_norm_and_energy(algebra, lefts[-1], closing), *map(algebra.concatenate, flat)]
 
 
 class Sweep:
     """The normalised energy of the states of one shape, as a function of their real and imaginary parts."""
 
-    def __init__(self, shapes: Sequence[Shape], is_complex: bool, automaton: Automaton) -> None:
-        self._shapes, self._is_complex, self._automaton = shapes, is_complex, automaton
+    def __init__(
+        self, shapes: Sequence[Shape], is_complex: bool, automaton: Automaton, *, cache: bool
+    ) -> None:
+        self._shapes, self._is_complex, self._automaton, self._cache = shapes, is_complex, automaton, cache
         self._bonds, self._pairs = automaton.bonds, shapes[0][0] ** 2
-        self._matrices = automaton.matrices()
-        self._works_in_complex = is_complex or any(matrix.dtype.kind == "c" for matrix in self._matrices)
-        self._operators: dict[Any, tuple[list[Any], list[Any]]] = {}
+        self._operators = automaton.operators()
+        self._works_in_complex = is_complex or automaton.is_complex
+        self._dense_entries = sum(math.prod(operator.shape) for operator in self._operators)
+        filled = sum(len(operator.values) for operator in self._operators)
+        self._is_sparse = (
+            max(self._bonds) > _MOST_DENSE_CHANNELS and filled < _SPARSE_SHARE * self._dense_entries
+        )
+        self._plan: Plan | None = None
+        self._idle: list[Callable[..., list[Array]]] = []
 
         cuts = list(zip(shapes, self._bonds, self._bonds[1:], strict=False))
-        entries = [2 * left * right * max(bonds) for (left, _, right), *bonds in cuts]
+        entries = [math.prod(shape) * max(bonds) for shape, *bonds in cuts]
         self._height = min(max(_CACHED_ENTRIES // max(entries), 1), self._pairs)
         self._pair_bytes = 8 * (1 + self._works_in_complex) * sum(entries)
-        products = [own * max(shape) for own, shape in zip(entries, shapes, strict=True)]
-        self._is_threaded = self._height < self._pairs or max(products) >= _THREADED_PRODUCT
-        self.multiplications = 5 * self._pairs * sum(products)
-        self.bytes = 2 * self._height * self._pair_bytes
+        self.multiplications = self._pairs * sum(
+            5 * own * max(shape)
+            + 2 * shape[0] * shape[2] * (len(one.values) if self._is_sparse else math.prod(one.shape))
+            for own, shape, one in zip(entries, shapes, self._operators, strict=True)
+        )
+        self.bytes = 2 * self._height * self._pair_bytes + 16 * (
+            filled if self._is_sparse else self._dense_entries
+        )
         self.name = f"A sweep along an MPS of {len(shapes)} sites"
 
-    def _arrays(self, vector: Any) -> list[Any]:
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}
+
+    def _entries(self, vector: Any) -> Any:
         if self._is_complex:
             half = vector.shape[0] // 2
-            vector = do("complex", vector[:half], vector[half:])
-        elif self._works_in_complex:
-            vector = do("complex", vector, 0 * vector)
-        ends = np.cumsum([math.prod(shape) for shape in self._shapes]).tolist()
-        return [
-            do("reshape", vector[end - math.prod(shape) : end], shape)
-            for shape, end in zip(self._shapes, ends, strict=True)
-        ]
+            return do("complex", vector[:half], vector[half:])
+        return do("complex", vector, 0 * vector) if self._works_in_complex else vector
+
+    def _sites(self, algebra: _Algebra, entries: Any) -> list[Any]:
+        """The ket, the operator and the bra of each."""
+        windows = consecutive(list(map(math.prod, self._shapes)))
+        arrays = list(map(algebra.reshape, (entries[window] for window in windows), self._shapes))
+        bras = arrays if not self._works_in_complex else list(map(algebra.conj, arrays))
+        if self._is_sparse and isinstance(entries, np.ndarray):
+            operators: list[Any] = self._operators
+        else:
+            operators = [algebra.constant_like(operator.toarray(), entries) for operator in self._operators]
+        return list(zip(_scaled_kets(algebra, arrays, bras), operators, bras, strict=True))
+
+    def _boundaries(self, start: int, height: int) -> list[Array]:
+        """The environments at both ends, for the pairs from `start` on."""
+        side, pairs = self._shapes[0][0], np.arange(start, min(start + height, self._pairs))
+        boundaries = np.zeros((2, height, side, 2, side))
+        for end, channel in enumerate((START, DONE)):
+            boundaries[end, pairs - start, pairs // side, channel, pairs % side] = 1
+        return list(boundaries)
+
+    def _swept(self, sites: Sequence[Any], start: int, height: int) -> Any:
+        opening, closing = (constant_like(end, sites[0][0]) for end in self._boundaries(start, height))
+        ((_, environment),) = deque(_from_the_left(_ARRAYS, opening, sites), 1)
+        return do("real", _norm_and_energy(_ARRAYS, environment, closing))
 
     def traced(self, vector: Any, weights: Any = None) -> Any:
         """The energy in the operations of any back end, with `weights` for the automaton's observables."""
-        dense = sum(16 * math.prod(matrix.shape) for matrix in self._matrices)
-        require_memory(4 * self._pairs * self._pair_bytes + dense, self.name)
-        arrays = self._arrays(vector)
-        added = [self._automaton.weighted(site) for site in range(len(arrays))]
-        if any(one.dtype.kind == "c" for own in added for one in own.values()) and not self._works_in_complex:
-            arrays = [do("complex", array, 0 * array) for array in arrays]
-        if weights is not None:
-            weights = do("astype", weights, get_dtype_name(arrays[0]))
-        environment = constant_like(self._boundary(range(self._pairs), START, 0), arrays[0])
-        for array, scale, matrix, own in zip(arrays, _scales(arrays), self._matrices, added, strict=True):
-            operator = constant_like(matrix.toarray(), array)
-            if own:
-                stack = constant_like(np.stack([one.toarray() for one in own.values()]), array)
-                operator = operator + do("tensordot", weights[np.array(list(own))], stack, 1)
-            environment = _absorbed(environment, array * scale, operator, get_namespace(array))[1]
-        closing = constant_like(self._boundary(range(self._pairs), DONE, -1)[:, :, DONE], environment)
-        energy, norm = (do("real", do("sum", environment[:, :, at] * closing)) for at in (DONE, START))
-        return energy / norm
+        require_memory(4 * self._pairs * self._pair_bytes + 16 * self._dense_entries, self.name)
+        entries = self._entries(vector)
+        sites = self._sites(_ARRAYS, entries)
+        weights = weights if weights is None else do("astype", weights, get_dtype_name(entries))
+        for site, (ket, operator, bra) in enumerate(sites):
+            if added := self._automaton.weighted(site):
+                stack = constant_like(np.stack([one.toarray() for one in added.values()]), entries)
+                sites[site] = ket, operator + do("tensordot", weights[np.array(list(added))], stack, 1), bra
+        values = self._swept(sites, 0, self._pairs)
+        return values[DONE] / values[START]
 
-    def _boundary(self, pairs: range, channel: int, cut: int) -> Array:
-        side = self._shapes[0][0]
-        boundary = np.zeros((len(pairs), side, self._bonds[cut], side))
-        bra, ket = np.divmod(pairs, side)
-        boundary[range(len(pairs)), bra, channel, ket] = 1
-        return boundary
-
-    def differentiate(self, vector: Array, *, with_gradient: bool = True) -> tuple[float, Array | None]:
-        """The energy and its gradient, in the precision of `vector`."""
+    def energy(self, vector: Array) -> float:
+        """By NumPy, since planning for the engine would take longer."""
         with needing(self.bytes, self.name), one_blas_thread(), np.errstate(all="ignore"):
-            arrays = self._arrays(vector)
-            scales = _scales(arrays)
-            arrays = [array * scale for array, scale in zip(arrays, scales, strict=True)]
-            starts = range(0, self._pairs, self._height)
-            shares = [starts[at::_MOST_TASKS] for at in range(min(len(starts), _MOST_TASKS))]
-            sums: list[Any] = [0] * len(shares)
+            sites = self._sites(_ARRAYS, self._entries(vector))
+            values = sum(
+                self._swept(sites, start, self._height) for start in range(0, self._pairs, self._height)
+            )
+            return float(values[DONE] / values[START])
 
-            def add_up(number: int) -> None:
-                for start in shares[number]:
-                    pairs = range(start, min(start + self._height, self._pairs))
-                    found = self._swept(arrays, pairs, with_gradient)
-                    sums[number] = found if start == shares[number][0] else sums[number] + found
+    def differentiate(self, vector: Array) -> tuple[float, Array]:
+        """The energy and its gradient. Threads take shares of the pairs, which are added in a fixed order."""
+        starts, entries = range(0, self._pairs, self._height), self._entries(vector)
+        sums: list[Any] = [None] * min(len(starts), _MOST_TASKS)
 
-            self._run([functools.partial(add_up, number) for number in range(len(shares))])
-            total = functools.reduce(np.add, sums)
-            norm = total[START, 0].real
-            energy = total[DONE, 0].real / norm
-            if not with_gradient:
-                return float(energy), None
-            gradient = total[DONE, 1:] - energy * total[START, 1:]
-            gradient *= np.repeat(np.multiply(scales, 2 / norm), [array.size for array in arrays])
-        parts = [gradient.real, gradient.imag] if self._is_complex else [gradient.real]
-        return float(energy), np.concatenate(parts)
+        def add_up(share: int) -> None:
+            run = self._borrow(entries.dtype)
+            for start in starts[share::_MOST_TASKS]:
+                found = run(entries, *self._boundaries(start, self._height))
+                sums[share] = found if sums[share] is None else _added(sums[share], found)
+            self._idle.append(run)
 
-    def _run(self, tasks: Sequence[Any]) -> None:
-        def quietly(task: Any) -> None:
-            with np.errstate(all="ignore"):
-                task()
+        with needing(self.bytes, self.name), np.errstate(all="ignore"):
+            self._idle.append(self._borrow(entries.dtype))  # Planned once, before the threads start.
+            threads = min(_threads.available(), max(memory_limit() // self.bytes, 1)) if len(sums) > 1 else 1
+            _threads.run_all([functools.partial(add_up, share) for share in range(len(sums))], threads)
+            values, of_norm, gradient = functools.reduce(_added, sums)
+            norm, energy = values[START].real, values[DONE].real / values[START].real
+            of_norm *= energy
+            gradient -= of_norm
+            gradient *= 2 / norm
+        return float(energy), np.concatenate(
+            [gradient.real, gradient.imag]
+        ) if self._is_complex else gradient.real
 
-        threads = _threads.available() if self._is_threaded and len(tasks) > 1 else 1
-        threads = min(threads, max((1 << 30) // self.bytes, 1)) if self._height < self._pairs else threads
-        _threads.run_all([functools.partial(quietly, task) for task in tasks], threads)
+    def _borrow(self, dtype: Any) -> Callable[..., list[Array]]:
+        """`_with_derivatives` as a function of the entries and both boundaries, for one thread at a time."""
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        if self._is_sparse:
+            return self._by_numpy
+        if self._plan is None:
+            graph, ends = Graph(), self._boundaries(0, self._height)
+            entries = graph.input((sum(map(math.prod, self._shapes)),), dtype)
+            inputs = [graph.input(end.shape, dtype) for end in ends]
+            self._plan = make_plan(
+                [entries, *inputs], _with_derivatives(_NODES, self._sites(_NODES, entries), *inputs)
+            )
+        return self._plan.load(self._cache, thread_count=1 if self._height < self._pairs else None)
 
-    def _swept(self, arrays: Sequence[Array], pairs: range, with_gradient: bool) -> Array:
-        """What these pairs add to the norm and to the energy: a row each, of the value and then its
-        derivatives by the bra's entries."""
-        dtype = arrays[0].dtype
-        forwards, backwards = self._operators_in(dtype)
-        result = np.empty((2, 1 + with_gradient * sum(array.size for array in arrays)), dtype)
-        closing = self._boundary(pairs, DONE, -1).astype(dtype)
-        halves, rights = [], [closing]
-
-        def from_the_left() -> None:
-            environment = self._boundary(pairs, START, 0).astype(dtype)
-            for array, operator in zip(arrays, forwards, strict=True):
-                half, environment = _absorbed(environment, array, operator)
-                halves.extend([half] * with_gradient)
-            for channel in (START, DONE):
-                result[channel, 0] = (environment[:, :, channel] * closing[:, :, DONE]).sum()
-
-        def from_the_right() -> None:
-            for array, operator in zip(arrays[:0:-1], backwards[:0:-1], strict=True):
-                rights.append(_absorbed(rights[-1], np.ascontiguousarray(array.T), operator)[1])
-
-        def join(sites: range) -> None:
-            ends = np.cumsum([1, *(array.size for array in arrays)]).tolist()
-            for site in sites:
-                half, right = halves[site], rights[-1 - site]
-                height, side = right.shape[:2]
-                window = result[:, ends[site] : ends[site + 1]]
-                # From the right, the channel `DONE` has seen only identities.
-                plain = half.reshape(height, -1, right.shape[2], side)[:, :, START] @ right[:, :, DONE].mT
-                whole = half @ right.reshape(height, side, -1).mT
-                for channel, stack in ((START, plain), (DONE, whole)):
-                    window[channel] = (stack.sum(axis=0) if height > 1 else stack).ravel()
-
-        stages: list[list[Any]] = [[from_the_left]]
-        if with_gradient:
-            stages[0].append(from_the_right)
-            stages.append([functools.partial(join, range(at, len(arrays), 2)) for at in (0, 1)])
-        for tasks in stages:
-            if self._height == self._pairs:
-                self._run(tasks)
-            else:  # The threads are busy with other pairs.
-                _threads.run_all(tasks, 1)
-        return result
-
-    def _operators_in(self, dtype: Any) -> tuple[list[Any], list[Any]]:
-        """Each site's matrix, and the one for a sweep from the right."""
-
-        def stored(matrix: Any) -> Any:
-            size = math.prod(matrix.shape)
-            is_sparse = size > _MOST_DENSE_ENTRIES and 16 * matrix.nnz < size
-            return (matrix if is_sparse else matrix.toarray()).astype(dtype)
-
-        def mirrored(matrix: Any) -> Any:
-            rows, columns = matrix.shape
-            if isinstance(matrix, np.ndarray):
-                return matrix.reshape(2, rows // 2, -1, 2).swapaxes(1, 2).reshape(columns, rows)
-            listed = matrix.tocoo()
-            (row, right), (left, column) = np.divmod(listed.row, rows // 2), np.divmod(listed.col, 2)
-            places = row * (columns // 2) + left, 2 * right + column
-            return type(listed)((listed.data, places), shape=(columns, rows)).tocsr()
-
-        if dtype not in self._operators:
-            forwards = list(map(stored, self._matrices))
-            self._operators[dtype] = forwards, list(map(mirrored, forwards))
-        return self._operators[dtype]
+    def _by_numpy(self, entries: Array, *ends: Array) -> list[Array]:
+        with one_blas_thread(), np.errstate(all="ignore"):
+            return _with_derivatives(_ARRAYS, self._sites(_ARRAYS, entries), *ends)
 
 
-def _absorbed(environment: Any, array: Any, operator: Any, xp: Any = _NUMPY) -> tuple[Any, Any]:
-    """The environment with one more site of the ket and the operator, and then with that of the bra too."""
-    (height, left, _, _), right = environment.shape, array.shape[2]
-    reshape = np.ndarray.reshape if xp is _NUMPY else xp.reshape
-    half = reshape(reshape(environment, (-1, left)) @ reshape(array, (left, -1)), (height * left, -1, right))
-    if hasattr(operator, "nnz"):
-        flat = operator @ half.swapaxes(0, 1).reshape(half.shape[1], -1)
-        half = flat.reshape(len(flat), -1, right).swapaxes(0, 1)
-    else:
-        half = operator @ half
-    half = reshape(half, (height, 2 * left, -1))
-    return half, reshape(_adjoint(reshape(array, (-1, right)), xp) @ half, (height, right, -1, right))
+def _added(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+    return list(map(np.add, first, second))
