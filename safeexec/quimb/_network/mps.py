@@ -126,21 +126,31 @@ def _norm_and_energy(algebra: _Algebra, environment: Any, closing: Any) -> Any:
     return algebra.contract(environment, "pqvr", closing[:, :, DONE], "pqr", "v")
 
 
-def _with_derivatives(algebra: _Algebra, sites: Sequence[Any], opening: Any, closing: Any) -> list[Any]:
-    """The norm and the energy; and the derivatives of each by the bra's entries."""
+def _with_derivatives(
+    algebra: _Algebra, sites: Sequence[Any], opening: Any, closing: Any, *, is_whole: bool
+) -> list[Any]:
+    """The norm and the energy; then the derivatives of the energy, and of the norm, by the bra's entries.
+
+    With all pairs in one sweep, their quotient is known halfway. Its gradient then takes the place of both.
+    """
     halves, lefts = zip(*_from_the_left(algebra, opening, sites), strict=True)
-    right, of_norm, of_energy = closing, [], []
+    values = _norm_and_energy(algebra, lefts[-1], closing)
+    right, of_energy, of_norm = closing, [], []
+    if is_whole:
+        start, done = (algebra.constant_like(row, closing) for row in np.eye(2)[[START, DONE]])
+        weights = (done - start * (values[DONE] / values[START])) * (2 / values[START])
+        right = algebra.contract(closing[:, :, DONE], "pqr", weights, "v", "pqvr")
     for half, (ket, operator, bra) in zip(halves[::-1], sites[::-1], strict=True):
-        # From the right, it is the channel `DONE` that has seen only identities.
-        of_norm.append(algebra.contract(half[:, :, :, START], "pbtr", right[:, :, DONE], "pqr", "btq"))
         of_energy.append(algebra.contract(half, "pbtvr", right, "pqvr", "btq"))
+        if not is_whole:  # From the right, it is the channel `DONE` that has seen only identities.
+            of_norm.append(algebra.contract(half[:, :, :, START], "pbtr", right[:, :, DONE], "pqr", "btq"))
         right = algebra.contract(right, "pqvr", ket, "asr", "pqvsa")
         right = algebra.contract(operator, "tvws", right, "pqvsa", "ptqwa")
         right = algebra.contract(bra, "btq", right, "ptqwa", "pbwa")
-    flat = (
-        [algebra.reshape(one, (math.prod(one.shape),)) for one in own[::-1]] for own in (of_norm, of_energy)
+    rows = (
+        [algebra.reshape(x, (math.prod(x.shape),)) for x in own[::-1]] for own in (of_energy, of_norm) if own
     )
-    return [_norm_and_energy(algebra, lefts[-1], closing), *map(algebra.concatenate, flat)]
+    return [values, *map(algebra.concatenate, rows)]
 
 
 class Sweep:
@@ -246,11 +256,10 @@ class Sweep:
             self._idle.append(self._borrow(entries.dtype))  # Planned once, before the threads start.
             threads = min(_threads.available(), max(memory_limit() // self.bytes, 1)) if len(sums) > 1 else 1
             _threads.run_all([functools.partial(add_up, share) for share in range(len(sums))], threads)
-            values, of_norm, gradient = functools.reduce(_added, sums)
+            values, gradient, *of_norm = functools.reduce(_added, sums)
             norm, energy = values[START].real, values[DONE].real / values[START].real
-            of_norm *= energy
-            gradient -= of_norm
-            gradient *= 2 / norm
+            if of_norm:
+                gradient = (gradient - energy * of_norm[0]) * (2 / norm)
         return float(energy), np.concatenate(
             [gradient.real, gradient.imag]
         ) if self._is_complex else gradient.real
@@ -265,14 +274,16 @@ class Sweep:
             graph, ends = Graph(), self._boundaries(0, self._height)
             entries = graph.input((sum(map(math.prod, self._shapes)),), dtype)
             inputs = [graph.input(end.shape, dtype) for end in ends]
-            self._plan = make_plan(
-                [entries, *inputs], _with_derivatives(_NODES, self._sites(_NODES, entries), *inputs)
-            )
+            self._plan = make_plan([entries, *inputs], self._outputs(_NODES, entries, *inputs))
         return self._plan.load(self._cache, thread_count=1 if self._height < self._pairs else None)
+
+    def _outputs(self, algebra: _Algebra, entries: Any, opening: Any, closing: Any) -> list[Any]:
+        sites = self._sites(algebra, entries)
+        return _with_derivatives(algebra, sites, opening, closing, is_whole=self._height == self._pairs)
 
     def _by_numpy(self, entries: Array, *ends: Array) -> list[Array]:
         with one_blas_thread(), np.errstate(all="ignore"):
-            return _with_derivatives(_ARRAYS, self._sites(_ARRAYS, entries), *ends)
+            return self._outputs(_ARRAYS, entries, *ends)
 
 
 def _added(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
