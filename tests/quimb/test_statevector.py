@@ -20,7 +20,7 @@ from safeexec.quimb._circuit.networks import sequence_of
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._hamiltonian.paulis import X, Y, Z
 from safeexec.quimb._hamiltonian.terms import MatrixTerm, Overlap, PauliTerm
-from safeexec.quimb._statevector import fusion, passes
+from safeexec.quimb._statevector import fusion, passes, statevector
 from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
@@ -215,7 +215,8 @@ def small_blocks(monkeypatch):
 
 def check_random_problem(seed, monkeypatch, dtype=np.complex128, tolerance=1e-12):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(passes, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 17])))
+    monkeypatch.setattr(passes, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 18])))
+    monkeypatch.setattr(statevector, "_BYTES_FOR_A_THREAD", 1)
     monkeypatch.setattr(fusion, "_STRETCH_GATES", int(random.choice([7, 2048, 2048])))
     qubits, alphabet = (
         int(random.choice([1, 2, 3, 5, 7, 8, 9, 10, 11])),
@@ -274,6 +275,7 @@ def test_several_observables_share_the_forward_pass(small_blocks, monkeypatch):
 
 
 def test_no_digit_depends_on_the_threads(small_blocks, monkeypatch):
+    monkeypatch.setattr(statevector, "_BYTES_FOR_A_THREAD", 1)
     builder, results = Builder(13, 0).draw(ALPHABETS["rotations"] + ["U3"] * 4, 150), set()
     problem = Problem(builder.circuit, builder.strings(10))
     for threads in (1, 2, 3, 7):

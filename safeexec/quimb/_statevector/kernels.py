@@ -115,7 +115,7 @@ class _Record:
         self._start = table + index * layout.itemsize
 
     def at(self, name: str) -> Pointer:
-        return self._start + self._fields[name][1]
+        return self._start + int(self._fields[name][1])
 
     def __getitem__(self, name: str) -> Expression:
         return self.at(name)[0]

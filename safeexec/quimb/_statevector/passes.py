@@ -13,8 +13,8 @@ from safeexec.quimb._statevector.fusion import Operation
 from safeexec.quimb._statevector.kernels import MOST_MASKS, TILE_BITS
 from safeexec.quimb._statevector.subspace import Subspace
 
-#: A block of the state and one of the costate should together fill about half of a core's own cache.
-BLOCK_BYTES = 128 << 10
+#: A block of the state and one of the costate should together fit in a core's own cache.
+BLOCK_BYTES = 256 << 10
 # A piece of each should together fill half of the nearest cache, with no more rows than half of its ways.
 _PIECE_BYTES, _PIECE_ROW_BITS = 8 << 10, 2
 # Memory is quick only if this much is read in a row.
@@ -92,7 +92,7 @@ class Blocks:
 
     def bits_below(self, bits: Array) -> Array:
         """How many of the block's bits reach packets numbered below `2**bits`."""
-        return np.searchsorted(self._highest, bits)
+        return np.asarray(np.searchsorted(self._highest, bits))
 
 
 class GatePass(NamedTuple):
@@ -266,7 +266,7 @@ class GateTables:
         return *head, self._reached, *[*flips, 0, 0][:2]
 
     def arrays(self) -> dict[str, Array]:
-        terms = np.array(self._terms, np.int64).reshape(-1, len(kernels.TERM))
+        terms = np.array(self._terms, np.int64).reshape(-1, kernels.TERM.itemsize // 8)
         terms[:, -1] = self._numbering.masks(terms[:, -1]) % self._layout.lanes
         operations = np.concatenate([np.empty(0, np.int64), *(one.view(np.int64) for one in self._records)])
         signs = self._layout.lane_signs()

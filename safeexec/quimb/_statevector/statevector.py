@@ -16,6 +16,8 @@ from safeexec.quimb._statevector.program import Program, WideGate
 # The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
 _GAP = 17 * 128
 _ALL = 2**62
+# Going through less than this takes less time than waking a thread for it.
+_BYTES_FOR_A_THREAD = 4 << 20
 
 
 class Kernels(NamedTuple):
@@ -44,11 +46,15 @@ class _Script:
 class _Call(_Script):
     """The instruction of one pass, whose kernel and some of whose arguments are set before each use."""
 
-    def __init__(self, blocks: Blocks | None = None, **fields: int) -> None:
+    def __init__(self, blocks: Blocks | None, sweeps: int, **fields: int) -> None:
+        """It goes `sweeps` times through each block."""
+        self.most_threads = 1
         if blocks:
             fields |= blocks.arguments | {"runs": blocks.runs.ctypes.data}
+            work = (sweeps + 2) * blocks.chunks * fields["blocks_per_chunk"] * fields["block_bytes"]
+            self.most_threads = min(max(work // _BYTES_FOR_A_THREAD, 1), blocks.chunks)
         super().__init__(_Instruction(ctypes.sizeof(_Instruction) // 8, 0, kernels.Arguments(**fields)))
-        self.arguments, self.chunks = self.instructions.arguments, blocks.chunks if blocks else 1
+        self.arguments = self.instructions.arguments
 
 
 class StateVector:
@@ -58,7 +64,8 @@ class StateVector:
         self.program, self._kernels, layout = program, loaded, program.layout
         passes = [step for step in program.steps if isinstance(step, GatePass)]
         self._threads = 1 if layout.is_one_block else _threads.available()
-        chunks = max((one.blocks.chunks for own in (passes, *program.measurements) for one in own), default=1)
+        every = [one.blocks for one in passes] + [one.blocks for own in program.measurements for one in own]
+        chunks = max((blocks.chunks for blocks in every), default=1)
         sums_bytes = max((one.sums_bytes for one in passes), default=0) + 1024
         scratch_bytes = 2 * ((layout.packet_bytes << layout.block_bits) + _GAP + sums_bytes)
         sizes = {
@@ -84,11 +91,11 @@ class StateVector:
         shared["entries"] = np.asarray(self.entries.base).ctypes.data + program.constants.nbytes
         shared["scratch_bytes"] = scratch_bytes
         self._steps: list[tuple[Any, Any]] = [
-            (step, _Call(step.blocks, **shared, stop=step.stop) if isinstance(step, GatePass) else None)
-            for step in program.steps
+            (one, _Call(one.blocks, one.stop - one.first, **shared) if isinstance(one, GatePass) else None)
+            for one in program.steps
         ]
         self._measurements = [self._measurement(own, shared) for own in program.measurements]
-        self._whole = _Call(**shared, block_bytes=layout.state_bytes)
+        self._whole = _Call(None, 1, **shared, block_bytes=layout.state_bytes)
         self._costate_filled = 0
         self._recorded: list[bytes] | None = None
 
@@ -101,16 +108,23 @@ class StateVector:
             own = {"strings": strings, "families": families, "tables": tables}
             fields = shared | {name: array.ctypes.data for name, array in own.items()} | {"sums": sums}
             calls.append(
-                _Call(blocks, **fields, string_count=len(strings), stop=len(families), sums_bytes=size)
+                _Call(
+                    blocks,
+                    len(strings),
+                    **fields,
+                    string_count=len(strings),
+                    stop=len(families),
+                    sums_bytes=size,
+                )
             )
             sums += size * blocks.chunks
-        return calls, memoryview(values[:, 0])
+        return calls, values[:, 0].data
 
     def _run(self, call: _Call, kernel: Callable[..., None], filled: int | None = None) -> None:
         """A kernel that is told how far its vector is `filled` goes over the blocks, and threads share it."""
         call.instructions.kernel, threads = self._kernels.addresses[kernel], 1
         if filled is not None:
-            arguments, threads = call.arguments, min(self._threads, call.chunks)
+            arguments, threads = call.arguments, min(self._threads, call.most_threads)
             arguments.filled, arguments.next_chunk, arguments.next_thread = filled, 0, 0
         if self._recorded is not None:
             self._recorded.append(bytes(call.instructions))
