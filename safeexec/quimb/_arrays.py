@@ -62,6 +62,11 @@ def from_reals(reals: Any, like: Any) -> Any:
     return (reals[::2] + 1j * reals[1::2] if np.iscomplexobj(like) else reals).reshape(np.shape(like))
 
 
+def own_copy(array: Any) -> Any:
+    """A copy of what the user could still change in place."""
+    return array.copy() if isinstance(array, np.ndarray) else array
+
+
 def are_single(arrays: Iterable[Any]) -> bool:
     """Whether parameters ask for 32 bits. Integers go with the others, and by themselves have 64."""
     names = {str(getattr(array, "dtype", "float64")).rpartition(".")[2] for array in arrays}

@@ -1,5 +1,6 @@
 """What is known of a gate: from the table, its matrix, or the user's function at the point in use."""
 
+import cmath
 import math
 
 import jax
@@ -8,15 +9,17 @@ import numpy as np
 import pytest
 import quimb
 import quimb.tensor as qtn
+import scipy
 from autoray import do
 from circuit_samples import ANGLES, add, dense, state
 from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 from random_problems import ONE, X, Y, Z, turn, vector_of
 
-from safeexec import SafeExecError
+from safeexec import SafeExecError, SafeExecWarning
 from safeexec.quimb import TNOptimizer, expectation, sweep
-from safeexec.quimb._circuit.derivatives import _PARTIALS, Differentiable
+from safeexec.quimb._circuit.derivatives import Differentiable
+from safeexec.quimb._circuit.duals import _PARTIALS
 from safeexec.quimb._circuit.gates import Controlled, known_family
 
 ISING = [("ZZ", (0, 1), 1.0), ("ZZ", (1, 2), 0.7), ("X", [0], -0.5), ("Y", [2], -0.3)]
@@ -62,10 +65,46 @@ def test_dual_numbers_have_jaxs_slopes(name):
         return getattr(module, name)(*(x[at : at + 1] for at in range(len(_PARTIALS.get(name, "x")))))
 
     point, found = np.array([0.7, 0.3]), np.zeros(2)
-    _, inputs, values = Differentiable(lambda x: [function(np, x)], point)._by_duals(point)
+    _, inputs, values = Differentiable(lambda x: [function(np, x)], point)._by_duals(point, blanks=False)
     found[inputs] = values.real
     with jax.enable_x64(True):
         assert found == pytest.approx(np.ravel(jax.jacfwd(lambda x: function(jnp, x))(point)), rel=1e-14)
+
+
+def filled(p):
+    matrix = np.zeros((2, 2), dtype=complex)
+    matrix[0, 0] = matrix[1, 1] = math.cos(p[0] / 2)
+    matrix[1, 0] = np.sin(float(p[0]) / 2)
+    matrix[0, 1] = -matrix[1, 0]
+    return matrix
+
+
+def listed(p):
+    return np.array(
+        [[np.cos(p[0] / 2), -np.sin(p[0] / 2)], [np.sin(p[0] / 2), np.cos(p[0] / 2)]], dtype=complex
+    )
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        filled,
+        listed,
+        lambda p: listed(np.deg2rad(p * 180 / np.pi)).astype(complex),
+        lambda p: do("cos", p[0] / 2) * ONE + do("imag", do("sin", p[0] / 2) * Y),
+        lambda p: np.cos(p[0] / 2) * ONE + np.array([[0, -1], [1, 0]]) * np.array([np.exp(0.5j * p[0])]).imag,
+        lambda p: np.diag([1, 1j]) @ turn(X, p[0]) @ np.diag([1, cmath.exp(complex(0, -math.pi / 2))]),
+        jax.jit(lambda p: jnp.cos(p[0] / 2) * ONE - 1j * jnp.sin(p[0] / 2) * Y),
+    ],
+)
+def test_a_rotation_has_its_slope_however_it_is_written(gate):
+    circuit = qtn.Circuit(1)
+    circuit.apply_gate_raw(PArray(gate, np.zeros(1)), [0], dagger=True)
+    optimizer = quiet(circuit, [("X", [0], 1.0)])
+    for angle in (0.0, 0.7):
+        assert np.hstack(step(optimizer, [angle])) == pytest.approx(
+            [-math.sin(angle), -math.cos(angle)], abs=1e-14
+        )
 
 
 def after_a_pair(function, parameter, qubits=2):
@@ -123,7 +162,9 @@ def test_many_gates_that_are_nearly_unitary(gate):
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
-@pytest.mark.parametrize("cosine", [np.cos, jnp.cos, math.cos], ids=["NumPy", "JAX", "math"])
+@pytest.mark.parametrize(
+    "cosine", [np.cos, jnp.cos, lambda x: scipy.special.cosdg(np.degrees(x))], ids=["NumPy", "JAX", "SciPy"]
+)
 def test_sweep_reaches_the_minimum_of_a_users_gates(scale, cosine):
     def gate(p):
         return cosine(p[0] * scale) * ONE - 1j * cosine(p[0] * scale - math.pi / 2) * Y
@@ -134,6 +175,13 @@ def test_sweep_reaches_the_minimum_of_a_users_gates(scale, cosine):
     result = sweep(circuit, terms, shared_tags="SHARED", tol=1e-12, max_sweeps=2)
     assert result.loss == pytest.approx(-math.hypot(1, 0.5) - math.hypot(0.3, 0.8), abs=1e-11)
     assert result.loss == pytest.approx(energy(result.circuit, terms), abs=1e-13)
+
+
+def test_a_nearly_unitary_gate_in_a_wide_circuit_is_named():
+    circuit = after_a_pair(PARAM_GATES["RX"], 0.2, qubits=12)
+    circuit.apply_gate_raw(np.round(np.array(quimb.rand_uni(2, seed=1)), 10), [0])
+    with pytest.warns(SafeExecWarning, match=r"qubits \(0,\) is nearly unitary.*polar"):
+        quiet(circuit, [("Z", [0], 1.0)])
 
 
 def fixed(**options):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import quimb.tensor as qtn
+import scipy
 from circuit_samples import energy
 
 from safeexec import SafeExecError
@@ -55,7 +56,7 @@ def test_a_product_of_names_that_start_at_zero_moves_its_gate():
         ("abs(a) + (a > 0)", -0.5, 0.5, -1),
         ("a**2", -0.5, 0.25, -1),
         ("a[1] * 2", [9.0, 0.25], 0.5, 2),
-        (lambda given: np.exp(given["a"]), 0.5, math.exp(0.5), math.exp(0.5)),
+        (lambda given: math.exp(given["a"]), 0.5, math.exp(0.5), math.exp(0.5)),
         (lambda given: jnp.exp(given["a"]) if given["a"] > 0 else 0.0, 0.5, math.exp(0.5), math.exp(0.5)),
     ],
 )
@@ -66,7 +67,9 @@ def test_an_expression_has_its_exact_slope(expression, value, angle, slope):
 
 
 @pytest.mark.parametrize("start", [0.0, 0.4])
-@pytest.mark.parametrize("sine", ["sin", lambda given: math.sin(1e9 * given["t"])], ids=["text", "math"])
+@pytest.mark.parametrize(
+    "sine", ["sin", lambda given: scipy.special.sindg(np.degrees(1e9 * given["t"]))], ids=["text", "SciPy"]
+)
 def test_sweep_moves_hertz_and_seconds_together(start, sine):
     second = "2 * sin(1e9 * t)" if sine == "sin" else lambda given: 2 * sine(given)
     circuit = named([("RY", "f * 1e-15", 0), ("RY", second, 1)], f=start * 1e15, t=start * 1e-9)
@@ -118,6 +121,31 @@ def test_reset_matches_names(loss):
     optimizer.reset(named(PAIR, b=1.3, a=0.4), constants=False)
     assert step(optimizer)[0] == pytest.approx(math.cos(0.4) + math.sin(1.3) / 2)
     assert optimizer.get_tn_opt().named_params == {"a": 0.4, "b": 1.3}
+
+
+def test_reset_takes_the_result_of_a_freed_circuit():
+    optimizer = quiet(
+        qtn.Circuit.from_gates([("RY", 0.3, 0)], 2), lambda circuit: expectation(TERMS)(circuit)
+    )
+    optimizer.reset(optimizer.optimize(20), constants=False)
+    assert step(optimizer)[0] == pytest.approx(-1)
+
+
+def test_reset_notices_a_constant_that_was_changed_in_place():
+    state = qtn.MPS_rand_state(2, 2, seed=1)
+    optimizer = quiet(state, TERMS, tags="I0")
+    state[1].data[0, 0] += 1
+    with pytest.raises(SafeExecError, match="Leave out constants=False"):
+        optimizer.reset(state, constants=False)
+
+
+def test_a_constant_that_a_jit_has_rounded_keeps_its_64_bits():
+    weights = np.array([1 + 1e-9, -1])
+    rounded = jax.jit(lambda x: jnp.dot(weights, x))
+    rounded(np.ones(2))
+    assert step(quiet(np.ones(2), lambda x: jnp.dot(weights, x)))[0] == pytest.approx(1e-9, rel=1e-6, abs=0)
+    assert step(quiet(np.ones(2), rounded))[0] == pytest.approx(1e-9, rel=1e-6, abs=0)
+    assert (jnp.ones(2) * weights).dtype == rounded(np.ones(2)).dtype == np.float32
 
 
 def test_reset_matches_the_keys_of_a_pytree():

@@ -10,7 +10,7 @@ import numpy as np
 import quimb.tensor as qtn
 
 from safeexec._errors import InputError, InputTypeError
-from safeexec.quimb._arrays import Array, as_reals, from_reals
+from safeexec.quimb._arrays import Array, as_reals, from_reals, own_copy
 from safeexec.quimb._circuit.networks import sites_of
 from safeexec.quimb._circuit.placement import describe, with_angles_freed
 from safeexec.quimb._compat import network_in, replace_gate
@@ -43,6 +43,7 @@ class Ansatz:
             )
         is_free = any(gate.parametrize for gate in circuit.gates)
         self.circuit = circuit.copy() if is_free else with_angles_freed(circuit)
+        self.circuit.apply_to_arrays(own_copy)
         self.gates = self.circuit.gates
         self._state = network_in(self.circuit)
         self.sites = sites_of(self._state)

@@ -10,7 +10,8 @@ import numpy as np
 
 from safeexec._errors import InputError
 from safeexec.quimb._arrays import Array
-from safeexec.quimb._circuit.derivatives import Differentiable, Dual, Slopes
+from safeexec.quimb._circuit.derivatives import Differentiable, Slopes
+from safeexec.quimb._circuit.duals import Dual
 from safeexec.quimb._circuit.gates import consecutive
 from safeexec.quimb._compat import evaluate_expression
 

@@ -22,6 +22,7 @@ from safeexec.quimb._hamiltonian.paulis import ALL_AXES, axes_of
 from safeexec.quimb._network.states import norm_of
 
 _MOST_GATE_QUBITS = 8
+_NEARLY = 1e-4
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,8 @@ class GateSequence(NamedTuple):
     gates: list[UnitaryGate]
     norm: float | None
     dtype: Any = np.complex128
+    #: The qubits of a gate that is left in the initial state although it is nearly unitary, if there is one.
+    near_miss: tuple[int, ...] = ()
 
 
 def read_sequence(
@@ -71,7 +74,9 @@ def read_sequence(
     ends = peeler.frontier
     rest = [one.renamed(ends.get(i, ("start", i)) for i in one.indices) for one in peeler.remaining.values()]
     if any(operand.gate >= 0 for operand in rest):
-        return GateSequence([Factor(tuple(range(len(outputs))), rest)] * len(outputs), gates, None, dtype)
+        return GateSequence(
+            [Factor(tuple(range(len(outputs))), rest)] * len(outputs), gates, None, dtype, peeler.near_miss
+        )
 
     factors, total = {}, peeler.scale
     for members in _connected(rest):
@@ -129,6 +134,7 @@ class _Peeler:
         rounding: float,
     ) -> None:
         self.scale, self._rounding = 1.0, rounding
+        self.near_miss: tuple[int, ...] = ()
         self.remaining = dict(enumerate(operands))
         #: The open indices of the remaining tensors, with their wires.
         self.frontier: dict[Hashable, Any] = {index: qubit for qubit, index in enumerate(outputs)}
@@ -184,7 +190,9 @@ class _Peeler:
         content = self._families[movable] if movable >= 0 else tuple(one.array.tobytes() for one in pieces)
         key = content, pattern, tuple(piece.array.shape for piece in pieces), len(outputs)
         if key not in self._forms:
-            self._forms[key] = self._form(pieces, pattern, len(outputs))
+            self._forms[key] = self._form(pieces, pattern, len(outputs), self._rounding)
+            if not self._forms[key] and movable < 0 and self._form(pieces, pattern, len(outputs), _NEARLY):
+                self.near_miss = tuple(self.frontier[index] for index in outputs)
         if (form := self._forms[key]) is None:
             return None
 
@@ -199,7 +207,9 @@ class _Peeler:
         self.scale *= form.scale
         return UnitaryGate(qubits, matrix, movable, form.axes, form.span), inputs
 
-    def _form(self, pieces: Sequence[Operand], pattern: Sequence[Sequence[int]], count: int) -> _Form | None:
+    def _form(
+        self, pieces: Sequence[Operand], pattern: Sequence[Sequence[int]], count: int, rounding: float
+    ) -> _Form | None:
         arguments: list[Any] = [x for one, own in zip(pieces, pattern, strict=True) for x in (one.array, own)]
         tensor, side = np.einsum(*arguments, range(2 * count)), 2**count
         if tensor.shape != (2,) * 2 * count:
@@ -209,7 +219,7 @@ class _Peeler:
             family, tensor = self._families[pieces[0].gate], tensor - pieces[0].array.item(0)
             if not (family and family.is_unitary and _is_upright_or_transposed(tensor.reshape(side, side))):
                 return None
-        elif found := _unitary_part(tensor.reshape(side, side), self._rounding):
+        elif found := _unitary_part(tensor.reshape(side, side), rounding):
             tensor, scale = found[0].reshape(tensor.shape), found[1]
         else:
             return None
@@ -217,7 +227,7 @@ class _Peeler:
         def form(order: Sequence[int]) -> _Form:
             matrix = tensor.transpose(*range(count), *(count + at for at in order)).reshape(side, side)
             if family is None:
-                return _Form(matrix, order, axes_of(matrix, self._rounding / 4), None, scale)
+                return _Form(matrix, order, axes_of(matrix, rounding / 4), None, scale)
             if family.span is None:
                 return _Form(matrix, order, (ALL_AXES,) * count, None, scale)
             return _Form(matrix, order, axes_of(family.span[:, matrix], 0), family.span[:, matrix], scale)

@@ -73,7 +73,7 @@ class Variables:
         angles, names, slopes = self._slopes(point)
         with np.errstate(all="ignore"):
             by_names = np.bincount(names, slopes * by_angles[angles], len(self._all_names.start))
-        return np.concatenate([direct, by_names[self._free]])
+        return np.concatenate([direct, by_names[self._free]], dtype=float)
 
     def speeds(self, point: Array, of_angles: Array) -> Array:
         """For each variable, the greatest speed at which it turns a gate, given those of the angles."""

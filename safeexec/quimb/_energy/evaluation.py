@@ -2,12 +2,14 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from safeexec._errors import SafeExecWarning
 from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.gates import MovableGates
@@ -23,6 +25,8 @@ Slopes = tuple[complex, Array]
 
 # Larger parts run one after another, since the limit on memory holds for each alone.
 _MOST_BYTES_ON_THREADS = 64 << 20
+# Up to here a circuit is quick without light cones too.
+_FEW_QUBITS = 10
 
 
 class CircuitLoss:
@@ -59,6 +63,15 @@ class CircuitLoss:
         code: NativeCode,
     ) -> "CircuitLoss":
         """By the quickest route. A single `Overlap` makes it a fit."""
+        if sequence.near_miss and len(sequence.factors) > _FEW_QUBITS:
+            warnings.warn(
+                f"A gate on the qubits {sequence.near_miss} is nearly unitary, but not to rounding, as "
+                "with complex64 or with printed digits. The result is exact, but the gates before it get no "
+                "light cones, which can be far slower. Replace its matrix by scipy.linalg.polar(matrix)[0], "
+                "computed in complex128.",
+                SafeExecWarning,
+                stacklevel=2,
+            )
         parts = choose_route(sequence, terms, optimize)
         norm = choose_route(sequence, [PauliTerm((0,), {(): 1.0})], optimize) if sequence.norm is None else ()
         is_fit = any(isinstance(term, Overlap) for term in terms)

@@ -16,6 +16,7 @@ import safeexec
 from safeexec._errors import InputError, InputTypeError
 from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb import _migrations
+from safeexec.quimb._arrays import are_single
 from safeexec.quimb._circuit.networks import sites_of
 from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._compat import OptimizerBase
@@ -27,6 +28,7 @@ from safeexec.quimb._optimizer.handler import Handler
 from safeexec.quimb._optimizer.objective import Objective, copied
 from safeexec.quimb._optimizer.parts import Quantity
 from safeexec.quimb._optimizer.shortcut import AngleMap, Shortcut
+from safeexec.quimb._precision import tracing_in_64_bits
 
 Loss = Callable[..., Any]
 
@@ -127,6 +129,13 @@ class TNOptimizer(OptimizerBase):
         self._arguments = {"loss_fn": loss_fn, "executor": executor, "cache": cache, **backend_opts}
         self._run_lock, self._step_lock = threading.RLock(), threading.RLock()
         self._terms: dict[Expectation, Any] = {}
+        if autodiff_backend.lower() not in ("auto", "jax"):  # quimb then calls the losses at every step.
+            self._terms = terms_read(loss_fn, norm_fn, loss_constants, loss_kwargs)
+            loss_fn = (
+                tree_map(lambda loss: ScopedLoss(loss, Scope(self._terms)), loss_fn)
+                if self._terms
+                else loss_fn
+            )
         super().__init__(
             tn,
             loss_fn,
@@ -199,7 +208,8 @@ class TNOptimizer(OptimizerBase):
 
     def _substitute(self, tn: Any) -> tuple[Any, bool]:
         tags = self.tags, self.shared_tags, self.constant_tags
-        if isinstance(tn, qtn.Circuit) and (self._expectation or any(tags) or targets.is_beyond_quimb(tn)):
+        is_vector = self._expectation or any(tags) or self._variables  # Once so, always so.
+        if isinstance(tn, qtn.Circuit) and (is_vector or targets.is_beyond_quimb(tn)):
             self._variables = targets.circuit_variables(tn, *tags)
             self._arguments = self._arguments | {"tn": self._variables.ansatz.circuit}
             return targets.CircuitVector(self._variables).start(), False
@@ -242,6 +252,8 @@ class TNOptimizer(OptimizerBase):
                     self._read_constants()
                 elif isinstance(self.handler, Handler) and tn is not None:
                     self._take_parameters_only(before)
+                elif constants:
+                    self._terms.update(terms_read(list(self._terms)))
             except BaseException:
                 self.__dict__ = before  # Or the new target would be left with the old loss.
                 raise
@@ -262,8 +274,8 @@ class TNOptimizer(OptimizerBase):
         if new != old:
             raise InputError(
                 "reset(tn, constants=False) needs the same network as before: variables of the same shapes, "
-                "dtypes and names, and the same constant tensors, fixed angles, expressions and tags. "
-                "Leave out constants=False to optimise a different one."
+                "dtypes and names, and the same constant tensors, exponent, fixed angles, expressions and "
+                "tags. Leave out constants=False to optimise a different one."
             )
         self.vectorizer.vector[order] = values
 
@@ -279,7 +291,7 @@ class TNOptimizer(OptimizerBase):
         self.handler.set_objective(
             Objective(self._tagged_target, layout, self.norm_fn, scoped, constants, options)
         )
-        self.handler.shortcut = shortcut
+        self.handler.shortcut, self._evaluated = shortcut, set[Quantity]()
 
     def _shortcut(self) -> Shortcut | None:
         """For a loss that is just an energy, of gates whose slopes are known."""
@@ -310,6 +322,7 @@ class TNOptimizer(OptimizerBase):
             movable,
             angles,
             hamiltonian,
+            dtype=np.complex64 if are_single(self.vectorizer.infos) else np.complex128,
             optimize=loss.optimize,
             executor=self.handler.executor,
             cache=self.handler.cache is not None,
@@ -325,7 +338,7 @@ class TNOptimizer(OptimizerBase):
         with self._step_lock:
             if not isinstance(self.handler, Handler):
                 return super().vectorized_value(x)
-            loss, _ = self.handler.evaluate(Quantity.LOSS, self._moved_to(x))
+            loss, _ = self._evaluate(Quantity.LOSS, self._moved_to(x))
             self._record(loss)
             return loss
 
@@ -335,7 +348,7 @@ class TNOptimizer(OptimizerBase):
             if not isinstance(self.handler, Handler):
                 loss, gradient = super().vectorized_value_and_grad(x)
                 return loss, gradient.copy()  # quimb writes the next one into the same array.
-            loss, gradient = self.handler.evaluate(Quantity.GRADIENT, self._moved_to(x))
+            loss, gradient = self._evaluate(Quantity.GRADIENT, self._moved_to(x))
             self.vectorizer.grad = gradient.copy()
             self._record(loss)
             return loss, gradient
@@ -345,11 +358,20 @@ class TNOptimizer(OptimizerBase):
         with self._step_lock:
             if not isinstance(self.handler, Handler):
                 return super().vectorized_hessp(x, p).copy()
-            _, product = self.handler.evaluate(
+            _, product = self._evaluate(
                 Quantity.HESSP, *(np.ascontiguousarray(v, np.float64) for v in (x, p))
             )
             self._record(self.loss, is_new=False)
             return product
+
+    def _evaluate(self, quantity: Quantity, *vectors: Any) -> Any:
+        if quantity not in self._evaluated:
+            self._evaluated.add(quantity)
+            is_traced = self.handler.shortcut is None or quantity is Quantity.HESSP
+            if is_traced and not are_single(self.vectorizer.infos):
+                with tracing_in_64_bits([self._arguments, self.loss_kwargs, self._norm_fn]):
+                    return self.handler.evaluate(quantity, *vectors)
+        return self.handler.evaluate(quantity, *vectors)
 
     def _moved_to(self, x: Any) -> Any:
         """`x` as the optimiser's own point, unless a run on another thread holds that."""

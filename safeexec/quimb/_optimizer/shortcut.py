@@ -31,6 +31,7 @@ class Shortcut:
         angles: AngleMap,
         hamiltonian: Hamiltonian,
         *,
+        dtype: Any,
         optimize: Any,
         executor: Any,
         cache: bool,
@@ -38,7 +39,7 @@ class Shortcut:
     ) -> None:
         self._network, self._movable, self._angles, self._hamiltonian = network, movable, angles, hamiltonian
         self._optimize, self._executor, self._progress = optimize, executor, progress
-        self._code = NativeCode(cache, progress)
+        self._dtype, self._code = dtype, NativeCode(cache, progress)
 
     def prepare(self) -> bool:
         """Choose the route. Returns False if a gate's function cannot be differentiated."""
@@ -48,7 +49,8 @@ class Shortcut:
         return gates.has_slopes
 
     def _plan(self, gates: MovableGates) -> None:
-        sequence, hamiltonian = sequence_of(self._network, self._movable, gates.families), self._hamiltonian
+        hamiltonian = self._hamiltonian
+        sequence = sequence_of(self._network, self._movable, gates.families, self._dtype)
         loss = CircuitLoss.planned(
             gates, sequence, hamiltonian.terms, hamiltonian.constant, self._optimize, self._code
         )

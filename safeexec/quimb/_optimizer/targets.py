@@ -9,7 +9,7 @@ import quimb.tensor as qtn
 from quimb.tensor.optimize import ArrayInfo, identity_fn, variable_finder
 from quimb.utils import tree_flatten, tree_map
 
-from safeexec.quimb._arrays import Array, are_single
+from safeexec.quimb._arrays import Array, are_single, own_copy
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.content import network_digest, problem_digest, ties_digest
 from safeexec.quimb._circuit.gates import consecutive
@@ -84,9 +84,11 @@ def circuit_variables(circuit: Any, tags: Any, shared_tags: Any, constant_tags: 
 
 
 def with_float_angles(target: Any) -> Any:
-    """A copy in which integer angles have the precision of the others."""
+    """A copy with arrays of its own, in which integer angles have the precision of the others."""
     target = copied(target)
     for part in tree_flatten(target):
+        if hasattr(part, "apply_to_arrays"):
+            part.apply_to_arrays(own_copy)
         network, named = network_in(part), part.named_params if isinstance(part, qtn.Circuit) else {}
         tensors = network if isinstance(network, qtn.TensorNetwork) else [network]
         gates = [tensor for tensor in tensors if isinstance(tensor, qtn.PTensor)]

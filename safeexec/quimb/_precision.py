@@ -1,0 +1,65 @@
+"""Computing in 64 bits while the user's JAX is set to 32.
+
+JAX 0.10 remembers its copy of a NumPy array for as long as a jit keeps that copy, and hands it out in either
+precision. So a constant can come rounded into 64-bit work, or be too wide for the user's own work afterwards.
+"""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import quimb.tensor as qtn
+
+from safeexec._errors import UnsupportedError
+from safeexec.quimb._compat import network_in
+from safeexec.quimb._energy.scope import reachable
+
+_JIT = type(jax.jit(abs))
+
+
+@contextlib.contextmanager
+def tracing_in_64_bits(holders: Iterable[Any]) -> Iterator[None]:
+    """JAX's caches are cleared only if it has a wrong copy of an array that `holders` hold or capture."""
+    arrays = [one for one in _arrays(holders, {}) if one.dtype.char in "dD"]
+    with jax.enable_x64(True):
+        if not _dropped_wrong_copies(arrays):
+            raise UnsupportedError(
+                "JAX holds a 32-bit copy of a NumPy array that this 64-bit loss captures. Call "
+                'jax.config.update("jax_enable_x64", True) at the start of the script.'
+            )
+        yield
+    _dropped_wrong_copies(arrays)
+
+
+def _dropped_wrong_copies(arrays: list[Any]) -> bool:
+    def is_wrong(array: Any) -> bool:
+        converted = jax.eval_shape(lambda: jax.lax.neg(array))
+        return bool(converted.dtype != jax.dtypes.canonicalize_dtype(array.dtype))
+
+    # JAX knows an array by a weak reference, so one without any has no copy.
+    wrong = [one for one in arrays if weakref.getweakrefcount(one) and is_wrong(one)]
+    for drop in (gc.collect, jax.clear_caches, gc.collect):
+        if wrong:
+            drop()
+            wrong = list(filter(is_wrong, wrong))
+    return not wrong
+
+
+def _arrays(holders: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
+    kinds: Any = (np.ndarray, qtn.Tensor, qtn.TensorNetwork, qtn.Circuit, _JIT)
+    for found in reachable(kinds, holders):
+        if id(found) in seen:
+            continue
+        seen[id(found)] = found
+        if isinstance(found, np.ndarray):
+            yield found
+        elif isinstance(found, _JIT):
+            yield from _arrays([found.__wrapped__], seen)
+        elif isinstance(found, qtn.Tensor):
+            yield from _arrays([found.get_params(), getattr(found, "fn", None)], seen)
+        else:
+            yield from _arrays(list(network_in(found)), seen)
