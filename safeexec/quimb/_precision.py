@@ -4,7 +4,6 @@ JAX 0.10 remembers its copy of a NumPy array for as long as a jit keeps that cop
 precision. So a constant can come rounded into 64-bit work, or be too wide for the user's own work afterwards.
 """
 
-import contextlib
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
@@ -21,32 +20,23 @@ from safeexec.quimb._energy.scope import reachable
 _JIT = type(jax.jit(abs))
 
 
-@contextlib.contextmanager
-def tracing_in_64_bits(holders: Iterable[Any]) -> Iterator[None]:
-    """JAX's caches are cleared only if it has a wrong copy of an array that `holders` hold or capture."""
-    arrays = [one for one in _arrays(holders, {}) if one.dtype.char in "dD"]
-    with jax.enable_x64(True):
-        if not _dropped_wrong_copies(arrays):
+def forget_rounded_copies(holders: Iterable[Any]) -> None:
+    """Before 64-bit work. JAX's caches are cleared only if it has rounded an array that `holders` capture."""
+
+    def is_rounded(array: Any) -> bool:
+        with jax.enable_x64(True):
+            return bool(jax.eval_shape(lambda: jax.lax.neg(array)).dtype != array.dtype)
+
+    # JAX knows an array by a weak reference, so one without any has no copy.
+    known = (one for one in _arrays(holders, {}) if one.dtype.char in "dD" and weakref.getweakrefcount(one))
+    if rounded := list(filter(is_rounded, known)):
+        jax.clear_caches()
+        gc.collect()
+        if any(map(is_rounded, rounded)):
             raise UnsupportedError(
                 "JAX holds a 32-bit copy of a NumPy array that this 64-bit loss captures. Call "
                 'jax.config.update("jax_enable_x64", True) at the start of the script.'
             )
-        yield
-    _dropped_wrong_copies(arrays)
-
-
-def _dropped_wrong_copies(arrays: list[Any]) -> bool:
-    def is_wrong(array: Any) -> bool:
-        converted = jax.eval_shape(lambda: jax.lax.neg(array))
-        return bool(converted.dtype != jax.dtypes.canonicalize_dtype(array.dtype))
-
-    # JAX knows an array by a weak reference, so one without any has no copy.
-    wrong = [one for one in arrays if weakref.getweakrefcount(one) and is_wrong(one)]
-    for drop in (gc.collect, jax.clear_caches, gc.collect):
-        if wrong:
-            drop()
-            wrong = list(filter(is_wrong, wrong))
-    return not wrong
 
 
 def _arrays(holders: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:

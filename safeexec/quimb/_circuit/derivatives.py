@@ -15,7 +15,7 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.duals import Dual, Lenient, as_duals
-from safeexec.quimb._precision import tracing_in_64_bits
+from safeexec.quimb._precision import forget_rounded_copies
 
 
 @contextlib.contextmanager
@@ -41,7 +41,8 @@ class Differentiable:
 
     def __init__(self, function: Callable[[Any], list[Any]], example: Array) -> None:
         self._function, self._example = function, example
-        with tracing_in_64_bits([function]), _in_64_bits():
+        forget_rounded_copies([function])
+        with _in_64_bits():
             self.size = sum(np.size(one) for one in function(example.copy()))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,9 +88,8 @@ class Differentiable:
             lambda x: _listed(*compiled()(x)),
             lambda x: _listed(eager(jax.numpy.asarray(x))),
         ]
-        with tracing_in_64_bits([self._function]):
-            while ways and not self._tried(ways[0], self._example):
-                del ways[0]
+        while ways and not self._tried(ways[0], self._example):
+            del ways[0]
         return ways
 
     @staticmethod

@@ -28,7 +28,7 @@ from safeexec.quimb._optimizer.handler import Handler
 from safeexec.quimb._optimizer.objective import Objective, copied
 from safeexec.quimb._optimizer.parts import Quantity
 from safeexec.quimb._optimizer.shortcut import AngleMap, Shortcut
-from safeexec.quimb._precision import tracing_in_64_bits
+from safeexec.quimb._precision import forget_rounded_copies
 
 Loss = Callable[..., Any]
 
@@ -291,7 +291,7 @@ class TNOptimizer(OptimizerBase):
         self.handler.set_objective(
             Objective(self._tagged_target, layout, self.norm_fn, scoped, constants, options)
         )
-        self.handler.shortcut, self._evaluated = shortcut, set[Quantity]()
+        self.handler.shortcut, self._has_traced = shortcut, False
 
     def _shortcut(self) -> Shortcut | None:
         """For a loss that is just an energy, of gates whose slopes are known."""
@@ -365,12 +365,10 @@ class TNOptimizer(OptimizerBase):
             return product
 
     def _evaluate(self, quantity: Quantity, *vectors: Any) -> Any:
-        if quantity not in self._evaluated:
-            self._evaluated.add(quantity)
-            is_traced = self.handler.shortcut is None or quantity is Quantity.HESSP
-            if is_traced and not are_single(self.vectorizer.infos):
-                with tracing_in_64_bits([self._arguments, self.loss_kwargs, self._norm_fn]):
-                    return self.handler.evaluate(quantity, *vectors)
+        if not self._has_traced and (self.handler.shortcut is None or quantity is Quantity.HESSP):
+            self._has_traced = True
+            if not are_single(self.vectorizer.infos):
+                forget_rounded_copies([self._arguments, self.loss_kwargs, self._norm_fn])
         return self.handler.evaluate(quantity, *vectors)
 
     def _moved_to(self, x: Any) -> Any:
