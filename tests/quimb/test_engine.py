@@ -3,6 +3,7 @@
 import itertools
 import pickle
 
+import counting
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +11,19 @@ import pytest
 import random_losses
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.extend import core
+from jax.interpreters import ad
 from random_losses import DTYPES, random_array
 
-from safeexec.quimb._autodiff import Graph, gradients, make_plan, ops, partition, read_function
+from safeexec.quimb._autodiff import (
+    Graph,
+    gradients,
+    make_plan,
+    ops,
+    partition,
+    read_function,
+    run_with_numpy,
+)
 from safeexec.quimb._autodiff.cpu.memory import Allocator
 from safeexec.quimb._autodiff.graph import ancestors
 from safeexec.quimb._autodiff.xla import XlaFunction
@@ -57,12 +68,27 @@ def check_contraction(equation, sizes, dtype):
         ("ik,jk->ij", (3, 5, 1500)),
         ("ikj,kl->ilj", (300, 2, 2, 2)),
         ("ikj,kl->ilj", (128, 1024, 8, 8)),
-        ("ikj,ljk->il", (100, 10, 11, 520)),
-        ("lik,lkj->lij", (100, 97, 98, 2)),
+        ("ikj,ljk->il", (260, 16, 17, 270)),
+        ("lik,lkj->lij", (256, 257, 258, 2)),
+        ("lik,lkj->lij", (203, 97, 98, 3)),
+        ("ki,jk->ij", (50, 301, 400)),
         ("i,j->ji", (9, 70)),
         ("ji,ik->kij", (40, 7, 3)),
     ],
-    ids=["tiles", "packed", "dot", "long", "gate", "threads", "blas", "batched blas", "outer", "no sum"],
+    ids=[
+        "tiles",
+        "packed",
+        "dot",
+        "long",
+        "gate",
+        "threads",
+        "blas",
+        "batched blas",
+        "pieces of rows",
+        "pieces of columns",
+        "outer",
+        "no sum",
+    ],
 )
 def test_routes_of_a_contraction(equation, sizes, dtype):
     plan, results, arrays = check_contraction(equation, dict(zip("ijkl", sizes, strict=False)), dtype)
@@ -181,3 +207,28 @@ def test_terms_are_kept_together_if_they_are_small_or_share_their_work():
     small, large = ([np.ones((size, size), "float32")] * 4 for size in (4, 500))
     assert (part_sizes(apart, *small), part_sizes(together, *large)) == ([5], [5])
     assert len(part_sizes(apart, *large)) == 4
+
+
+def test_terms_that_share_work_are_put_side_by_side():
+    def interleaved(a, b):
+        rows, columns = a @ a @ a, b @ b @ b
+        return [(rows if at % 2 else columns)[at].sum() for at in range(8)]
+
+    terms = read_function(interleaved, *inputs_for(*[np.ones((500, 500), "float32")] * 2))
+    assert [run for run, _ in partition.into_parts(terms, 0)] == [terms[::2], terms[1::2]]
+
+
+def test_a_registered_primitive_runs_once_for_value_and_gradient_and_compiles_nothing():
+    calls, cube, both = [], core.Primitive("test_cube"), core.Primitive("test_cube_and_slope")
+    both.multiple_results = True
+    cube.def_abstract_eval(lambda x: x)
+    both.def_abstract_eval(lambda x: [x, x])
+    ad.primitive_jvps[cube] = lambda xs, dxs: (lambda y, slope: (y, slope * dxs[0]))(*both.bind(*xs))
+    run_with_numpy(cube, lambda x: x**3)
+    run_with_numpy(both, lambda x: calls.append(x.copy()) or [x**3, 3 * x**2])
+    array = np.float32([1, 2])
+    nodes = inputs_for(array)
+    with counting.compiles() as compiled:
+        (value,) = read_function(lambda x: cube.bind(x).sum(), *nodes)
+        results = make_plan(nodes, [value, *gradients([value], nodes)]).load(cache=False)(array)
+    assert (np.append(*results).tolist(), len(calls), compiled) == ([9, 3, 12], 1, [])

@@ -103,3 +103,35 @@ def test_a_matrix_that_is_not_finite_gives_nan(loss, bad):
     matrix[0, 0] = bad
     value, gradient = ising.step(TNOptimizer([matrix], loss, progbar=False, cache=False))
     assert np.isnan([value, *gradient]).all()
+
+
+@pytest.mark.parametrize(
+    "decompose", [lambda x: jnp.linalg.eigh(x)[1], lambda x: jnp.linalg.svd(x)[0][:, ::-1]]
+)
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.float32([1000, 1000.0625, 1001]),
+        np.float32([1000, 1000.001, 1001]),
+        1e9 + np.array([0, 1, 3.0]),
+        np.array([1e-20, 3e-20, 1]),
+    ],
+    ids=["32 bits", "a few roundings apart", "large offset", "graded"],
+)
+def test_close_values_get_the_exact_gradient(decompose, values):
+    def loss(arrays):
+        lowest = decompose((arrays[0] + arrays[0].T) / 2)[:, 0]
+        return lowest[0] * (lowest[1] + lowest[2])
+
+    gradient = ising.step(TNOptimizer([np.diag(values)], loss, progbar=False, cache=False))[1]
+    np.testing.assert_allclose(gradient[1:3], 0.5 / (values[0] - values[1:]), rtol=1e-4)
+
+
+def test_equal_values_are_moved_too_little_to_disturb_close_ones():
+    def loss(arrays):
+        lowest = jnp.linalg.eigh(arrays[0])[1][:, 0]
+        return lowest[0] * lowest[1:].sum()
+
+    matrix = np.diag(1e9 + np.array([0, 1, 3, 3.0]))
+    gradient = ising.step(TNOptimizer([matrix], loss, progbar=False, cache=False))[1]
+    np.testing.assert_allclose(gradient[1:4], [-1 / 2, -1 / 6, -1 / 6], rtol=1e-3)

@@ -12,7 +12,7 @@ import random_losses
 from hypothesis import given, settings
 from random_losses import FOREIGN, NATIVE, OPERATIONS, assert_same_as_jax, check_recipe, random_array
 
-from safeexec._errors import SafeExecWarning
+from safeexec._errors import SafeExecError, SafeExecWarning
 from safeexec.quimb import TNOptimizer
 
 pytestmark = pytest.mark.filterwarnings("error::safeexec._errors.SafeExecWarning")
@@ -138,3 +138,32 @@ def test_side_effects_happen():
         optimizer.vectorized_value_and_grad(np.ones(3))
     jax.effects_barrier()
     assert seen == [3.0]
+
+
+def test_a_gradient_is_clipped_once_however_many_parts_a_sum_could_have():
+    def loss(arrays):
+        clipped = random_losses.clip_gradient(arrays[0])
+        return sum(jnp.sin(matrix @ clipped).sum() for matrix in matrices)
+
+    matrices = random_arrays(4, (2000, 100))
+    assert_same_as_jax(loss, random_arrays(1, (100, 100)))
+
+
+def test_each_loss_clips_its_own_gradient_in_norm_fn():
+    def norm_fn(arrays):
+        return random_losses.clip_gradient(arrays[0])
+
+    losses = [lambda x: 0.1 * x.sum(), lambda x: 0.3 * x.sum()]
+    gradient = ising.step(TNOptimizer([np.ones(1)], losses, norm_fn, progbar=False, cache=False))[1]
+    assert gradient == pytest.approx((np.tanh(0.4) + np.tanh(1.2)) / 4, rel=1e-12)
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_loss_that_cannot_fit_is_refused_with_its_size(branches):
+    def loss(arrays):
+        x = arrays[0]
+        total = jnp.sin(x[:, None, None, None] * x[:, None, None] * x[:, None] * x).sum()
+        return abs(total) if not branches else total if total > 0 else -total
+
+    with pytest.raises(SafeExecError, match=r"needs [\d.e+]+ GiB of memory"):
+        ising.step(TNOptimizer([np.ones(4096)], loss, progbar=False, cache=False))

@@ -6,7 +6,8 @@ wherever it runs, and they are added in order, so the result does not depend on 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from safeexec.quimb._autodiff.ops import Node
@@ -20,7 +21,14 @@ _NANOSECONDS_PER_PARAMETER = 2
 _MOST_PARTS = 256
 #: Parts repeat the work that they have in common. This much is accepted for speed, and for memory.
 _REPETITION_FOR_SPEED, _REPETITION_FOR_MEMORY = 1.2, 2.0
-_FACTORISING = frozenset({"eigh", "expm", "qr", "svd", "triangular_solve"})
+#: For a matrix whose shorter side is k, the nanoseconds for k times each element, and for k cubed.
+_MATRIX_COSTS = {
+    "eigh": (0, 1.5),
+    "expm": (0, 3),
+    "qr": (0.35, 0),
+    "svd": (0.5, 2.3),
+    "triangular_solve": (0.08, 0),
+}
 
 
 def terms_of(totals: Sequence[Node]) -> list[Node]:
@@ -45,8 +53,12 @@ def _nanoseconds(node: Node) -> float:
     if node.op == "contract":
         products = math.sqrt(node.size * node.inputs[0].size * node.inputs[1].size)
         return 50 + 0.4 * touched + products * node.dtype.itemsize * (1 + (node.dtype.kind == "c")) / 60
-    if node.op in _FACTORISING:
-        return 3000 + 4 * touched * min(node.inputs[0].shape[-2:])
+    if node.op in _MATRIX_COSTS:
+        x, (by_element, by_cube) = node.inputs[-1], _MATRIX_COSTS[node.op]
+        short, long = sorted(x.shape[-2:])
+        return 3000 + x.size * short * (by_element + by_cube * short / long) * (
+            3 if x.dtype.kind == "c" else 1
+        )
     return (30_000 if node.op == "foreign" else 5000 if node.results else 20) + 0.4 * touched
 
 
@@ -80,8 +92,32 @@ def _unseen(terms: Sequence[Node], seen: set[Node]) -> list[Node]:
     return found
 
 
+def _latest_owner(nodes: Sequence[Node], owners: Mapping[Node, int]) -> int | None:
+    """The owner of the latest work that `nodes` take over from others."""
+    taken = (x for node in nodes for x in node.inputs if x in owners and x.data is None)
+    latest = max(taken, key=attrgetter("serial"), default=None)
+    return None if latest is None else owners[latest]
+
+
+def _related_together(terms: Sequence[Node]) -> list[Node]:
+    """Each term follows the one whose work it builds on, as the bonds of one row of a PEPS do."""
+    seen: set[Node] = set()
+    owners: dict[Node, int] = {}
+    followers: dict[int | None, list[int]] = defaultdict(list)
+    for at, term in enumerate(terms):
+        own = _unseen([term], seen)
+        followers[_latest_owner(own, owners)].append(at)
+        owners |= dict.fromkeys(own, at)
+    ordered, pending = [], followers[None][::-1]
+    while pending:
+        ordered.append(terms[at := pending.pop()])
+        pending += reversed(followers[at])
+    return ordered
+
+
 def into_parts(terms: Sequence[Node], parameters: int) -> list[tuple[list[Node], float]]:
-    """Runs of neighbouring terms, each with its rough running time."""
+    """Runs of related terms, each with its rough running time."""
+    terms = _related_together(terms)
     seen: set[Node] = set()
     added = [_unseen([term], seen) for term in terms]
     times = {node: _nanoseconds(node) for nodes in added for node in nodes}
@@ -124,8 +160,7 @@ def beside(runs: Sequence[Sequence[Node]], extras: Sequence[Node]) -> list[list[
     seen = set(owners)
     for extra in extras:
         own = _unseen([extra], seen)
-        shared = (x for node in own for x in node.inputs if x in owners and x.data is None)
-        owner = owners.get(max(shared, key=attrgetter("serial"), default=extra), 0)
+        owner = _latest_owner(own, owners) or 0
         owners |= dict.fromkeys(own, owner)
         placed[owner].append(extra)
     return placed

@@ -14,9 +14,11 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from safeexec.quimb._autodiff import Graph, Node, make_plan, ops
+from safeexec.quimb._autodiff import Graph, Node, ops
 from safeexec.quimb._autodiff.reader import Body, Reader
+from safeexec.quimb._memory_limit import memory_limit
 from safeexec.quimb._optimizer.compat import largest_bond_of
+from safeexec.quimb._optimizer.footprint import plan_within
 
 
 class _Guard(NamedTuple):
@@ -154,7 +156,8 @@ class Recording(jax.core.Trace):
                 self._values.update(zip(equation.outvars, results, strict=True))
             self._evaluated = len(self._equations)
             node = _capped(self._node(var), ceiling)
-            value = make_plan([], [node]).load(cache=False)()[0] if node.data is None else node.data
+            if (value := node.data) is None:  # it needs arrays that are too large to compute unchecked
+                (value,) = plan_within(memory_limit(), [], [node]).load(cache=False)()
         self._guards.append(_Guard(var, value, ceiling))
         return value
 

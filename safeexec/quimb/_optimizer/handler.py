@@ -46,7 +46,7 @@ def _platform() -> str:
 
 def _machine() -> _Machine:
     """Asking a worker also makes it import what the parts need."""
-    return _Machine(_platform(), 2 * memory_limit(), _threads.available())
+    return _Machine(_platform(), memory_limit(), _threads.available())
 
 
 class _Program(NamedTuple):
@@ -256,7 +256,7 @@ class Handler:
 def _fit_threads(own: Sequence[Part], machines: Sequence[_Machine]) -> bool:
     """Whether the parts are plans, and there is room for each thread's own block of memory."""
     sizes = sorted((plan.arena_bytes for plan in parts.plans_of(own)), reverse=True)
-    return bool(sizes) and all(sum(sizes[: each.cores]) <= each.memory // 2 for each in machines)
+    return bool(sizes) and all(sum(sizes[: each.cores]) <= each.memory for each in machines)
 
 
 def _is_checking_numbers() -> bool:

@@ -10,9 +10,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from safeexec._errors import InputError
 from safeexec._system.disk_cache import DiskCache
-from safeexec.quimb._autodiff import Graph, Node, Plan, gradients, make_plan, ops, partition
+from safeexec.quimb._autodiff import Graph, Node, Plan, gradients, ops, partition
 from safeexec.quimb._autodiff.cpu.plan import Arena
 from safeexec.quimb._autodiff.graph import ancestors
 from safeexec.quimb._autodiff.reader import Reader, UnreadableError
@@ -21,8 +20,8 @@ from safeexec.quimb._autodiff.table import decompositions
 from safeexec.quimb._autodiff.table.calls import Call
 from safeexec.quimb._autodiff.xla import XlaFunction
 from safeexec.quimb._llvm import linker
-from safeexec.quimb._memory_limit import in_units
 from safeexec.quimb._optimizer import tracer_errors
+from safeexec.quimb._optimizer.footprint import plan_within, too_large
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.tracing import Trace
 from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_nodes, to_vector
@@ -38,13 +37,6 @@ class Contribution(NamedTuple):
 
 #: `(vector, tangent) -> contribution`
 Evaluator = Callable[[Vector, Vector | None], Contribution]
-
-
-def _too_large(size: int, reason: str) -> InputError:
-    return InputError(
-        f"A step needs {in_units(size)} of memory, {reason}. Use smaller bonds, contract approximately with "
-        "max_bond=, or search harder for a contraction order with optimize=."
-    )
 
 
 class Quantity(enum.Enum):
@@ -155,7 +147,7 @@ def graph_parts(
         for terms, own in zip(runs, partition.beside(runs, guards), strict=True)
     ]
     codes: list[Plan | XlaFunction] = [
-        XlaFunction(inputs, ancestors(own), own) if memory is None else _plan_within(memory, inputs, own)
+        XlaFunction(inputs, ancestors(own), own) if memory is None else plan_within(memory, inputs, own)
         for own in outputs
     ]
     return [
@@ -182,17 +174,6 @@ def _outputs(
     return [values, gradient if quantity is Quantity.GRADIENT else hessian_product(gradient, *inputs)]
 
 
-def _plan_within(memory: int, inputs: Sequence[Node], outputs: Sequence[Node]) -> Plan:
-    """The size is checked before planning too, since the tables for huge arrays are themselves large."""
-    nodes = ancestors(outputs)
-    is_roomy = max(node.size for node in nodes) * len(nodes) < memory
-    if is_roomy or (size := partition.peak_bytes(nodes)) <= memory:
-        plan = make_plan(inputs, outputs)
-        if (size := plan.bytes) <= memory:
-            return plan
-    raise _too_large(size, f"and there are {in_units(memory)}")
-
-
 def plans_of(parts: Sequence[Part]) -> list[Plan]:
     return [part.code for part in parts if isinstance(part, GraphPart) and isinstance(part.code, Plan)]
 
@@ -210,6 +191,6 @@ def load(
     try:
         arena = Arena(size)
     except MemoryError:
-        raise _too_large(size, "which this process could not get") from None
+        raise too_large(size, "which this process could not get") from None
     evaluators = [part.load(cache, arena=arena, thread_count=thread_count) for part in parts]
     return lambda vector, tangent: [evaluate(vector, tangent) for evaluate in evaluators]

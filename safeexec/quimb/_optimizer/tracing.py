@@ -18,6 +18,7 @@ import quimb.tensor as qtn
 from quimb.tensor.circuit import PARAM_GATES
 from quimb.utils import tree_flatten
 
+from safeexec._errors import InputError
 from safeexec.quimb import _compat
 from safeexec.quimb._autodiff import Node
 from safeexec.quimb._autodiff.reader import Body, Reader
@@ -206,7 +207,7 @@ def trace(
             return record(answers_jax=False)
     try:
         return record(answers_jax=True)
-    except TRACER_ERRORS:
+    except (*TRACER_ERRORS, InputError):
         raise
     except Exception:  # If the loss is at fault, the eager run raises this again.
         return None

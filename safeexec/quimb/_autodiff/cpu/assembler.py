@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from safeexec.quimb._autodiff.cpu.control_kernels import HEADER_WORDS
+from safeexec.quimb._autodiff.cpu.control_kernels import HEADER_WORDS, fork
 from safeexec.quimb._autodiff.cpu.layout import Layout
 from safeexec.quimb._autodiff.cpu.memory import Allocator
 from safeexec.quimb._autodiff.cpu.plan import Exposed, KernelStage, Plan, PythonStage
@@ -17,7 +17,9 @@ from safeexec.quimb._llvm.linker import KernelName
 Address = tuple[int, int]
 #: The buffer whose address is zero, so that an offset into it is a plain number.
 NUMBER = 0
-_POOL = 1
+_POOL, _BOARD = 1, 2
+#: The real multiplications in a stage that repay waking a helper.
+_PER_HELPER = 2 << 20
 #: Smaller constants are copied into one pool.
 _LARGE_CONSTANT = 1 << 14
 
@@ -31,7 +33,7 @@ class View(NamedTuple):
 class Assembler:
     def __init__(self) -> None:
         self.multiplications = 0
-        self._buffers = 2
+        self._buffers = 3
         self._sizes: dict[int, int] = {}
         self._pool = bytearray(8)
         self._constants: dict[int, NDArray[Any]] = {}
@@ -42,6 +44,8 @@ class Assembler:
         self._stages: list[KernelStage | PythonStage] = []
         #: The first word and the first instruction that are in no stage yet.
         self._unstaged = 0, 0
+        #: The most pieces of any fork since then, and the work in all forks.
+        self._widest = self._forked = 0
 
     def _new_buffer(self) -> int:
         self._buffers += 1
@@ -75,16 +79,14 @@ class Assembler:
         self._words += ((NUMBER, length), kernel, *arguments)
         self._lengths.append(length)
 
-    def emit_independent(self, kernel: Address, calls: Sequence[Sequence[Address]]) -> None:
-        """Instructions that may run at the same time. They must all name the same buffers."""
+    def emit_independent(self, kernel: Address, calls: Sequence[Sequence[Address]], work: int) -> None:
+        """Instructions that may run at the same time, with `work` real multiplications between them."""
         if len(calls) == 1:
             return self.emit(kernel, *calls[0])
-        self._end_stage()
-        runs = []
-        for arguments in calls:
-            runs.append((len(self._words), 1))
-            self.emit(kernel, *arguments)
-        self.add_stage(KernelStage(runs))
+        length = NUMBER, HEADER_WORDS + len(calls[0])
+        pieces = [word for arguments in calls for word in (length, kernel, *arguments)]
+        self.emit(self.kernel(fork), (_BOARD, 0), (NUMBER, len(calls)), (NUMBER, 0), (NUMBER, 0), *pieces)
+        self._widest, self._forked = max(self._widest, len(calls)), self._forked + work
 
     def expose(self, arrays: Sequence[tuple[Address, tuple[int, ...], np.dtype[Any]]]) -> list[Exposed]:
         """Have `arrays` alive at this point, for Python to use between stages."""
@@ -101,7 +103,9 @@ class Assembler:
     def _end_stage(self) -> None:
         word, instruction = self._unstaged
         if instruction < len(self._lengths):
-            self.add_stage(KernelStage([(word, len(self._lengths) - instruction)]))
+            threads = max(1, min(self._widest, 1 + self._forked // _PER_HELPER))
+            self.add_stage(KernelStage(word, len(self._lengths) - instruction, threads))
+            self._widest = self._forked = 0
 
     def _places(self, buffers: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
         """The offset of each buffer in the arena, and the size of that."""
@@ -127,7 +131,7 @@ class Assembler:
         buffers, offsets = (np.array(column, np.int64) for column in zip(*self._words, strict=True))
         places, arena_bytes = self._places(buffers)
         bases = np.ones(self._buffers, np.int32)
-        named = [_POOL, *self._constants, *self._inputs, *self._kernels.values()]
+        named = [_BOARD, _POOL, *self._constants, *self._inputs, *self._kernels.values()]
         bases[NUMBER], bases[named] = 0, np.arange(2, 2 + len(named))
         return Plan(
             words=offsets + places[buffers],

@@ -38,9 +38,16 @@ def tables(
 
 
 def contraction(
-    kernel: Kernel, dtype: np.dtype[Any], height: int, width: int, run: int, packs: bool, is_long: bool
+    kernel: Kernel,
+    dtype: np.dtype[Any],
+    height: int,
+    width: int,
+    run: int,
+    packs: bool,
+    is_long: bool,
+    is_piece: bool,
 ) -> None:
-    """Arguments: the tables, out, left, right, and the range of the batch to compute.
+    """Arguments: the tables, out, left, right, and for a piece its ranges of the batch, rows and columns.
 
     A tile is `height` by `width`. Columns of the right operand lie side by side in groups of `run`. With
     `packs`, a tile's columns are first copied together, for all rows to use. `is_long` admits sums over
@@ -102,13 +109,15 @@ def contraction(
             (panel + k * tile_bytes).store(gathered(k))
         return lambda k: (panel + k * tile_bytes).load(element, lanes)
 
-    for b in kernel.loop(kernel.arguments[5], start=kernel.arguments[4]):
+    bounds: list[Any] = [kernel.arguments[at] for at in range(4, 10)] if is_piece else [0, count, 0, m, 0, n]
+    first_matrix, last_matrix, top, bottom, first_column, last_column = bounds
+    for b in kernel.loop(last_matrix, start=first_matrix):
         left_matrix, right_matrix = left + left_batch[b], right + right_batch[b]
-        for j in kernel.loop(n, step=width):
-            column = j.at_most(n - width)
+        for j in kernel.loop(last_column, start=first_column, step=width):
+            column = j.at_most(last_column - width)
             right_row = reader(right_matrix, column)
-            for i in kernel.loop(m, step=height):
-                row = i.at_most(m - height)
+            for i in kernel.loop(bottom, start=top, step=height):
+                row = i.at_most(bottom - height)
                 starts = [left_matrix + rows[row + step] for step in range(height)]
                 corner = out + ((b * m + row) * n + column) * dtype.itemsize
                 for step, result in enumerate(tile(starts, right_row)):

@@ -32,9 +32,11 @@ class Exposed(NamedTuple):
 
 
 class KernelStage(NamedTuple):
-    """Runs of instructions that are independent of each other, each as its first word and its count."""
+    """`length` instructions from the word `start` on, which can keep `threads` threads busy."""
 
-    runs: list[tuple[int, int]]
+    start: int
+    length: int
+    threads: int
 
 
 class PythonStage(NamedTuple):
@@ -58,7 +60,7 @@ class Arena:
 class Plan:
     #: The instructions. Loading adds to each word the address of its entry in `bases`.
     words: NDArray[np.int64]
-    #: For each word, a position in: nothing, the arena, each constant, each input, each kernel.
+    #: For each word, a position in: nothing, the arena, the board, the constants, inputs and kernels.
     bases: NDArray[np.int32]
     arena_bytes: int
     constants: list[NDArray[Any]]
@@ -98,10 +100,11 @@ class LoadedPlan:
     ) -> None:
         self._inputs = [np.zeros(*each) for each in plan.inputs]
         constants = [np.require(constant, requirements=["C", "ALIGNED"]) for constant in plan.constants]
-        self._memory = [arena.memory, *constants, *self._inputs]
-        names = [*plan.kernels, (control_kernels.interpreter,)]
-        *kernels, interpreter = linker.kernel_addresses(names, cache, progress=progress)
-        self._interpret = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(interpreter)
+        self._board = np.zeros(1, np.int64)
+        self._memory = [arena.memory, self._board, *constants, *self._inputs]
+        names = [*plan.kernels, (control_kernels.interpreter,), (control_kernels.helper,)]
+        *kernels, interpreter, helper = linker.kernel_addresses(names, cache, progress=progress)
+        self._interpret, self._help = map(ctypes.CFUNCTYPE(None, ctypes.c_void_p), (interpreter, helper))
         addresses = np.array([0, *(array.ctypes.data for array in self._memory), *kernels], np.int64)
         self._words = plan.words + addresses[plan.bases]
         self._stages = [
@@ -127,16 +130,18 @@ class LoadedPlan:
         return np.ndarray(exposed.shape, exposed.dtype, memoryview(memory))
 
     def _kernel_stage(self, stage: KernelStage, thread_count: int | None) -> Callable[[], object]:
-        start = self._words.ctypes.data
-        runs = [
-            partial(self._interpret, (ctypes.c_int64 * 2)(start + 8 * word, count))
-            for word, count in stage.runs
-        ]
-        return (
-            runs[0]
-            if len(runs) == 1
-            else partial(_threads.run_all, runs, thread_count or _threads.available())
-        )
+        board, first = self._board.ctypes.data, self._words.ctypes.data + 8 * stage.start
+        run = partial(self._interpret, (ctypes.c_int64 * 3)(first, stage.length, board))
+        threads = min(stage.threads, thread_count or _threads.available()) if stage.threads > 1 else 1
+        if threads == 1:
+            return run
+        tasks = [run, *[partial(self._help, (ctypes.c_int64 * 1)(board))] * (threads - 1)]
+
+        def with_helpers() -> None:
+            self._board[0] = 0
+            _threads.run_all(tasks, threads)
+
+        return with_helpers
 
     def _python_stage(self, stage: PythonStage, cache: DiskCache | None) -> Callable[[], object]:
         function = stage.function.load(cache) if isinstance(stage.function, XlaFunction) else stage.function

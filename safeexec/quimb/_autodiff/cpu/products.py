@@ -18,9 +18,11 @@ from safeexec.quimb._llvm import linker
 #: Below this many multiplications, the choice of kernel hardly matters, so few variants are used.
 _TINY = 512
 #: BLAS repays the copies that it needs once every side of the product is this long.
-_BLAS_SIDE = 96
+_BLAS_SIDE = 256
 #: The real multiplications that repay handing work to another thread.
-_PER_THREAD = 4 << 20
+_PER_PIECE = 1 << 18
+#: A piece with this many rows keeps them in the cache, and repays gathering its columns.
+_ROWS_PER_PIECE = 96
 _MOST_PIECES = 64
 _MOST_COLUMNS = 1024
 
@@ -122,8 +124,10 @@ def _tiling(left: _Matrices, right: _Matrices, dtype: np.dtype[Any]) -> _Tiling:
         width = per_vector
     vectors = -(-width // per_vector)
     height = min(4 if is_tiny else 8 // (vectors * parts), _power_of_two_within(m))
+    if height == 4 and m >= _ROWS_PER_PIECE // 2 and depth >= 32:
+        height = 6  # twelve sums hide the latency of a multiply-add, and still fit in the registers
     run = width if columns <= contiguous else math.gcd(contiguous, width)
-    packs = run < width and 2 * height <= m and depth <= BLOCK and not is_tiny
+    packs = (run < width or height == 6) and 2 * height <= m and depth <= BLOCK and not is_tiny
     row_tiles = -(-m // height)
     per_tile = max(4, height * parts * vectors * 0.7) * depth + 2 * height + 10
     gathering = width // run * depth * (1 if packs else row_tiles)
@@ -137,10 +141,20 @@ def _tiling(left: _Matrices, right: _Matrices, dtype: np.dtype[Any]) -> _Tiling:
     )
 
 
-def _pieces(count: int, work: int, shortest: int = 1) -> list[tuple[int, int]]:
+def _pieces(count: int, work: int, shortest: int = 1, tile: int = 1) -> list[tuple[int, int]]:
     """Ranges that cover `count`, for threads. They depend on the work alone, so results do too."""
-    pieces = _power_of_two_within(max(1, min(count // shortest, work // _PER_THREAD, _MOST_PIECES)))
-    return list(itertools.pairwise(count * at // pieces for at in range(pieces + 1)))
+    pieces = _power_of_two_within(max(1, min(count // shortest, work // _PER_PIECE, _MOST_PIECES)))
+    return list(itertools.pairwise([*(count // tile * at // pieces * tile for at in range(pieces)), count]))
+
+
+def _blocks(count: int, m: int, n: int, work: int, tiling: _Tiling) -> list[tuple[Address, ...]]:
+    """The arguments of each piece of `count` products of `m` rows and `n` columns. One piece needs none."""
+    work = min(work, _MOST_PIECES * _PER_PIECE)
+    rows = _pieces(m, work, _ROWS_PER_PIECE, tiling.height)
+    matrices = _pieces(count, work // len(rows))
+    columns = _pieces(n, work // (len(rows) * len(matrices)), tiling.width, tiling.width)
+    blocks = [(*b, *i, *j) for i in rows for b in matrices for j in columns]
+    return [tuple((NUMBER, bound) for bound in block) for block in blocks] if len(blocks) > 1 else [()]
 
 
 def _real_work(multiplications: int, dtype: np.dtype[Any]) -> int:
@@ -161,7 +175,7 @@ class Products:
             return View(result, 0, self._by_blas(labels, dtype, result, left, right))
         operands = (right[:2], left[:2]) if form.is_swapped else (left[:2], right[:2])
         calls = [(form.tables, (result, 0), *operands, *piece) for piece in form.pieces]
-        self._assembler.emit_independent(form.kernel, calls)
+        self._assembler.emit_independent(form.kernel, calls, _real_work(form.multiplications, dtype))
         self._assembler.multiplications += form.multiplications
         return View(result, 0, form.result)
 
@@ -186,11 +200,15 @@ class Products:
         tables = contraction_kernel.tables(
             layout.offsets(_axis(left.free)), layout.offsets(_axis(columns)), inner, batches
         )
+        pieces = _blocks(
+            len(batches[0]), left.size, layout.size_of(_axis(columns)), _real_work(work, dtype), tiling
+        )
+        variant = *tiling[1:5], depth > BLOCK, len(pieces) > 1
         return _ProductForm(
-            self._assembler.kernel(contraction_kernel.contraction, dtype, *tiling[1:5], depth > BLOCK),
+            self._assembler.kernel(contraction_kernel.contraction, dtype, *variant),
             self._assembler.constant(tables),
             is_swapped,
-            [((NUMBER, a), (NUMBER, b)) for a, b in _pieces(len(batches[0]), _real_work(work, dtype))],
+            pieces,
             _result_layout(labels[2], [*batch, *outer, *left.free, *columns], dtype.itemsize),
             work,
         )
@@ -235,6 +253,6 @@ class Products:
                 out = result, (at * m + first) * n * dtype.itemsize
                 calls.append(fortran.gemm_arguments(self._assembler, dtype, last - first, rows, columns, out))
         kernel = fortran.routine(self._assembler, "blas", "gemm", dtype, len(calls[0]))
-        self._assembler.emit_independent(kernel, calls)
+        self._assembler.emit_independent(kernel, calls, work * layout.size_of(left.layout[0]))
         self._assembler.multiplications += layout.size_of(left.layout[0]) * m * n * depth
         return _result_layout(labels[2], [*batch, *pairs[0][1].free, *pairs[1][1].free], dtype.itemsize)
