@@ -18,7 +18,7 @@ from engines import opened
 
 import safeexec
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The dask cluster has no workers")]
 
 
 @pytest.mark.timeout(400)

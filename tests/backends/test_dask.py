@@ -110,6 +110,7 @@ def test_tasks_do_not_wait_on_a_paused_worker(client, tmp_path):
             client.run(set_status, "running", workers=[first])
 
 
+@pytest.mark.slow
 def test_a_retired_workers_task_moves_at_no_cost_to_its_retries(tmp_path):
     with raw("dask") as client, safeexec.wrap(client) as ex:
         (held,) = occupy(ex.options(retries=0), tmp_path, 1)
@@ -120,6 +121,7 @@ def test_a_retired_workers_task_moves_at_no_cost_to_its_retries(tmp_path):
         assert held.result() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The dask cluster has no workers")
 def test_an_adaptive_cluster_grows_from_no_workers_to_the_demand(tmp_path):
     with raw("dask", workers=0) as client, safeexec.wrap(client) as ex:

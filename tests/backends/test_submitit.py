@@ -36,6 +36,7 @@ def test_jobs_share_no_memory_yet_compile_once(jobs):
     assert (jobs.stats().compiles, jobs.stats().cache_hits) == (1, 1)
 
 
+@pytest.mark.slow
 def test_resources_errors_and_interrupts(jobs, tmp_path):
     setup = dict.fromkeys(["local_setup", "slurm_setup"], ["export MARK=set"])  # noqa: RUF024
     marked = jobs.options(resources=setup).submit(os.getenv, "MARK")

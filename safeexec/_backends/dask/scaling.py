@@ -106,7 +106,7 @@ class EmptyCluster:
                 Warning
             ):  # A filter may make it an error, which nobody here could catch.
                 warnings.warn(
-                    f"The dask cluster has no workers, and {', '.join(waiting)} has waited {seconds:.0f} s "
+                    f"The dask cluster has no workers, and {next(iter(waiting))} has waited {seconds:.0f} s "
                     "for one. It will run when one joins. Start or scale the cluster if none is on its way.",
                     SafeExecWarning,
                     stacklevel=1,

@@ -21,6 +21,8 @@ _MAX_GROWTH = 8
 _MAX_BYTES = 1 << 18
 # Where nothing can be handed back, each worker's share comes in this many batches, so they end together.
 _BATCHES_PER_WORKER = 8
+# And no more tasks than this are joined there, since their futures end together.
+_MAX_JOINED = 32
 
 
 class BatchSizes:
@@ -31,7 +33,7 @@ class BatchSizes:
 
     def learn(self, job: Job, calls: int, seconds: float) -> None:
         if job.may_share:
-            each, before = max(seconds / calls, 1e-7), self.most(job)
+            each, before = max(seconds / (calls if job.calls else 1), 1e-7), self.most(job)
             # A few quick calls say little about thousands.
             limit = max(before, _MAX_GROWTH * (calls if job.calls else before))
             self._known.put(job.kind, (max(1, min(int(_TARGET_SECONDS / each), limit)), each))
@@ -53,7 +55,7 @@ class BatchSizes:
     def without_hand_back(self, job: Job, backlog: int, slots: int) -> int:
         """For an engine that holds the queue, and so may be closed by the time that calls came back."""
         share = backlog // (_BATCHES_PER_WORKER * slots)
-        return min(share, self.most(job)) if share > 1 else 1
+        return min(share if job.calls else min(share, _MAX_JOINED), self.most(job)) if share > 1 else 1
 
 
 class Batch:
