@@ -4,6 +4,7 @@ Each task brings its own copy of them, so nothing needs undoing. The worker's ow
 """
 
 import builtins
+import collections
 import contextlib
 import sys
 import threading
@@ -34,6 +35,9 @@ from safeexec._system.forks import PerProcess
 
 #: Starts the key of each version here. A closure from a module has a copy of that module's variables.
 COPY = "copy"
+
+# Stands for a variable that the task's code does not name, so that the driver has not sent it.
+_UNSENT = object()
 
 #: Functions that travelled by value, each with the globals that came for it.
 Loaded = list[tuple[types.FunctionType, dict[str, Any]]]
@@ -89,11 +93,11 @@ class Sent:
     def may_be_filled(self, usage: Usage) -> bool:
         if usage.lazy_parts or usage.is_dynamic or any(map(has_cached_property, self.classes)):
             return True
-        if self.classes and usage.assigned:
+        assigned = usage.assigned & usage.made_from.keys()  # This leaves out most of `self.x = ...`.
+        if self.classes and assigned:
             return True
         return any(
-            each.place[-1] in usage.assigned or isinstance(each.sent, places.CONTAINERS)
-            for each in self.empty()
+            each.place[-1] in assigned or isinstance(each.sent, places.CONTAINERS) for each in self.empty()
         )
 
     def versions(self, digest: Callable[[object], bytes | None], usage: Usage) -> dict[Place, Hashable]:
@@ -154,22 +158,17 @@ class ScriptVariables:
         self._lent: list[tuple[Binding, Any]] = []
         self._before = {each.place: outline(each.sent) for each in self._bindings} if is_initializer else {}
         self._lay()
-        self._names = [set(self._table(holder)) for _, holder in self._scopes]
+        self._names = [set(_table(holder)) for _, holder in self._scopes]
         # Only what something that lasts may have been made from is worth watching.
         needed = usage.traced.union(usage.cached, *usage.made_from.values())
         ignored = set(map(id, self.values()))
-        self._watched = [
-            (each, value, watch and watch.start())
-            for each in self._bindings
-            if each.place[-1] in needed or usage.assigned & needed
-            if not places.is_empty(each.sent) and not isinstance(each.sent, types.ModuleType)
-            for value in [places.read(each.holder, each.step)]
-            for watch in [None if callable(value) else Watch.of(value, ignored)]
-        ]
-
-    @staticmethod
-    def _table(holder: Any) -> Any:
-        return vars(holder) if isinstance(holder, type) else holder
+        self._watched: list[tuple[Binding, Any, Watch | None]] = []
+        for each in self._bindings:
+            is_wanted = each.place[-1] in needed or not usage.assigned.isdisjoint(needed)
+            if is_wanted and not places.is_empty(each.sent) and not isinstance(each.sent, types.ModuleType):
+                value = places.read(each.holder, each.step)
+                watch = None if callable(value) else Watch.of(value, ignored)
+                self._watched.append((each, value, watch and watch.start()))
 
     def _find_scopes(self, load: context.Load) -> list[tuple[Place, Any]]:
         """The namespaces and classes. A name that was once filled there counts as a variable."""
@@ -180,18 +179,18 @@ class ScriptVariables:
         for prefix, holder in scopes:
             for place in (*own.ever_filled, *own.edits):
                 if place[:-1] == prefix and (id(holder), place) not in known and isinstance(place[-1], str):
-                    step = place[-1] if isinstance(holder, type) else ("item", place[-1])
-                    self._bindings.append(Binding(place, holder, step, _UNSENT))
+                    self._bindings.append(Binding(place, holder, _step(holder, place[-1]), _UNSENT))
         return scopes
 
     def _lay(self) -> None:
-        lazy, cells = self._usage.lazy_parts, [each.place for each in self._bindings if CLOSURE in each.place]
+        lazy = self._usage.lazy_parts
+        cells = collections.Counter(each.place for each in self._bindings if CLOSURE in each.place)
         looks_inside = lazy or any(map(has_cached_property, self._classes))
         for index, (place, holder, step, sent) in enumerate((*self._bindings, *self._in_jits)):
             is_tasks = index < len(self._bindings)
             value = ABSENT if sent is _UNSENT else sent
             if CLOSURE in place:
-                if not is_tasks or cells.count(place) > 1:
+                if not is_tasks or cells[place] > 1:  # Then the place does not say whose closure it is.
                     continue
             elif place in own.edits:
                 value = own.edits[place].applied_to(value, is_current=is_tasks and sent is not _UNSENT)
@@ -222,15 +221,17 @@ class ScriptVariables:
     def before_trace(self) -> None:
         """Let the task's jits see what it has set so far."""
         usage = self._usage
-        mine = {
-            place: places.read(holder, step)
-            for place, holder, step, sent in self._bindings
-            if sent is not _UNSENT
-            if places.read(holder, step) is not sent
-            or (place[-1] in usage.changed and not callable(sent))
-            or places.is_empty(sent)
-            if CLOSURE not in place or place[-1] in usage.assigned or place[-1] in usage.changed
-        }
+        mine = {}
+        for place, holder, step, sent in self._bindings:
+            value, is_changed = places.read(holder, step), place[-1] in usage.changed and not callable(sent)
+            if CLOSURE in place:
+                may_differ = is_changed or (value is not sent and place[-1] in usage.assigned)
+            else:
+                may_differ = sent is not _UNSENT and (
+                    is_changed or value is not sent or places.is_empty(sent)
+                )
+            if may_differ:
+                mine[place] = value
         for each in self._in_jits:
             if each.place in mine:
                 self._lent.append((each, places.read(each.holder, each.step)))
@@ -243,17 +244,17 @@ class ScriptVariables:
             overwritten: The names of the variables that it has written over. Those here are added.
         """
         for (place, holder, step, _), value, watch in self._watched:
-            if places.read(holder, step) is not value or (watch and not self._is_intact(place, watch)):
+            if places.read(holder, step) is not value or self._was_changed(place, value, watch):
                 overwritten.add(place[-1])
         slots = [slot for slot in self._slots if slot.has_changed()]
         rebound = {places.name_of(slot.step) for slot in slots if slot.is_rebound()}
         for (prefix, holder), before in zip(self._scopes, self._names, strict=True):
-            for name in self._table(holder).keys() - before - rebound:
-                if not name.startswith("__") and not (
-                    isinstance(holder, type) and is_inherited(holder, name, 1)
-                ):
-                    step = name if isinstance(holder, type) else ("item", name)
-                    slots.append(Slot((*prefix, name), holder, step, ABSENT))
+            for name in _table(holder).keys() - before - rebound:
+                is_override = isinstance(holder, type) and is_inherited(holder, name, 1)
+                if is_override:
+                    overwritten.add(name)
+                elif not name.startswith("__"):
+                    slots.append(Slot((*prefix, name), holder, _step(holder, name), ABSENT))
         for slot in slots:
             own.keep(slot, slot.read(), versions(), overwritten, self._usage)
         for each, value in reversed(self._lent):
@@ -263,29 +264,36 @@ class ScriptVariables:
                 function.cache_clear()
         return rebound
 
-    def _is_intact(self, place: Place, watch: Watch) -> bool:
-        return watch.holds() or any(
-            slot.place[: len(place)] == place and slot.has_changed() for slot in self._slots
-        )
+    def _was_changed(self, place: Place, value: Any, watch: Watch | None) -> bool:
+        """In place, other than by a fill. For what is too large to watch, the bytecode says."""
+        if watch is None:
+            is_open = isinstance(value, places.CONTAINERS) or (
+                places.is_record(value) and not callable(value)
+            )
+            if not (is_open and place[-1] in self._usage.changed):
+                return False
+        elif watch.holds():
+            return False
+        return not any(slot.place[: len(place)] == place and slot.has_changed() for slot in self._slots)
 
     def keep_as_initialized(self) -> None:
         found = [(each.place, each.holder, each.step) for each in self._bindings if CLOSURE not in each.place]
         for prefix, holder in self._scopes:
-            added = (name for name in self._table(holder) if not name.startswith(("__", "_abc_")))
-            is_class = isinstance(holder, type)
-            found += (
-                ((*prefix, n), holder, n if is_class else ("item", n))
-                for n in added
-                if (*prefix, n) not in self._before
-            )
+            added = (name for name in _table(holder) if not name.startswith(("__", "_abc_")))
+            new = (name for name in added if (*prefix, name) not in self._before)
+            found += (((*prefix, name), holder, _step(holder, name)) for name in new)
         for place, holder, step in found:
             before, value = self._before.get(place, outline(ABSENT)), places.read(holder, step)
             if edit := edit_between(before, value, place):
                 own.edits[place] = edit
 
 
-# A variable that the task's code does not name, so that it is not known whether the driver has it.
-_UNSENT = object()
+def _table(scope: Any) -> Any:
+    return vars(scope) if isinstance(scope, type) else scope
+
+
+def _step(scope: Any, name: str) -> Step:
+    return name if isinstance(scope, type) else ("item", name)
 
 
 @contextlib.contextmanager
