@@ -112,7 +112,7 @@ class Call:
         if found_in.held or found_in.handles:
             serializer.originals[nnx_updates.ROOTS] = [("fn", fn), ("args", args), ("kwargs", kwargs)]
         sent = Sent(found_in.functions, found_in.classes) if found_in.functions or found_in.classes else None
-        return Contents(fn, serializer.mentions, serializer.live, sent, serializer)
+        return Contents((fn, args, kwargs), serializer.mentions, serializer.live, sent, serializer)
 
     def spare_blob(self, key: bytes) -> Blob:
         """One that a worker has asked for: the contents of a mapped file that it cannot see."""

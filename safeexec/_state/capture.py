@@ -46,7 +46,7 @@ class Header(NamedTuple):
 class Contents(NamedTuple):
     """What was found in a task while it was pickled."""
 
-    function: object
+    call: object  # the function and its arguments
     mentions: Mapping[Mention, bool]
     live: Mapping[bytes, Any] = {}
     sent: script.Sent | None = None
@@ -90,7 +90,7 @@ class DriverState:
         for _ in range(2):  # Only now is it known which keys the task splits, and those travel apart.
             found = pickle()
             plan = planner.plan(found.mentions, hooked.values)
-            split_keys = random_numbers.split_keys(plan, found.sent, found.function)
+            split_keys = random_numbers.split_keys(plan, found.sent, found.call)
             if not split_keys or not random_numbers.mark(split_keys):
                 break
         held = {**found.live, **plan.live}

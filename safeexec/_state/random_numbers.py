@@ -8,7 +8,10 @@ A task may also reach a global generator through a library, unseen. The worker s
 the driver's state and the task's number, and the driver's is left alone.
 """
 
+import collections
 import ctypes
+import functools
+import gc
 import hashlib
 import importlib
 import itertools
@@ -211,7 +214,7 @@ def _named_modules(plan: Plan, sent: Sent | None) -> Iterator[str]:
 Holders = list[tuple[Any, Step]]
 
 
-def split_keys(plan: Plan, sent: Sent | None, function: object) -> Holders:
+def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
     """Where the keys lie that the task replaces by splitting them, as in `KEY, sub = split(KEY)`."""
     advanced = _read(plan).advanced
     if not advanced or not jax_presence.imported():
@@ -235,21 +238,26 @@ def split_keys(plan: Plan, sent: Sent | None, function: object) -> Holders:
         elif is_split:
             found.append((holder, step))
 
-    def parts(obj: Any) -> Iterator[Any]:
+    # Among the arguments, an object that splits its own key is a generator. Any other key is a seed.
+    of_self = {path[1] for path in advanced if path[0] == "self" and len(path) == 2}
+
+    def parts(obj: Any, attributes: set[str], entries: set[str]) -> Iterator[Any]:
+        if type(obj) in (types.MethodType, functools.partial):
+            yield from gc.get_referents(obj)
         for step in itertools.islice(places.steps_into(obj), places.MOST_PARTS):
-            name = places.name_of(step)
-            if (name,) in advanced if step[0] == "cell" else name in of_parts:
+            name, wanted = places.name_of(step), entries if step[0] == "item" else attributes
+            if (name,) in advanced if step[0] == "cell" else name in wanted:
                 found.append((obj, step))
             yield places.read(obj, step)
 
-    roots = [getattr(function, "__self__", function), *(places.read(*each[1:]) for each in variables)]
-    for _ in itertools.islice(walk.reachable(roots, parts), 10 * places.MOST_PARTS):
-        pass
-    return list(
-        {
-            (id(holder), step): (holder, step) for holder, step in found if _is_key(places.read(holder, step))
-        }.values()
-    )
+    in_variables = [places.read(*each[1:]) for each in variables]
+    for roots, attributes, entries in ((in_variables, of_parts, of_parts), ([call], of_self, set[str]())):
+        objects = walk.reachable(roots, functools.partial(parts, attributes=attributes, entries=entries))
+        collections.deque(itertools.islice(objects, 10 * places.MOST_PARTS), 0)
+    keys = {
+        (id(holder), step): (holder, step) for holder, step in found if _is_key(places.read(holder, step))
+    }
+    return list(keys.values())
 
 
 def mark(holders: Holders) -> bool:

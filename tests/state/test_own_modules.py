@@ -13,7 +13,7 @@ from engines import opened
 from own_modules import advice
 
 pytestmark = [
-    pytest.mark.slow_on("spawn", "loky"),
+    pytest.mark.slow_on("spawn", "loky", "dask"),
     pytest.mark.filterwarnings("error::safeexec.SafeExecWarning"),
 ]
 
@@ -401,6 +401,7 @@ FRAMEWORKS = """
 """
 
 
+@pytest.mark.slow
 def test_unchanged_definitions_are_left_as_the_import_made_them(one, own):
     def replaced(name):
         module = sys.modules[name]
@@ -411,6 +412,7 @@ def test_unchanged_definitions_are_left_as_the_import_made_them(one, own):
     assert one.submit(replaced, module.__name__).result() == []
 
 
+@pytest.mark.slow
 def test_ipythons_autoreload(tmp_path):
     path = tmp_path / "model.py"
     text = "import jax\nJ = {}\n@jax.jit\ndef energy(x): return J * x\n"

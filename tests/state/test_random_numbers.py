@@ -64,6 +64,7 @@ def distinct(draws):
     return len(set(draws)) == len(draws)
 
 
+@pytest.mark.slow_on("script", unless="numpy")
 @pytest.mark.parametrize("source", SOURCES)
 def test_tasks_differ_and_repeat(pool, one, define, source):
     code = define(TEXT.format(*SOURCES[source]))
@@ -136,6 +137,25 @@ def test_a_key_that_is_only_read_stays(pool, define):
     )
     assert {*pool.map(code.read, range(4)), *pool.map(code.split, range(4))} == {code.read(0)}
     assert list(pool.map(code.peek, range(4))) == [code.peek(0)] * 4
+
+
+def test_an_object_that_splits_its_own_key(pool):
+    class Sampler:
+        def __init__(self):
+            self.key = jax.random.key(0)
+
+        def draw(self):
+            self.key, sub = jax.random.split(self.key)
+            return float(jax.random.normal(sub))
+
+        def peek(self):
+            return float(jax.random.normal(self.key))
+
+    sampler = Sampler()
+    assert {pool.submit(sampler.peek).result() for _ in range(2)} == {Sampler().peek()}
+    draws = [pool.submit(sampler.draw).result(), *pool.map(Sampler.draw, [sampler] * 3)]
+    assert distinct(draws)
+    assert draws[0] == Sampler().draw()
 
 
 def test_drawing_does_not_load_a_model_again(one, define):

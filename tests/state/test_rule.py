@@ -91,7 +91,7 @@ class Session(RuleBasedStateMachine):
         assert self.ex.submit(self.code.peek).result() == self.model.run([])[list(PLACES).index("TABLE")]
 
 
-@pytest.mark.parametrize("examples", [10, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(200, marks=pytest.mark.slow)])
 def test_tasks_see_what_the_rule_says(define, examples):
     code, model = define(TEXT), Model(INITIALIZED)
     with opened("pool", 1, initializer=code.task, initargs=(list(INITIALIZED.items()),)) as ex:

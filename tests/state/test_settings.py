@@ -11,7 +11,7 @@ from checks import assert_same, run_script, until
 from engines import opened
 from own_modules import advice
 
-pytestmark = pytest.mark.slow_on("spawn")
+pytestmark = pytest.mark.slow_on("spawn", "loky")
 
 tiny_step = jax.jit(lambda x: x + 1e-12)
 

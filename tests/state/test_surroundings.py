@@ -13,7 +13,7 @@ from checks import run_script
 from engines import opened
 from own_modules import Workspace, advice
 
-pytestmark = pytest.mark.slow_on("spawn", "loky", "multiprocessing")
+pytestmark = pytest.mark.slow_on("spawn", "loky", "multiprocessing", "dask")
 
 
 def test_path_and_directory_also_on_a_replacement(tmp_path, monkeypatch):
@@ -107,7 +107,6 @@ def test_numpy_error_state(ex):
     assert ex.submit(np.geterr).result() == np.geterr()
 
 
-@pytest.mark.slow_on("dask")
 def test_quimbs_contraction_defaults(ex):
     import quimb.tensor as qtn
 
