@@ -172,7 +172,11 @@ def _read(plan: Plan) -> _Reading:
             (code, each) for code, flow in called for each in flow.accesses if each.path[-1] in _draw_names()
         ]
         splits = not words.isdisjoint(("split", "fold_in"))
-        advanced = {path for _, flow in called if splits for _, path in flow.advanced}
+        advanced = {
+            ("self", *path[1:]) if scope == "local" and path[:1] == code.co_varnames[:1] else path
+            for code, flow in (called if splits else ())
+            for scope, path in flow.advanced
+        }
         plan.notes["random"] = _Reading(may_draw, draws if may_draw else [], advanced)
     return plan.notes["random"]  # type: ignore[no-any-return]
 
