@@ -112,6 +112,8 @@ class Call:
         if found_in.held or found_in.handles:
             serializer.originals[nnx_updates.ROOTS] = [("fn", fn), ("args", args), ("kwargs", kwargs)]
         sent = Sent(found_in.functions, found_in.classes) if found_in.functions or found_in.classes else None
+        if "." in self.name:  # A method that is called through its class.
+            serializer.mentions[None, self.name.rpartition(".")[2]] = False
         return Contents((fn, args, kwargs), serializer.mentions, serializer.live, sent, serializer)
 
     def spare_blob(self, key: bytes) -> Blob:
