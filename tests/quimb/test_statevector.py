@@ -215,7 +215,7 @@ def small_blocks(monkeypatch):
 
 def check_random_problem(seed, monkeypatch, dtype=np.complex128, tolerance=1e-12):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(passes, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 18])))
+    monkeypatch.setattr(passes, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 17])))
     monkeypatch.setattr(statevector, "_BYTES_FOR_A_THREAD", 1)
     monkeypatch.setattr(fusion, "_STRETCH_GATES", int(random.choice([7, 2048, 2048])))
     qubits, alphabet = (

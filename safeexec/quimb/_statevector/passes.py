@@ -13,8 +13,8 @@ from safeexec.quimb._statevector.fusion import Operation
 from safeexec.quimb._statevector.kernels import MOST_MASKS, TILE_BITS
 from safeexec.quimb._statevector.subspace import Subspace
 
-#: A block of the state and one of the costate should together fit in a core's own cache.
-BLOCK_BYTES = 256 << 10
+#: A block of the state and one of the costate should together fill about half of a core's own cache.
+BLOCK_BYTES = 128 << 10
 # A piece of each should together fill half of the nearest cache, with no more rows than half of its ways.
 _PIECE_BYTES, _PIECE_ROW_BITS = 8 << 10, 2
 # Memory is quick only if this much is read in a row.
@@ -41,7 +41,9 @@ class Layout:
         self.lane_bits, self.packet_bytes = self.lanes.bit_length() - 1, 2 * vector_bytes()
         #: These count the bits of a packet's number.
         self.bits = max(width - self.lane_bits, TILE_BITS)
-        self.block_bits = min(max((BLOCK_BYTES // self.packet_bytes).bit_length() - 1, TILE_BITS), self.bits)
+        most = max((BLOCK_BYTES // self.packet_bytes).bit_length() - 1, TILE_BITS)
+        # A state of two blocks is quicker in one piece, since it then is never copied.
+        self.block_bits = self.bits if self.bits <= most + 1 else most
         self.run_bits = min((_RUN_BYTES // self.packet_bytes).bit_length() - 1, (self.block_bits - 1) // 2)
         piece_bits = (_PIECE_BYTES // self.packet_bytes).bit_length() - 1
         self.piece_bits = (
