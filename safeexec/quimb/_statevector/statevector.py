@@ -39,8 +39,10 @@ class _Script:
     def __init__(self, instructions: Any) -> None:
         self.instructions = instructions
         count = ctypes.sizeof(instructions) // ctypes.sizeof(_Instruction)
-        self._header = (ctypes.c_int64 * 2)(ctypes.addressof(instructions), count)
+        self._header = (ctypes.c_int64 * 4)(ctypes.addressof(instructions), count)
         self.address = ctypes.addressof(self._header)
+        # The interpreter reports its progress in a word, which nothing here watches.
+        self._header[2] = self.address + 3 * 8
 
 
 class _Call(_Script):
