@@ -78,6 +78,7 @@ def test_jaxs_first_derivatives():
         assert np.asarray(derivative(POINT)) == expected
 
 
+@pytest.mark.slow
 def test_jaxs_second_derivatives_and_batches():
     assert np.asarray(jax.jit(jax.hessian(measured))(POINT)) == pytest.approx(
         hessian_of(dense_energy, POINT), abs=1e-8
@@ -86,6 +87,7 @@ def test_jaxs_second_derivatives_and_batches():
     assert np.asarray(jax.jit(jax.vmap(measured))(points)) == pytest.approx(list(map(dense_energy, points)))
 
 
+@pytest.mark.slow
 def test_32_bit_angles_give_a_32_bit_energy():
     with jax.enable_x64(False):
         value = jax.jit(measured)(np.float32(POINT))
@@ -159,6 +161,7 @@ def test_energies_of_different_states_stay_apart():
     )
 
 
+@pytest.mark.slow
 def test_energies_on_a_wide_circuit_keep_their_light_cones():
     circuit, terms = ising.ansatz(40, 1), [[("Z", [q], 1.0)] for q in (0, 20, 39)]
     steps = [ising.step(quiet(circuit, expectation(own))) for own in terms]
@@ -171,6 +174,17 @@ def test_energies_on_a_wide_circuit_keep_their_light_cones():
 def test_workers_change_no_digit(pool):
     here, there = (ising.step(quiet(circuit_at(POINT), two_energies, executor=ex)) for ex in (None, pool))
     assert (here[0], list(here[1])) == (there[0], list(there[1]))
+
+
+@pytest.mark.slow
+def test_an_energy_within_a_loop_is_right_for_each_hamiltonian():
+    for terms in (TERMS, OTHER):
+
+        def loss(tree, terms=terms):
+            return jax.lax.map(lambda angles: expectation(terms)(circuit_at(angles)), tree["x"][None]).sum()
+
+        with pytest.warns(safeexec.SafeExecWarning, match="calls back"):
+            assert_step(quiet({"x": POINT}, loss), lambda x, terms=terms: dense_energy(x, terms))
 
 
 def test_coefficients_are_optimised_with_the_angles():

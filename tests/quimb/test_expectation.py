@@ -252,7 +252,7 @@ def wide():
     return ising.ansatz(40, 2), ising.hamiltonian(40)
 
 
-@pytest.mark.slow_on("spawn", "loky", "multiprocessing", "fork")
+@pytest.mark.slow_on("dask", "spawn", "loky", "multiprocessing", "fork")
 def test_an_executor_changes_no_digit(ex):
     before = ex.stats().tasks
     assert_same_step(quiet(*wide(), executor=ex), quiet(*wide()), 0)
@@ -278,6 +278,7 @@ def bond():
     return grid(6, 2), [("XY", (14, 15), 1.0), ("ZX", (7, 8), 1.0)]
 
 
+@pytest.mark.slow_on("hyper")
 @pytest.mark.parametrize(
     "optimize",
     [

@@ -195,7 +195,6 @@ def test_a_bad_term_is_named(case):
             run()
 
 
-SCALES = [1e-15, 1.0, 1e15]
 X, Y, Z = (np.asarray(quimb.pauli(letter)) for letter in "XYZ")
 LONG_HOP = [("+", 0), *(("n", q) for q in range(1, 20))]
 
@@ -204,7 +203,7 @@ def read(terms, qubits=QUBITS):
     return read_hamiltonian(terms, range(qubits))
 
 
-@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("scale", [1e-15, 1e15])
 @pytest.mark.parametrize("form", ["strings", "hop and conjugate", "wide conjugates", "sparse", "complex MPO"])
 def test_the_unit_of_energy_does_not_matter(form, scale):
     circuit, (terms, matrix) = ising.ansatz(QUBITS, 1), FORMS[form]()

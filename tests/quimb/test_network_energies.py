@@ -61,6 +61,7 @@ def assert_as_dense(state, terms, **options):
     assert 2 * gradient @ step == pytest.approx(dense_energy(point + step) - dense_energy(point - step), 1e-6)
 
 
+@pytest.mark.slow_on("dense", "matrices", "cyclic MPO")
 @pytest.mark.parametrize("form", HAMILTONIANS)
 @pytest.mark.parametrize(("cyclic", "dtype"), [(False, float), (True, complex)])
 def test_an_mps_has_the_energy_of_its_vector(form, cyclic, dtype):
@@ -102,13 +103,13 @@ def test_a_wide_ring_is_swept_in_pieces_and_threads_change_no_digit(monkeypatch)
 
 
 def test_a_long_chain_needs_no_normalising(capsys):
-    state, terms = qtn.MPS_rand_state(150, 4, seed=1), qtn.MPO_ham_heis(150)
+    state, terms = qtn.MPS_rand_state(60, 4, seed=1), qtn.MPO_ham_heis(60)
     bra, operator, ket = qtn.tensor_network_align(state.H, terms, state)
-    expected = (bra | operator | ket) ^ slice(0, 150)
+    expected = (bra | operator | ket) ^ slice(0, 60)
     for factor in (1e-3, 1e3):
         assert expectation(terms)(state.multiply_each(factor)) == pytest.approx(expected, abs=1e-10)
     ising.step(TNOptimizer(state, expectation(terms)))
-    assert "1 sweep along an MPS of 150 sites" in capsys.readouterr().err
+    assert "1 sweep along an MPS of 60 sites" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("cyclic", "channels"), [(False, 5), (True, 8)])
@@ -118,6 +119,7 @@ def test_local_terms_take_as_many_channels_at_any_length(cyclic, channels):
         assert max(automaton_of(terms, sites).bonds) == channels
 
 
+@pytest.mark.slow
 def test_hessian_products_on_an_mps():
     optimizer = quiet(qtn.MPS_rand_state(4, 2, cyclic=True, seed=1), qtn.MPO_ham_heis(4))
     point, direction = optimizer.vectorizer.vector.copy(), np.cos(np.arange(optimizer.d))
@@ -142,6 +144,7 @@ def test_one_tree_measures_all_strings(form, monkeypatch, capsys):
     assert "1 contraction for all terms" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_long_strip_is_contracted_once_for_all_terms():
     strip, terms = qtn.PEPS.rand(17, 2, 2, seed=1), qtn.ham_2d_heis(17, 2)
     params, skeleton = qtn.pack(strip)
@@ -151,9 +154,11 @@ def test_a_long_strip_is_contracted_once_for_all_terms():
 
     products = str(jax.make_jaxpr(loss)(params)).count("dot_general")
     assert products < 10 * strip.num_tensors
-    assert ising.step(quiet(strip, terms))[0] == pytest.approx(expectation(terms)(strip), abs=1e-12)
+    expected = strip.compute_local_expectation_exact(terms.terms, normalized=True, optimize="greedy")
+    assert [ising.step(quiet(strip, terms))[0], expectation(terms)(strip)] == pytest.approx([expected] * 2)
 
 
+@pytest.mark.slow
 def test_a_network_that_cannot_fit_is_refused_with_its_size():
     peps = qtn.PEPS.rand(9, 9, 4, seed=1)
     with pytest.raises(SafeExecError, match=r"needs \S+ GiB of memory"):

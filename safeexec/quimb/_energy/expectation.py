@@ -103,7 +103,7 @@ def _values(network: Any, observables: Sequence[Sequence[Term]], optimize: Any, 
     window = measured.energies.add(observables) if measured and measured.trace == trace else None
     if not (measured and window):
         state = read_state(network)
-        if state.arrays or state.sequence.norm is None:
+        if not state.is_circuit:
             entries = movable_entries(state.gates, state.angles, state.arrays)
             return traced_values(state.sequence, observables, entries, optimize, progress=scope.progress)
         room = _ROOM_FOR_LATER_ENERGIES if isinstance(state.angles, jax.core.Tracer) else 0

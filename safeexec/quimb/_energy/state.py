@@ -17,6 +17,8 @@ from safeexec.quimb._circuit.sequence import GateSequence
 from safeexec.quimb._hamiltonian.terms import Overlap, constant_like, is_traced
 from safeexec.quimb._network.states import norm_of, operand_of
 
+_MOST_SIMULATED_SITES = 20
+
 
 class Gates(NamedTuple):
     """A number of quimb's gates that one function builds."""
@@ -33,6 +35,13 @@ class State(NamedTuple):
     gates: list[Gates]
     angles: Any
     arrays: list[Any]
+
+    @property
+    def is_circuit(self) -> bool:
+        """Whether the native routes serve it. A large network without gates has a better one of its own."""
+        factors = () if self.sequence.gates else self.sequence.factors
+        is_network = any(len(one.qubits) > _MOST_SIMULATED_SITES and len(one.operands) > 1 for one in factors)
+        return not (self.arrays or self.sequence.norm is None or is_network)
 
 
 def read_state(network: Any) -> State:
