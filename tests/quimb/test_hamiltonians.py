@@ -237,6 +237,7 @@ def test_a_small_term_is_kept_beside_a_large_one():
         {(0, 1): 1e15 * HOP, (1, 0): 1e15 * HOP, 2: RAISING},
         {0: 1e14 * np.eye(2) + 1j * Z},
         {0: np.complex64(1e5 * np.eye(2) + 1j * Z)},
+        {0: 1e15 * np.eye(2) + 1e-3 * RAISING},
         {0: 1e10 * X + 1j * Z},
         1e10 * qtn.MPO_identity(20, dtype=complex) + 1j * qtn.MPO_ham_heis(20),
         1e10 * qtn.MPO_identity(20, dtype=complex) + qtn.MPO_rand(20, 3, seed=1) * 1e3,
@@ -252,7 +253,7 @@ def test_a_large_term_hides_no_term_that_is_not_hermitian(terms):
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 @pytest.mark.parametrize("qubits", [1, 2, 6])
 def test_rounding_is_not_taken_for_a_fault(qubits, dtype):
-    for seed, offset in enumerate([0, 0, 1e3, 1e6] * 3):
+    for seed, offset in enumerate([0, 0, 1e3, 1e8 if dtype is np.complex128 else 1e2] * 3):
         basis = np.asarray(quimb.rand_uni(2**qubits, seed=seed), dtype)
         levels = (offset + np.linspace(-1, 1, 2**qubits)).astype(dtype)
         assert read(basis * levels @ basis.conj().T, qubits).mean == pytest.approx(offset, 1e-5, 1e-5)

@@ -30,7 +30,9 @@ def rounding(epsilon: float, size: float, constant: float = 0.0) -> float:
 def matrix_rounding(matrix: Any, epsilon: float) -> float:
     mean = matrix.diagonal().mean()
     eye = scipy.sparse.eye_array if scipy.sparse.issparse(matrix) else np.eye
-    return rounding(epsilon, float(abs(matrix - mean * eye(matrix.shape[0])).max()), float(abs(mean)))
+    size = float(abs(matrix - mean * eye(matrix.shape[0])).max())
+    # However large the constant, the rest must be Hermitian to at least a third of its digits.
+    return min(rounding(epsilon, size, float(abs(mean))), epsilon ** (1 / 3) * size)
 
 
 def chain_rounding(arrays: Sequence[Array], epsilon: float) -> float:

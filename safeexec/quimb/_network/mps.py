@@ -3,6 +3,9 @@
 A site is an array (left, qubit, right). An environment is (pair, bra, channel, ket), where the channels are
 an `Automaton`'s. The pairs are the values that the bra and the ket give to the bond which closes a ring; an
 open chain has one. Pairs never mix, so a ring is swept a few pairs at a time, in little memory.
+
+In the contractions, `p` is the pair. The ket is `asr`, the bra `btq`, and the operator `tvws`, which leads
+from the channel `w` on its left to `v` on its right.
 """
 
 import contextlib
@@ -89,7 +92,9 @@ def _contract_arrays(x: Any, left: str, y: Any, right: str, result: str) -> Any:
 
 _ARRAYS = _Algebra(
     _contract_arrays,
-    *(functools.partial(do, name) for name in ("conj", "reshape", "concatenate")),
+    functools.partial(do, "conj"),
+    functools.partial(do, "reshape"),
+    functools.partial(do, "concatenate"),
     constant_like,
 )
 _NODES = _Algebra(
@@ -235,7 +240,7 @@ class Sweep:
         """By NumPy, since planning for the engine would take longer."""
         with needing(self.bytes, self.name), one_blas_thread(), np.errstate(all="ignore"):
             sites = self._sites(_ARRAYS, self._entries(vector))
-            values = sum(
+            values: Any = sum(
                 self._swept(sites, start, self._height) for start in range(0, self._pairs, self._height)
             )
             return float(values[DONE] / values[START])
