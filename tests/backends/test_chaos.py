@@ -91,16 +91,12 @@ def test_every_future_ends_with_its_own_outcome_and_every_worker_is_back(backend
 
 @pytest.mark.timeout(900)
 def test_fifty_thousand_tasks_on_dask_level_off_in_memory_and_descriptors():
-    """dask's own logs hold 100,000 entries by default, so they are made short enough to fill early."""
-    import dask
-
     def usage():
         gc.collect()
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         return sum(each.memory_info().rss for each in family) >> 20, sum(each.num_fds() for each in family)
 
-    lengths = {"distributed.admin.low-level-log-length": 1000}
-    with dask.config.set(lengths), opened("dask") as ex:
+    with opened("dask") as ex:
         readings = []
         for _ in range(10):
             for size in (1, 9, 90, 400, 4500):
@@ -108,7 +104,6 @@ def test_fifty_thousand_tasks_on_dask_level_off_in_memory_and_descriptors():
                 assert [future.result() for future in futures] == list(range(size))
             del futures
             readings.append(usage())
-    print(readings)
     (megabytes, descriptors), (final_megabytes, final_descriptors) = readings[4], readings[-1]
     assert final_megabytes - megabytes < 15
     assert final_descriptors - descriptors < 10
