@@ -89,7 +89,7 @@ class Backend:
 
     @property
     def outlives_workers(self) -> bool:
-        """Whether other tasks go on after a worker has died."""
+        """Whether other tasks go on after a worker has died, which every kind of control needs."""
         return not self.holds_queue
 
     def stand_in(self) -> "Backend | None":

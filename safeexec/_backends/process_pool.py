@@ -1,8 +1,6 @@
 """loky and `ProcessPoolExecutor`, and keeping tasks off forks of a running JAX, which deadlock."""
 
 import os
-from collections.abc import Mapping
-from concurrent.futures import Future
 from typing import Any
 
 from safeexec._backends.base import Backend
@@ -57,15 +55,6 @@ class _StandIn(PoolBackend):
         if stdlib.is_shut_down(self.executor):
             raise ShutdownError("cannot schedule new futures after shutdown")
         self.check_open()
-
-    def hints(self, *, timeout: float | None, resources: Mapping[str, Any] | None) -> dict[str, Any]:
-        return Backend.hints(self, timeout=timeout, resources=resources)
-
-    def interrupt(self, future: Future[Any]) -> None:
-        Backend.interrupt(self, future)
-
-    def restart(self) -> None:
-        Backend.restart(self)
 
     def shutdown(self, wait: bool = True) -> None:
         self.executor.shutdown(wait=wait)

@@ -30,6 +30,7 @@ from safeexec._driver.sending.task import Job, Site, Task
 from safeexec._errors import SendError, ShutdownError, TaskInterruptedError, WorkerDiedError, explained
 from safeexec._protocol import messages, plain
 from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.blobs import Blob
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.locks import Lock
 from safeexec._system.named_pipe import PipeReader
@@ -58,6 +59,7 @@ class RemoteDispatcher(Dispatcher):
         self._router: Router | None = None  # from then on, unless the engine holds the queue
         self._in_engine: set[Task] = set()  # if it does
         self._open_batches: dict[Hashable, Batch] = {}  # the latest for each worker
+        self._last_packed: tuple[list[bytes], bytes] = [], b""
         self._notices: PipeReader | None = None
         self._starting = Lock()
         self._is_closed = False
@@ -77,9 +79,10 @@ class RemoteDispatcher(Dispatcher):
         return self.engine is self._backend and self._backend.owns_workers and self._site is None
 
     def check_options(self, options: Options) -> None:
-        self._backend.hints(timeout=options.timeout, resources=options.resources)
-        if options.retries and not self._backend.outlives_workers:
-            raise unsupported("retries=", self.engine)
+        if self._backend.outlives_workers:
+            self._backend.hints(timeout=options.timeout, resources=options.resources)
+        else:
+            super().check_options(options)
 
     def _check_open(self, *, is_new: bool = False) -> None:
         if self._aborted is not None:
@@ -150,7 +153,8 @@ class RemoteDispatcher(Dispatcher):
                 SendError("Cannot send a dask future to workers outside its cluster. Pass its result().")
             )
             return
-        job.hints = dict(backend.hints(timeout=job.options.timeout, resources=job.options.resources))
+        if self._router is not None:
+            job.hints = dict(backend.hints(timeout=job.options.timeout, resources=job.options.resources))
         if job.options.held is None:
             self._enqueue(task)
         else:
@@ -206,16 +210,26 @@ class RemoteDispatcher(Dispatcher):
 
     def _blobs_to_enclose(self, worker: Worker | None, task: Task) -> tuple[bytes, ...]:
         """Nothing, as long as the worker reads the driver's files."""
-        if not self._backend.workers_persist or task.misses > 1:
+        if not self._backend.workers_persist:
+            return (self._packed_for_jobs(task.job.all_blobs()),)
+        if task.misses > 1:
             wanted = task.job.all_blobs()
         elif worker is not None and worker.lacks_files:
             wanted = [blob for blob in task.job.all_blobs() if not worker.blobs.get(blob.key)]
         else:
             return ()
-        if worker is not None and self._backend.workers_persist:
+        if worker is not None:
             for blob in wanted:
                 worker.blobs.put(blob.key, True)
         return (b"".join(blobs.pack(wanted)),) if wanted else ()
+
+    def _packed_for_jobs(self, wanted: list[Blob]) -> bytes:
+        """The tasks of a job array carry the same data, of which the driver should hold one copy."""
+        keys, (last_keys, packed) = [blob.key for blob in wanted], self._last_packed
+        if keys != last_keys:
+            packed = b"".join(blobs.pack(wanted))
+            self._last_packed = keys, packed
+        return packed
 
     # On the way back, on the back end's threads
 
@@ -352,7 +366,7 @@ class RemoteDispatcher(Dispatcher):
     # Control
 
     def interrupt(self, future: TaskFuture[Any]) -> None:
-        if self._router is None:
+        if self._router is None or not self._backend.outlives_workers:
             super().interrupt(future)
             return
         self._interrupt_batch(future)
@@ -376,8 +390,9 @@ class RemoteDispatcher(Dispatcher):
             self._interrupt_batch(future)
 
     def restart(self) -> None:
-        if self._backend.outlives_workers:
-            self._start()
+        if not self._backend.outlives_workers:
+            super().restart()
+        self._start()
         try:
             self._backend.restart()
         except OSError as error:
@@ -470,7 +485,7 @@ class RemoteDispatcher(Dispatcher):
 
     def _remove_folder(self) -> None:
         folder, self.folder = self.folder, ""
-        self._open_batches.clear()
+        self._open_batches, self._last_packed = {}, ([], b"")
         if self._notices is not None:
             self._notices.close()
         if self._site is not None:
