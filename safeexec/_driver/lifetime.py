@@ -59,7 +59,9 @@ class Lifetime(PerProcess):
 
     def admit(self, future: TaskFuture[Any], *, continuing: bool = False) -> None:
         """Have shutdown wait for `future`. After a shutdown, only `continuing` work is let in."""
-        self._unfinished[future] = None  # before the check, so that a shutdown sees it or is seen
+        if self._refusal and not continuing:
+            raise ShutdownError(self._refusal)
+        self._unfinished[future] = None  # before the second check, so that a shutdown sees it or is seen
         future.add_done_callback(self.release)
         if self._refusal and not continuing:
             raise ShutdownError(self._refusal)
