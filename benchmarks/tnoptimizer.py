@@ -3,9 +3,9 @@
     pip install autograd qulacs symmray torch
     python benchmarks/tnoptimizer.py --results results.json --plot docs/tnoptimizer.png
 
-Each job runs in a fresh process on one core, and is timed from after its imports and its network are made. At
-these sizes, threads only slow the peers. Name problems to run only those; with --results, the others are
-kept.
+Each job runs in a fresh process, and is timed from after its imports and its network are made. All but the
+largest run on one core, since threads only slow the peers there. Name problems to run only those; with
+--results, the others are kept.
 """
 
 import argparse
@@ -38,7 +38,12 @@ PEERS = {
     "boundary": ["jax"],
     "fermionic": ["jax"],
     "heavy": [],
+    "mps-96": ["torch"],
+    "peps-5x5": ["torch"],
+    "mera-32": ["torch"],
 }
+#: These run on every core. A peer does so or takes one thread, whichever is faster.
+LARGE = ("mps-96", "peps-5x5", "mera-32")
 NAMES = {"jax": "quimb with JAX", "torch": "quimb with torch", "autograd": "quimb with autograd"}
 NAMES |= {"cold": "safeexec, first use", "baseline": "earlier safeexec"}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
@@ -71,7 +76,8 @@ def builder(problem, contender):
 
 
 def job(problem, contender, clock):
-    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[os.getpid() % len(os.sched_getaffinity(0))]})
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores if problem in LARGE else {cores[os.getpid() % len(cores)]})
     warnings.simplefilter("ignore")
     build = builder(problem, contender)
     times = [clock()]
@@ -91,9 +97,9 @@ def job(problem, contender, clock):
     }
 
 
-def in_fresh_process(problem, contender, options, cache):
+def in_fresh_process(problem, contender, options, cache, threads=1):
     command = [sys.executable, __file__, problem, "--job", contender, "--clock", options.clock]
-    variables = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "QULACS_NUM_THREADS"], "1")
+    variables = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "QULACS_NUM_THREADS"], str(threads))
     variables |= {"SAFEEXEC_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "0"}
     variables |= {"PYTHONPATH": options.baseline} if contender == "baseline" else {}
     done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True)
@@ -103,8 +109,9 @@ def in_fresh_process(problem, contender, options, cache):
 
 def best_run(problem, contender, options, cache):
     """A short job is run three times, since other work on the machine can only slow it."""
-    runs = [in_fresh_process(problem, contender, options, cache)]
-    if runs[0]["whole"] < 15 and contender not in ("cold", "baseline"):
+    counts = [1] if problem not in LARGE else [os.cpu_count(), *[1] * (contender in PEERS[problem])]
+    runs = [in_fresh_process(problem, contender, options, cache, threads) for threads in counts]
+    if problem not in LARGE and runs[0]["whole"] < 15 and contender not in ("cold", "baseline"):
         runs += [in_fresh_process(problem, contender, options, cache) for _ in range(2)]
     return min(runs, key=lambda run: run["whole"])
 
@@ -143,9 +150,7 @@ def plot(results, path):
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    for contender, marker in zip(
-        ["safeexec", "baseline", "jax", "torch", "autograd", "qulacs"], "oxs^vD", strict=True
-    ):
+    for contender, marker in zip(["safeexec", "jax", "torch", "autograd", "qulacs"], "os^vD", strict=True):
         points = [
             (runs[contender]["whole"], row) for row, runs in enumerate(results.values()) if contender in runs
         ]

@@ -121,9 +121,49 @@ def heavy(cls, **options):
     return cls(state, [functools.partial(negative_overlap, target=t) for t in targets], **DEFAULTS | options)
 
 
+def swept_energy(state, hamiltonian):
+    bra, operator, ket = qtn.tensor_network_align(state.H, hamiltonian, state)
+    sites = slice(0, state.L)
+    return ((bra | operator | ket) ^ sites) / ((state.H | state) ^ sites)
+
+
+def large_mps(cls, **options):
+    """The Heisenberg chain at a bond of 96, where matrix products are nearly all of a step."""
+    constants = {"hamiltonian": qtn.MPO_ham_heis(40)}
+    return cls(qtn.MPS_rand_state(40, 96, seed=1), swept_energy, None, constants, **DEFAULTS | options)
+
+
+def large_boundary_energy(state, terms):
+    return state.compute_local_expectation(terms, max_bond=18, cutoff=0.0, normalized=True)
+
+
+def large_peps(cls, **options):
+    constants = {"terms": qtn.ham_2d_heis(5, 5).terms}
+    return cls(qtn.PEPS.rand(5, 5, 3, seed=1), large_boundary_energy, None, constants, **DEFAULTS | options)
+
+
+def cone_energy(state, terms):
+    cones = {where: state.select(list(map(state.site_tag, where)), "any") for where in terms}
+    return sum(
+        (cone.gate(terms[where], where) & cone.H).contract(all, optimize="greedy")
+        for where, cone in cones.items()
+    )
+
+
+def mera(cls, sites=32, method="exp", **options):
+    """The Heisenberg ring on a MERA of bond 4, whose tensors are made isometric at each step."""
+    state, random = qtn.MERA.rand(sites, max_bond=4, dtype="float64"), np.random.default_rng(1)
+    for tensor in state:  # MERA.rand ignores a seed
+        tensor.modify(data=0.3 * random.normal(size=tensor.shape), left_inds=tensor.left_inds)
+    terms = {(site, (site + 1) % sites): np.array(quimb.ham_heis(2).real) for site in range(sites)}
+    isometric = functools.partial(qtn.MERA.isometrize, method=method)
+    return cls(state, cone_energy, isometric, {"terms": terms}, **DEFAULTS | options)
+
+
 PROBLEMS = {
     f"ising-{qubits}x{depth}": functools.partial(ising.optimizer, qubits=qubits, depth=depth)
     for qubits, depth in [(16, 2), (64, 2), (256, 2), (10, 3)]
 }
 PROBLEMS |= {f"trimmed-{qubits}x2": functools.partial(trimmed, qubits=qubits) for qubits in (16, 256)}
 PROBLEMS |= {problem.__name__: problem for problem in (qaoa, peps, mps, boundary, fermionic, heavy)}
+PROBLEMS |= {"mps-96": large_mps, "peps-5x5": large_peps, "mera-32": mera}

@@ -1,6 +1,7 @@
 """TNOptimizer gives what quimb's gives or, where that fails, what finite differences give."""
 
 import copy
+import gc
 import inspect
 import pickle
 from functools import partial
@@ -476,3 +477,11 @@ def test_the_handler_takes_and_gives_pytrees_as_quimbs_does():
         np.testing.assert_allclose(gradient, array, atol=1e-5)
     product = ours.vectorized_hessp(ours.vectorizer.vector, ours.vectorizer.vector)
     np.testing.assert_allclose(ours.vectorizer.pack(ours.handler.hessp(arrays, arrays), "hp"), product)
+
+
+def test_an_array_that_a_64_bit_loss_captures_still_serves_32_bit_code():
+    weights = np.array([1 / 3, 1 / 7])
+    optimizer = Ours([np.ones(2)], jnp.sum, lambda arrays: arrays[0] * weights)
+    assert ising.step(optimizer)[0] == pytest.approx(weights.sum(), rel=1e-15)
+    gc.collect()
+    assert (jnp.ones(2) * weights).dtype == "float32"

@@ -1,5 +1,6 @@
 """Gradients through decompositions are right where JAX's are NaN. The oracle is finite differences."""
 
+import counting
 import ising
 import jax
 import jax.numpy as jnp
@@ -135,3 +136,19 @@ def test_equal_values_are_moved_too_little_to_disturb_close_ones():
     matrix = np.diag(1e9 + np.array([0, 1, 3, 3.0]))
     gradient = ising.step(TNOptimizer([matrix], loss, progbar=False, cache=False))[1]
     np.testing.assert_allclose(gradient[1:4], [-1 / 2, -1 / 6, -1 / 6], rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["qr", "svd", "mgs", "exp", "cayley", "householder"])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.slow_on("float64")
+def test_every_way_to_isometrize_compiles_nothing(method, dtype):
+    def loss(arrays):
+        return weighted(qtn.decomp.isometrize(arrays[0], method=method))
+
+    matrix = random_array((3, 2), dtype)
+    with counting.compiles() as compiled:
+        value, _ = ising.step(TNOptimizer([matrix], loss, progbar=False, cache=False))
+    assert not compiled
+    with jax.enable_x64(True):
+        assert value == pytest.approx(float(jax.jit(loss)([matrix])), rel=1e-12)
+    assert_matches_differences([matrix], loss)

@@ -225,6 +225,7 @@ NATIVE = {
     "triangular solves": triangular_solves,
     "exponential": lambda a, b: jax.scipy.linalg.expm(bounded(shaped(a, 2, 3, 3))),
     "large exponential": lambda a, b: jax.scipy.linalg.expm(2 * (lambda x: x - x.conj().T)(regular(a))),
+    "exponential of zero": lambda a, b: jax.scipy.linalg.expm(square(a - lax.stop_gradient(a))),
     "set": lambda a, b: square(a).at[1:, np.array([2, 0])].set(shaped(b, 2, 2).real.astype(a.dtype)),
     "moving window": moving_window,
     "along an axis": lambda a, b: jnp.take_along_axis(square(a), jnp.argsort(regular(b).real, 1)[:, 2:], 1),

@@ -24,7 +24,6 @@ _REPETITION_FOR_SPEED, _REPETITION_FOR_MEMORY = 1.2, 2.0
 #: For a matrix whose shorter side is k, the nanoseconds for k times each element, and for k cubed.
 _MATRIX_COSTS = {
     "eigh": (0, 1.5),
-    "expm": (0, 3),
     "qr": (0.35, 0),
     "svd": (0.5, 2.3),
     "triangular_solve": (0.08, 0),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 import quimb.tensor as qtn
 from quimb.tensor.optimize import ArrayInfo, convert_raw_arrays, inject_variables, variable_finder
 from quimb.utils import tree_flatten, tree_map, tree_unflatten
@@ -15,10 +16,15 @@ def copied(target: Any) -> Any:
     return tree_map(lambda part: part.copy() if hasattr(part, "set_params") else part, target)
 
 
+def _on_device(array: Any) -> Any:
+    """`jax.numpy.asarray` would compile a copy for each shape."""
+    return jax.device_put(np.array(array)) if isinstance(array, np.ndarray) else jax.numpy.asarray(array)
+
+
 def _in_jax(value: Any) -> Any:
     if value is None or isinstance(value, jax.Array):
         return value
-    return convert_raw_arrays(value, jax.numpy.asarray)
+    return convert_raw_arrays(value, _on_device)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Objective:
             target = self.target.copy()
             for tensor in target:
                 if not any(map(variable_finder.match, tensor.tags)):
-                    tensor.modify(apply=jax.numpy.asarray)
+                    tensor.modify(apply=_on_device)
         else:
             target = tree_map(lambda x: _in_jax(x) if hasattr(x, "apply_to_arrays") else x, self.target)
         return replace(self, target=target, constants=tree_map(_in_jax, self.constants))

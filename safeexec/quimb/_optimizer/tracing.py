@@ -147,28 +147,28 @@ class Jaxprs:
 
     def __init__(self, objective: Objective, on_loss: Callable[[], object]) -> None:
         types = [jax.ShapeDtypeStruct(info.shape, info.dtype) for info in objective.infos]
-        #: Each loss's jaxpr and constants, apart from tracers, which must end with their trace.
+        #: Each loss's jaxpr and constants.
         self._inner: list[tuple[Body, list[Any]]] = []
-        self._outer: Any = None
 
         def nested(*arrays: Any) -> list[Any]:
             outputs: list[Any] = []
             for value in _run(objective, arrays, on_loss):
                 closed = jax.make_jaxpr(value)()
-                body = Body(*(getattr(closed.jaxpr, field) for field in Body._fields))
-                self._inner.append((body, [_kept(each, outputs) for each in closed.consts]))
+                self._inner.append(_kept(closed, outputs))
             return outputs
 
+        outer = None
         with contextlib.suppress(jax.errors.UnexpectedTracerError):
-            self._outer = jax.make_jaxpr(nested)(*types)
-        if self._outer is None or any(isinstance(each, jax.core.Tracer) for each in self._outer.consts):
+            outer = jax.make_jaxpr(nested)(*types)
+        if outer is None or any(isinstance(each, jax.core.Tracer) for each in outer.consts):
             # One loss has left an array behind for another, so they need one trace between them.
             self._inner = []
-            self._outer = jax.make_jaxpr(partial(_in_one_trace, objective))(*types)
+            outer = jax.make_jaxpr(partial(_in_one_trace, objective))(*types)
+        self._outer = _kept(outer, [])
 
     def read(self, reader: Reader, variables: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         """The value of each loss, and no guards."""
-        outputs = reader.read(self._outer.jaxpr, self._outer.consts, variables)
+        outputs = reader.read(*self._outer, variables)
         values = []
         for jaxpr, kept in self._inner:
             values += reader.read(
@@ -213,8 +213,13 @@ def trace(
         return None
 
 
-def _kept(constant: Any, outputs: list[Any]) -> Any:
-    if isinstance(constant, jax.core.Tracer):
-        outputs.append(constant)
-        return _Outer(len(outputs) - 1)
-    return constant if isinstance(constant, jax.Array) else np.array(constant)
+def _kept(closed: Any, outputs: list[Any]) -> tuple[Body, list[Any]]:
+    """A jaxpr and its constants as they are now. Tracers, which cannot be kept, join `outputs`."""
+    constants: list[Any] = []
+    for constant in closed.consts:
+        if isinstance(constant, jax.core.Tracer):
+            constants.append(_Outer(len(outputs)))
+            outputs.append(constant)
+        else:
+            constants.append(constant if isinstance(constant, jax.Array) else np.array(constant))
+    return Body(*(getattr(closed.jaxpr, field) for field in Body._fields)), constants

@@ -30,6 +30,11 @@ class View(NamedTuple):
     layout: Layout
 
 
+def instruction(kernel: Address, arguments: Sequence[Address]) -> tuple[Address, ...]:
+    """The words of an instruction that is an argument of another."""
+    return (NUMBER, HEADER_WORDS + len(arguments)), kernel, *arguments
+
+
 class Assembler:
     def __init__(self) -> None:
         self.multiplications = 0
@@ -83,8 +88,7 @@ class Assembler:
         """Instructions that may run at the same time, with `work` real multiplications between them."""
         if len(calls) == 1:
             return self.emit(kernel, *calls[0])
-        length = NUMBER, HEADER_WORDS + len(calls[0])
-        pieces = [word for arguments in calls for word in (length, kernel, *arguments)]
+        pieces = [word for arguments in calls for word in instruction(kernel, arguments)]
         self.emit(self.kernel(fork), (_BOARD, 0), (NUMBER, len(calls)), (NUMBER, 0), (NUMBER, 0), *pieces)
         self._widest, self._forked = max(self._widest, len(calls)), self._forked + work
 
@@ -101,10 +105,10 @@ class Assembler:
         self._unstaged = len(self._words), len(self._lengths)
 
     def _end_stage(self) -> None:
-        word, instruction = self._unstaged
-        if instruction < len(self._lengths):
+        word, first = self._unstaged
+        if first < len(self._lengths):
             threads = max(1, min(self._widest, 1 + self._forked // _PER_HELPER))
-            self.add_stage(KernelStage(word, len(self._lengths) - instruction, threads))
+            self.add_stage(KernelStage(word, len(self._lengths) - first, threads))
             self._widest = self._forked = 0
 
     def _places(self, buffers: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:

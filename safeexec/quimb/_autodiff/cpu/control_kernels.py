@@ -124,6 +124,14 @@ def fork(kernel: Kernel) -> None:
         _wait(kernel, turns)
 
 
+def repeat(kernel: Kernel, dtype: np.dtype[Any]) -> None:
+    """Arguments: the address of a count, as a real number, and two instructions to run that often."""
+    count, first = kernel.arguments.pointer(0).load(scalar_type(dtype)), kernel.arguments.after_words(1)
+    for _ in kernel.loop(count.compare("<", math.inf).choose(count, 0.0).cast("fptosi", WORD)):
+        _execute(kernel, first)
+        _execute(kernel, first.after_words(first[0]))
+
+
 def helper(kernel: Kernel) -> None:
     """Takes pieces of each `fork` until the interpreter ends, or fails to begin. Argument: the board."""
     board, zero = kernel.arguments.pointer(0), kernel.constant(WORD, 0)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safeexec.quimb._autodiff.cpu import control_kernels, layout
-from safeexec.quimb._autodiff.cpu.assembler import NUMBER, Address, Assembler, View
+from safeexec.quimb._autodiff.cpu.assembler import NUMBER, Address, Assembler, View, instruction
 from safeexec.quimb._autodiff.cpu.loops import Loops
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -135,4 +135,18 @@ class Lapack:
         m, n, one = self._m, self._n, self._assembler.constant(np.ones((), self._dtype))
         flags = "L", "L" if lower else "U", "N", "U" if unit_diagonal else "N"
         self._call("blas", "trsm", *flags, m, n, one, self._by_columns(a), m, self._matrices, m)
+        return self._matrices
+
+    def squared(self, count: View) -> View:
+        """The one matrix, squared as often as `count` says."""
+        n, x, square = self._n, self._matrices[:2], self._work(self._n**2, self._dtype.itemsize)
+        one, zero = (self._assembler.constant(np.array(value, self._dtype)) for value in (1, 0))
+        words: list[Address] = []
+        for library, name, *arguments in [
+            ("blas", "gemm", "N", "N", n, n, n, one, x, n, x, n, zero, square, n),
+            ("lapack", "lacpy", "A", n, n, square, n, x, n),
+        ]:
+            kernel = routine(self._assembler, library, name, self._dtype, len(arguments))
+            words += instruction(kernel, _by_reference(self._assembler, *arguments))
+        self._assembler.emit(self._assembler.kernel(control_kernels.repeat, self._real), count[:2], *words)
         return self._matrices

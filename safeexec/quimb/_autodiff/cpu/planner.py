@@ -38,6 +38,8 @@ def _has_kernel(node: Node) -> bool:
         return elementwise_kernel.has_formula(_MADE_FROM.get(node.op, node.op), node.dtype, operand)
     if node.op in ("eigh", "qr", "svd"):
         return not node.params[0]  # only NumPy moves equal values apart
+    if node.op == "squarings":
+        return node.ndim == 2
     return node.op not in ("contract", "sum") or node.dtype.char in "fdFD"
 
 
@@ -86,6 +88,7 @@ class _Planner:
             "constant": lambda node: self._constant(node.data),
             "contract": self._contract,
             "eigh": lambda node, x: self._lapack(node, x).eigh(node.params[1]),
+            "expm": lambda node, x, value: value,
             "imag": lambda node, x: View(x.buffer, x.offset + node.dtype.itemsize, x.layout),
             "input": self._input,
             "put": self._put,
@@ -97,6 +100,7 @@ class _Planner:
             "result": lambda node, results: results[node.params],
             "rule": lambda node, *inputs: inputs[-len(node.results) :],
             "slice": self._slice,
+            "squarings": lambda node, x, count: self._lapack(node, x).squared(count),
             "stop_gradient": lambda node, x: x,
             "sum": self._sum,
             "svd": lambda node, x: self._lapack(node, x).svd(),

@@ -1,6 +1,8 @@
 """Linear solves, the factorisations that JAX builds them from, and the matrix exponential."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,9 @@ from safeexec.quimb._autodiff.ops import ArrayType, Node
 from safeexec.quimb._autodiff.table.calls import as_list, numpy_rows
 from safeexec.quimb._autodiff.table.row import Operation, by_input
 from safeexec.quimb._blas import one_blas_thread
+
+#: Within this norm, 16 terms give the exponential to rounding in 64 bits.
+_TAYLOR_RADIUS = 0.65
 
 
 def each_matrix(function: Callable[..., Any], types: Sequence[ArrayType], *stacks: Any) -> list[Any]:
@@ -87,8 +92,51 @@ def _cholesky(x: Any) -> Any:
     return each_matrix(lambda matrix: scipy.linalg.cholesky(matrix, lower=True), types, np.tril(x))[0]
 
 
+def _read_householder_product(equation: Any, a: Node, scales: Node) -> Node | None:
+    """The product of the reflections is 1 - V T adjoint(V), with a triangular T. JAX has no derivative."""
+    (*batch, m, n), k, graph = a.shape, scales.shape[-1], a.graph
+    if not k:
+        return None
+    below = a[(*[slice(None)] * (a.ndim - 1), slice(k))]
+    v = ops.where(graph.constant(np.tri(m, k, -1), bool), below, graph.constant(np.eye(m, k), a.dtype))
+    scaled = ops.adjoint(v) * ops.reshape(scales, (*batch, k, 1))
+    leading = scaled[(*[slice(None)] * (a.ndim - 1), slice(n))]
+    return graph.constant(np.eye(m, n), a.dtype) - v @ triangular_solve(
+        scaled @ v, leading, lower=False, unit_diagonal=True
+    )
+
+
 def expm(x: Node) -> Node:
-    return x.graph.add("expm", None, (x,), x.shape, x.dtype)
+    """By scaling and squaring. The node takes `x`, for its derivative, and then its own value."""
+    graph, a, (*batch, n, _) = x.graph, ops.stop_gradient(x), x.shape
+    norm = ops.reduce("reduce_max", ops.sum(ops.elementwise("abs", a), [x.ndim - 1]), [x.ndim - 2])
+    halvings = ops.elementwise("log", norm / _TAYLOR_RADIUS) / math.log(2)
+    halvings = ops.arithmetic("max", ops.elementwise("ceil", halvings), 0)
+    a = a * ops.reshape(ops.elementwise("pow", ops.full_like(halvings, 0.5), halvings), (*batch, 1, 1))
+    # Taylor's series, as a polynomial in the fourth power whose coefficients are made of the lower powers.
+    square = a @ a
+    powers = ops.stack([ops.broadcast(graph.constant(np.eye(n), x.dtype), x.shape), a, square, square @ a])
+    weights = graph.constant([[1 / math.factorial(4 * i + j) for j in range(4)] for i in range(4)], x.dtype)
+    blocks = ops.contract(weights, ["i", "j"], powers, ["j", *range(x.ndim)], ["i", *range(x.ndim)])
+    fourth, series = square @ square, blocks[3]
+    for at in (2, 1, 0):
+        series = series @ fourth + blocks[at]
+    value = graph.add("squarings", None, (series, halvings), x.shape, x.dtype)
+    return graph.add("expm", None, (x, value), x.shape, x.dtype)
+
+
+def _squarings(xp: Any, node: Node, x: Any, counts: Any) -> Any:
+    """Each matrix, squared as often as its count says. A count that is not finite goes with a NaN matrix."""
+    counts = xp.where(xp.isfinite(counts), counts, 0).astype("int32")[..., None, None]
+
+    def step(at: Any, x: Any) -> Any:
+        square = x @ x if xp is np else xp.matmul(x, x, precision="highest")
+        return xp.where(at < counts, square, x)
+
+    if xp is not np:
+        return jax.lax.fori_loop(0, counts.max(), step, x)
+    with one_blas_thread():
+        return functools.reduce(lambda x, at: step(at, x), range(counts.max()), x)
 
 
 def _read_jit(equation: Any, *inputs: Node) -> Node | None:
@@ -100,13 +148,6 @@ def _read_jit(equation: Any, *inputs: Node) -> Node | None:
         return None
     own = jax.scipy.linalg.expm.trace(jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=aval.weak_type))
     return expm(x) if own.jaxpr is equation.params["jaxpr"] else None
-
-
-def _expm(xp: Any, node: Node, x: Any) -> Any:
-    if xp is not np:
-        return jax.scipy.linalg.expm(x)
-    types = [ArrayType(x.shape, x.dtype)]
-    return each_matrix(lambda matrix: scipy.linalg.expm(np.asarray_chkfinite(matrix)), types, x)[0]
 
 
 def _expm_rule(node: Node, g: Node, at: int) -> Node:
@@ -122,12 +163,19 @@ def _expm_rule(node: Node, g: Node, at: int) -> Node:
 
 ROWS = {
     "triangular_solve": Operation(
-        reads={"triangular_solve": _read_triangular_solve},
+        reads={"triangular_solve": _read_triangular_solve, "householder_product": _read_householder_product},
         kinds="fc",
         value=_triangular_solve,
         derivative=by_input(_triangular_solve_rule),
     ),
-    "expm": Operation(reads={"jit": _read_jit}, kinds="fc", value=_expm, derivative=by_input(_expm_rule)),
+    "expm": Operation(
+        reads={"jit": _read_jit},
+        kinds="fc",
+        value=lambda xp, node, x, value: value,
+        derivative=by_input(_expm_rule),
+        is_view=True,
+    ),
+    "squarings": Operation(value=_squarings, derivative=None),
     **numpy_rows("fc", lu=_lu, cholesky=_cholesky),
     **numpy_rows("i", lu_pivots_to_permutation=_permutation),
 }
