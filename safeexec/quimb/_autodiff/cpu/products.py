@@ -124,7 +124,7 @@ def _tiling(left: _Matrices, right: _Matrices, dtype: np.dtype[Any]) -> _Tiling:
         width = per_vector
     vectors = -(-width // per_vector)
     height = min(4 if is_tiny else 8 // (vectors * parts), _power_of_two_within(m))
-    if height == 4 and m >= _ROWS_PER_PIECE // 2 and depth >= 32:
+    if height == 4 and parts == 1 and m >= _ROWS_PER_PIECE // 2 and depth >= 32:
         height = 6  # twelve sums hide the latency of a multiply-add, and still fit in the registers
     run = width if columns <= contiguous else math.gcd(contiguous, width)
     packs = (run < width or height == 6) and 2 * height <= m and depth <= BLOCK and not is_tiny
