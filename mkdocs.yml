@@ -12,6 +12,7 @@ nav:
   - What a task sees: state.md
   - How it works: how-it-works.md
   - Circuits: circuits.md
+  - Circuits' speed and memory: circuit-speed.md
   - quimb's TNOptimizer: tnoptimizer.md
   - Sweeping circuits: sweep.md
   - Storing functions: storing.md
