@@ -106,6 +106,8 @@ class CircuitLoss:
     def total(self, found: Sequence[Slopes]) -> tuple[float, Array]:
         """From every part's result, the objective and an `e` with d objective = Re(e . d entries)."""
         value, environment = self._sum(found[: self._terms], self._slots[0])
+        if not math.isfinite(math.hypot(value.real, value.imag)):  # A user's gate need not exist everywhere.
+            return math.nan, environment * math.nan
         if self.is_fit:
             environment *= -2 / value if abs(value) > 1e-300 else 0
         if self.is_normalised:
@@ -113,7 +115,7 @@ class CircuitLoss:
                 return fit_objective(abs(value)), environment
             return value.real + self.constant, 2 * environment
         square, growth = self._sum(found[self._terms :], self._slots[1])
-        if not square.real > 0:
+        if not 1e-280 < square.real < math.inf:
             return math.nan, growth * math.nan
         if self.is_fit:
             return fit_objective(abs(value) / square.real**0.5), environment + 2 * growth / square.real
