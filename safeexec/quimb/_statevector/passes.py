@@ -132,7 +132,9 @@ def _padded(rows: Sequence[list[int]], length: int) -> Array:
 def aligned(size: int, dtype: Any = np.uint8) -> Array:
     """Empty memory that starts a cache line. Packets that straddle two take twice as long."""
     memory = np.empty(size * np.dtype(dtype).itemsize + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][: len(memory) - 64].view(dtype)
+    start: int = -memory.ctypes.data % 64
+    array: Array = memory[start : start + len(memory) - 64].view(dtype)
+    return array
 
 
 class Numbering:
