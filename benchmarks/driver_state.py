@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-MODULES, ROUNDS = 200, 60
+MODULES, ROUNDS = 200, 20
 MODULE = """
 import threading
 from . import config

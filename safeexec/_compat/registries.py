@@ -61,24 +61,25 @@ def _table(name: str) -> Any:
     return found if isinstance(found, dict) else getattr(found, "_registry", None)
 
 
+@functools.cache
 def tables(library: str) -> dict[str, dict[Any, Any]]:
-    if library not in _tables:
-        found = {name: _table(name) for name, each in _REGISTRIES.items() if each.module.startswith(library)}
-        _tables[library] = {name: table for name, table in found.items() if table is not None}
-    return _tables[library]
-
-
-_tables: dict[str, dict[str, dict[Any, Any]]] = {}
+    found = {name: _table(name) for name, each in _REGISTRIES.items() if each.module.startswith(library)}
+    return {name: table for name, table in found.items() if table is not None}
 
 
 def defaults(library: str) -> tuple[tuple[str, Any], ...]:
     """The names and values of the defaults on this thread that are not the initial ones."""
-    found = []
-    for name, (module, _, initial) in _DEFAULTS.items():
-        get = module.startswith(library) and _attributes(module).get("get_" + name)
-        if get and (value := get()) != initial:
-            found.append((name, value))
-    return tuple(found)
+    return tuple([(name, value) for name, get, initial in _getters(library) if (value := get()) != initial])
+
+
+@functools.cache
+def _getters(library: str) -> list[tuple[str, Callable[[], Any], Any]]:
+    mine = (
+        (name, _attributes(module), initial)
+        for name, (module, _, initial) in _DEFAULTS.items()
+        if module.startswith(library)
+    )
+    return [(name, found["get_" + name], initial) for name, found, initial in mine if "get_" + name in found]
 
 
 def default_block(name: str, value: Any, *, everywhere: bool) -> contextlib.AbstractContextManager[None]:

@@ -93,26 +93,21 @@ class DriverState:
             split_keys = random_numbers.split_keys(plan, found.sent, found.call)
             if not split_keys or not random_numbers.mark(split_keys):
                 break
+        context: dict[bytes, Any] = {}
+        files: dict[bytes, tuple[mapped_files.Described, Any]] = {}
         held = {**found.live, **plan.live}
         for value in hooked.values:
             held |= value.live
-        context = {}
         if held:
-            mentions = dict(found.mentions)
-            for key in [key for key in held if key.startswith(live.VARIABLE)]:
-                described, inside = context_variables.describe(held[key], self._context)
-                context[key] = tuple(described)
-                for value in inside:
-                    held |= value.live
-                    mentions = dict.fromkeys(value.mentions, False) | mentions
+            context, mentions = self._describe_context(held, found.mentions)
             if len(mentions) > len(found.mentions):
                 plan = planner.plan(mentions, hooked.values)
                 held |= plan.live
-        files = {
-            k: (mapped_files.describe(k, obj), obj) for k, obj in held.items() if k.startswith(live.FILE)
-        }
-        generators = {key: obj for key, obj in held.items() if live.is_stream(key)}
-        streams = random_numbers.describe(generators, split_keys, plan, found.sent, count)
+            files = {
+                k: (mapped_files.describe(k, obj), obj) for k, obj in held.items() if k.startswith(live.FILE)
+            }
+            held = {key: obj for key, obj in held.items() if live.is_stream(key)}
+        streams = random_numbers.describe(held, split_keys, plan, found.sent, count)
         versions = None
         if found.sent or plan.empty:
             versions = variables.capture(
@@ -129,11 +124,24 @@ class DriverState:
         header = (
             *[part and part.key for part in parts],
             versions,
-            {key: tuple(each) for key, each in streams.items()},
+            streams and {key: tuple(each) for key, each in streams.items()},
             context,
-            {key: tuple(each) for key, (each, _) in files.items()},
+            files and {key: tuple(each) for key, (each, _) in files.items()},
         )
         return TaskState(header, tuple(filter(None, parts)), list(files.values()))
+
+    def _describe_context(
+        self, held: dict[bytes, Any], mentions: Mapping[Mention, bool]
+    ) -> tuple[dict[bytes, Any], Mapping[Mention, bool]]:
+        """The context variables among `held`. What their values hold joins that and the mentions."""
+        context = {}
+        for key in [key for key in held if key.startswith(live.VARIABLE)]:
+            described, inside = context_variables.describe(held[key], self._context)
+            context[key] = tuple(described)
+            for value in inside:
+                held |= value.live
+                mentions = {**dict.fromkeys(value.mentions, False), **mentions}
+        return context, mentions
 
     def for_result(self) -> contextlib.AbstractContextManager[None]:
         """In force while the driver loads a task's result."""

@@ -21,6 +21,14 @@ Apply = Callable[[Any], contextlib.AbstractContextManager[Any]]
 
 #: What `apply` may give if there is nothing to undo.
 DONE = contextlib.nullcontext()
+#: What a library's `capture` may give if there is nothing to apply.
+NOTHING: Any = object()
+
+
+class Checked(tuple[Any, ...]):
+    """A value of which `capture` gives the same one only for as long as nothing in it has changed."""
+
+    __slots__ = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,10 +37,13 @@ class _Hook:
     apply: Apply
     library: str | None
     on_threads: bool
+    is_imported: bool = False
     latest: Value | None = None  # of `apply` and what was captured
 
     def pickled(self, captured: Any) -> Value:
         latest = self.latest
+        if latest is not None and latest.obj[1] is captured and type(captured) is Checked:
+            return latest
         if latest is None or not _is_same(latest.obj[1], captured, self.library) or not latest.watch.holds():
             self.latest = Value((self.apply, captured))
             if latest is not None and latest.key == self.latest.key and latest.key and not latest.is_linked:
@@ -86,13 +97,18 @@ class Pickled(NamedTuple):
 
 
 def capture() -> Captured:
-    found = []
+    found, loaded = [], sys.modules
     for hook in _hooks:
         if hook.library is None:
             found.append((hook, hook.capture()))
-        elif imports.has_finished(hook.library):
-            with contextlib.suppress(AttributeError, ImportError):  # A release may lack what is read.
-                found.append((hook, hook.capture()))
+        elif hook.library in loaded and (hook.is_imported or imports.has_finished(hook.library)):
+            hook.is_imported = True
+            try:
+                value = hook.capture()
+            except (AttributeError, ImportError, KeyError):  # A release may lack what is read.
+                continue
+            if value is not NOTHING:
+                found.append((hook, value))
     return found
 
 
@@ -156,7 +172,7 @@ def is_alone() -> bool:
 
 class WorkerHooks:
     def __init__(self) -> None:
-        self._loaded: LRU[bytes, tuple[Apply, Any]] = LRU(64)
+        self._loaded: dict[bytes, tuple[Apply, Any]] = {}
         self._awaited: set[str] = set()
 
     def forget(self) -> None:
@@ -190,7 +206,8 @@ class WorkerHooks:
     def _enter(self, library: str, data: bytes, stack: contextlib.ExitStack) -> None:
         loaded = self._loaded.get(data)
         if loaded is None:
-            loaded = pickled_values.load(data)
-            self._loaded.put(data, loaded)
+            if len(self._loaded) > 64:
+                self.forget()
+            loaded = self._loaded[data] = pickled_values.load(data)
         if (block := loaded[0](loaded[1])) is not DONE:
             stack.enter_context(block)

@@ -14,7 +14,7 @@ from safeexec._compat import registries
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize import names
 from safeexec._state import hooks, pickled_values
-from safeexec._state.hooks import DONE, register_state
+from safeexec._state.hooks import DONE, NOTHING, Checked, register_state
 from safeexec._state.pickled_values import Value
 from safeexec._system.tables import LRU
 
@@ -104,12 +104,8 @@ def _defaults(chosen: tuple[tuple[str, Any], ...]) -> Iterator[None]:
         yield
 
 
-def _defaults_if_any(chosen: tuple[tuple[str, Any], ...]) -> Block:
-    return _defaults(chosen) if chosen else DONE
-
-
-register_state(lambda: registries.defaults("autoray"), _defaults_if_any, library="autoray")
-register_state(lambda: registries.defaults("quimb.tensor"), _defaults_if_any, library="quimb.tensor")
+register_state(lambda: registries.defaults("autoray") or NOTHING, _defaults, library="autoray")
+register_state(lambda: registries.defaults("quimb.tensor") or NOTHING, _defaults, library="quimb.tensor")
 
 
 # What users have added to the tables of autoray, flax and numpyro. Each entry is pickled apart, so that one
@@ -123,13 +119,14 @@ class _Tables:
 
     def __init__(self, library: str) -> None:
         self._library = library
-        self._latest: tuple[list[Any], tuple[str, tuple[_Entry, ...]]] = [None], (library, ())
+        self._latest: tuple[list[Any], Checked] = [None], Checked()
         self._values: LRU[tuple[Any, ...], Value] = LRU(4096)
         self._linked: list[Value] = []
         self._adopted: object = None
         self._undo: dict[_Entry, Callable[[], object]] = {}
 
-    def capture(self) -> tuple[str, tuple[_Entry, ...]]:
+    def capture(self) -> Checked:
+        """The library's name, and its entries."""
         tables = registries.tables(self._library)
         contents = gc.get_referents(*tables.values())
         if contents != self._latest[0] or not all(each.watch.holds() for each in self._linked):
@@ -140,7 +137,7 @@ class _Tables:
                 if registries.is_users(name, key, value, names.is_library, names.name_of)
             ]
             self._linked = [value for _, value in entries if value.is_linked]
-            self._latest = contents, (self._library, tuple(each for each in entries if each[1].data))
+            self._latest = contents, Checked((self._library, tuple(each for each in entries if each[1].data)))
         return self._latest[1]
 
     def _value(self, table: str, key: Any, obj: Any) -> Value:
@@ -180,7 +177,7 @@ class _Tables:
 _tables = {library: _Tables(library) for library in registries.LIBRARIES}
 
 
-def _registrations(state: tuple[str, tuple[_Entry, ...]]) -> Block:
+def _registrations(state: Checked) -> Block:
     _tables[state[0]].adopt(state[1])
     return DONE
 
