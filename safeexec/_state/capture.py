@@ -124,9 +124,9 @@ class DriverState:
         header = (
             *[part and part.key for part in parts],
             versions,
-            streams and {key: tuple(each) for key, each in streams.items()},
+            {key: tuple(each) for key, each in streams.items()} if streams else {},
             context,
-            files and {key: tuple(each) for key, (each, _) in files.items()},
+            {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
         return TaskState(header, tuple(filter(None, parts)), list(files.values()))
 
