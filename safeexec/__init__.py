@@ -1,6 +1,7 @@
 """Run JAX code on any executor, correctly and compiled once."""
 
-from safeexec._backends.base import Backend
+from safeexec._backends.base import Backend, Roster
+from safeexec._backends.pool.backend import BrokenPoolError
 from safeexec._driver.executor import SafeExecutor, pool, wrap
 from safeexec._errors import (
     FormatError,
@@ -30,10 +31,12 @@ from safeexec._serialize.spec import Spec, spec
 from safeexec._serialize.stored import dumps, loads
 from safeexec._state.hooks import register_state
 from safeexec._system.version import __version__
-from safeexec._telemetry.stats import Stats
+from safeexec._telemetry.stats import Compile, Stats, Usage
 
 __all__ = [
     "Backend",
+    "BrokenPoolError",
+    "Compile",
     "Explanation",
     "FormatError",
     "Handle",
@@ -44,6 +47,7 @@ __all__ = [
     "Program",
     "RemoteError",
     "ResourceError",
+    "Roster",
     "SafeExecError",
     "SafeExecWarning",
     "SafeExecutor",
@@ -55,6 +59,7 @@ __all__ = [
     "TaskTimeoutError",
     "UnsupportedError",
     "UnsupportedTransformError",
+    "Usage",
     "VersionError",
     "WorkerDiedError",
     "__version__",

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from safeexec._backends.base import Backend, Roster
-from safeexec._backends.futures import SlimFuture
+from safeexec._backends.light_futures import SlimFuture
 from safeexec._backends.pool.backend import BrokenPoolError, PoolBackend
 from safeexec._backends.process_pool import inherits_jax
 from safeexec._compat import jax_presence, stdlib

@@ -20,7 +20,7 @@ from submitit.core.utils import JobPaths, UncompletedJobError
 from submitit.helpers import DelayedSubmission
 
 from safeexec._backends.base import Backend, Roster
-from safeexec._backends.futures import SlimFuture
+from safeexec._backends.light_futures import SlimFuture
 from safeexec._errors import UnsupportedError, WorkerDiedError
 from safeexec._serialize import stored
 from safeexec._worker import Hooks, LoadedCall, serve

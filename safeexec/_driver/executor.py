@@ -41,7 +41,7 @@ from safeexec._driver.futures import TaskFuture
 from safeexec._driver.lifetime import Lifetime
 from safeexec._driver.map_results import MapResults, chunks
 from safeexec._driver.options import Options
-from safeexec._driver.sending.dispatcher import RemoteDispatcher
+from safeexec._driver.sending.sender import RemoteDispatcher
 from safeexec._driver.threads import ThreadDispatcher
 from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._errors.arguments import whole_number
@@ -295,7 +295,7 @@ def pool(
         initargs: The arguments of `initializer`.
         cache: Whether workers keep compiled code on disk for later runs, under `SAFEEXEC_CACHE_DIR`.
     """
-    from safeexec._backends.pool import environment
+    from safeexec._backends.pool import cores_and_devices
     from safeexec._backends.pool.backend import PoolBackend
 
     workers = None if workers is None else whole_number("workers", workers, least=1)
@@ -306,7 +306,7 @@ def pool(
         raise InputTypeError(f"initializer must be a function, not {initializer!r}.")
     if isinstance(initargs, str) or not isinstance(initargs, Iterable):
         raise InputTypeError(f"initargs must be a tuple, such as ({initargs!r},).")
-    gpus = environment.find_gpus() if devices == "gpu" else []
-    size = workers or len(gpus) or environment.cores()
+    gpus = cores_and_devices.find_gpus() if devices == "gpu" else []
+    size = workers or len(gpus) or cores_and_devices.cores()
     backend = PoolBackend(size, (initializer, tuple(initargs)), retries=retries, devices=devices, gpus=gpus)
     return SafeExecutor(RemoteDispatcher(backend, cache=cache), owns=True, cache=cache)

@@ -7,7 +7,7 @@ import jax
 
 from safeexec._jax import call_facts, compat
 from safeexec._jax.shared_cache import shared_cache
-from safeexec._system import memory
+from safeexec._system import allocated
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 from safeexec._telemetry import recording
@@ -35,7 +35,7 @@ class _Monitor(PerProcess):
     def renew(self) -> None:
         self.thread = _Thread()
         self.lock = Lock()
-        self.heap = memory.Gauge()
+        self.heap = allocated.Gauge()
 
 
 _monitor = _Monitor()

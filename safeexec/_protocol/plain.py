@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from safeexec._compat import jax_presence
 from safeexec._serialize.pickling import blobs
-from safeexec._serialize.reducers import arrays, objects
+from safeexec._serialize.reducers import objects, small_arrays
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NUMBERS = ATOMS - {str, bytes}
@@ -92,7 +92,7 @@ def _by_name(obj: Any) -> Any:
     return NotImplemented if obj in _builders else _refuse(obj)
 
 
-_builders: set[object] = {arrays.small_array, arrays.scalar, complex, range, slice}
+_builders: set[object] = {small_arrays.small_array, small_arrays.scalar, complex, range, slice}
 _reducers: dict[type, Callable[[Any], Any]] = {
     types.FunctionType: _by_name,
     type: _by_name,
@@ -104,9 +104,9 @@ _reducers: dict[type, Callable[[Any], Any]] = {
 def _find_reducer(cls: type) -> Callable[[Any], Any]:
     """NumPy's and JAX's types are looked up only once they turn up, so that neither is imported here."""
     if cls.__module__ == "numpy" and issubclass(cls, sys.modules["numpy"].generic):
-        return _reducers.setdefault(cls, arrays.reduce_scalar)
+        return _reducers.setdefault(cls, small_arrays.reduce_scalar)
     if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return _reducers.setdefault(cls, arrays.reduce_small)
+        return _reducers.setdefault(cls, small_arrays.reduce_small)
     if _is_jax_array_type(cls):
         from safeexec._jax import values
 
@@ -153,7 +153,7 @@ def pickle_calls(iterables: Sequence[Iterable[Any]]) -> list[Arguments] | None:
 
 
 def _copy_if_array(value: Any) -> Any:
-    return value if type(value) in _NUMBERS else _Reduced(arrays.reduce_small(value) or _refuse(value))
+    return value if type(value) in _NUMBERS else _Reduced(small_arrays.reduce_small(value) or _refuse(value))
 
 
 def _items(iterable: Any) -> Iterable[Any]:

@@ -14,8 +14,8 @@ import numpy as np
 import quimb.tensor as qtn
 
 from safeexec._errors import UnsupportedError
+from safeexec.quimb._captures import reachable
 from safeexec.quimb._compat import network_in
-from safeexec.quimb._energy.scope import reachable
 
 _JIT = type(jax.jit(abs))
 

@@ -16,7 +16,7 @@ from engines import LOOPBACK, raw
 from probes import TraceLog
 
 import safeexec
-from safeexec._backends.pool import environment
+from safeexec._backends.pool import cores_and_devices
 
 FORKING = """
     import multiprocessing, os, sys
@@ -171,11 +171,11 @@ def test_pool_divides_the_cores(monkeypatch):
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"):
         monkeypatch.delenv(variable, raising=False)
     with safeexec.pool() as ex:
-        assert ex.size == environment.cores()
+        assert ex.size == cores_and_devices.cores()
         assert ex.submit(blas_threads).result() == ({1}, "1")
-    assert environment.for_workers(1, None, [])[0]["PJRT_NPROC"] == str(environment.cores())
+    assert cores_and_devices.for_workers(1, None, [])[0]["PJRT_NPROC"] == str(cores_and_devices.cores())
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    variables = environment.for_workers(2, None, [])[1]
+    variables = cores_and_devices.for_workers(2, None, [])[1]
     assert variables["OMP_NUM_THREADS"] == "7"
     # Each of these would take precedence.
     assert not {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"} & (

@@ -8,7 +8,7 @@ import pytest
 from checks import on_every_worker, run_script
 
 import safeexec
-from safeexec._backends.pool import environment
+from safeexec._backends.pool import cores_and_devices
 
 pytestmark = pytest.mark.slow_on("dask", "loky")
 
@@ -75,7 +75,7 @@ def test_a_device_that_the_other_side_lacks(tmp_path):
 def test_gpus_are_dealt_out_and_never_preallocated(monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    workers = environment.for_workers(3, "gpu", ["4", "7"])
+    workers = cores_and_devices.for_workers(3, "gpu", ["4", "7"])
     assert [worker["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["4", "7", "4"]
     assert {(w["XLA_PYTHON_CLIENT_PREALLOCATE"], w["JAX_PLATFORMS"]) for w in workers} == {("false", "")}
 
@@ -121,4 +121,4 @@ GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-bbbb-2222)
     ],
 )
 def test_a_gpu_that_is_split_counts_as_its_slices(visible, expected):
-    assert environment._with_slices(visible, 1, LISTING) == expected
+    assert cores_and_devices._with_slices(visible, 1, LISTING) == expected

@@ -23,7 +23,7 @@ from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import CONSTANT_GATES, GATE_SIZE, PARAM_GATES
 
 from safeexec.quimb import TNOptimizer, expectation, sweep
-from safeexec.quimb._statevector import passes
+from safeexec.quimb._statevector import passes, statevector
 
 ONE, X, Y, Z = (np.array(quimb.pauli(letter)) for letter in "IXYZ")
 # In terms of two names, each times the inverse of its scale.
@@ -339,6 +339,7 @@ def check(seed):
     with pytest.MonkeyPatch.context() as patch:
         # Small blocks take a small state vector down the paths of a large one.
         patch.setattr(passes, "BLOCK_BYTES", pick(rng, [256, 512, passes.BLOCK_BYTES]))
+        patch.setattr(statevector, "_BYTES_FOR_A_THREAD", 1)
         if problem.follows != "nothing":
             check_optimizer(problem, rng)
         check_sweep(problem, rng)

@@ -19,7 +19,7 @@ from safeexec._backends.base import Backend, Roster
 from safeexec._backends.dask import placement
 from safeexec._backends.dask import worker as on_worker
 from safeexec._backends.dask.scaling import SECONDS_TO_RETURN, Demand, EmptyCluster, LostWorkers, new_key
-from safeexec._backends.futures import SlimFuture
+from safeexec._backends.light_futures import SlimFuture
 from safeexec._compat.dask import client_of, describe_workers, no_workers_timeout
 from safeexec._errors import (
     InputError,

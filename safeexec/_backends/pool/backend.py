@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from safeexec._backends.base import Backend, Roster
-from safeexec._backends.pool import environment
+from safeexec._backends.pool import cores_and_devices
 from safeexec._backends.pool.process import WorkerProcess
 from safeexec._errors import SafeExecError, TaskInterruptedError, explained
 from safeexec._system.locks import Lock
@@ -54,7 +54,7 @@ class PoolBackend(Backend):
 
     def connect(self, roster: Roster) -> None:
         self._roster, self._first_task = roster, roster.initializer_payloads()
-        self._variables = environment.for_workers(self._size, self._devices, self._gpus)
+        self._variables = cores_and_devices.for_workers(self._size, self._devices, self._gpus)
         for place in range(self._size):
             # The first worker starts here, so that it has the directory and `sys.path` of this moment.
             try:
@@ -154,7 +154,7 @@ class PoolBackend(Backend):
 
     def restart(self) -> None:
         with self._lock:
-            self._variables = environment.for_workers(self._size, self._devices, self._gpus)
+            self._variables = cores_and_devices.for_workers(self._size, self._devices, self._gpus)
             processes, self._breakage = list(self._processes), None
         for process in processes:
             process.killed_for = TaskInterruptedError(

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from typing import Any
 
-from safeexec._backends.futures import SlimFuture
+from safeexec._backends.light_futures import SlimFuture
 from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel, ProgressFile, nameless_file
 from safeexec._errors import SafeExecError, WorkerDiedError
 from safeexec._system.locks import Lock

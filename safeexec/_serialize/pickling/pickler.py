@@ -20,13 +20,13 @@ from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.returning import ResultIdentities, TaskObjects
 from safeexec._serialize.pickling.serials import serials
 from safeexec._serialize.reducers import (
-    arrays,
     classes,
     code,
     connections,
     functions,
     live,
     objects,
+    small_arrays,
     unsendable,
     wrappers,
 )
@@ -132,9 +132,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_ordinary(obj)
         if cls in self._jax_arrays:
             return self._reduce_jax_array(obj)
-        if cls is self._small_arrays and (small := arrays.reduce_small(obj)):
+        if cls is self._small_arrays and (small := small_arrays.reduce_small(obj)):
             return small
-        if obj is arrays.small_array:
+        if obj is small_arrays.small_array:
             return NotImplemented
         if cls is _Namespace:
             return functions.namespace, obj.args
@@ -148,7 +148,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Kind.OBJECT:
             return self._reduce_object(obj)
         if kind is Kind.ARRAY:
-            if self._source.purpose is not Purpose.STORAGE and (small := arrays.reduce_small(obj)):
+            if self._source.purpose is not Purpose.STORAGE and (small := small_arrays.reduce_small(obj)):
                 self._small_arrays = None if self._returning else cls
                 return small
             if obj.base is not None and (reduction := self._reduce_live(obj, live.key_of(obj))):

@@ -13,8 +13,8 @@ from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
 from safeexec.quimb._energy.operation import Energies, Linearised
 from safeexec.quimb._energy.routes import Part, announce, choose_route
 from safeexec.quimb._energy.scope import Scope
-from safeexec.quimb._energy.state import State, movable_entries
 from safeexec.quimb._energy.traced import traced_values, values_of
+from safeexec.quimb._energy.traced_state import State, movable_entries
 from safeexec.quimb._hamiltonian.terms import Term, is_overlap
 from safeexec.quimb._memory_limit import needing
 from safeexec.quimb._network.contraction import Contraction

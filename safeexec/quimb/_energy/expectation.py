@@ -11,14 +11,15 @@ import quimb.tensor as qtn
 from autoray import do
 
 from safeexec._errors import InputError
+from safeexec.quimb._captures import reachable
 from safeexec.quimb._circuit.networks import sites_of
 from safeexec.quimb._compat import network_in
 from safeexec.quimb._energy.circuit_energies import CircuitEnergies
 from safeexec.quimb._energy.mps_energy import mps_energy
 from safeexec.quimb._energy.operation import apply
-from safeexec.quimb._energy.scope import Scope, current_scope, reachable
-from safeexec.quimb._energy.state import identity_of, joined, movable_entries, overlap_with, read_state
+from safeexec.quimb._energy.scope import Scope, current_scope
 from safeexec.quimb._energy.traced import traced_values
+from safeexec.quimb._energy.traced_state import identity_of, joined, movable_entries, overlap_with, read_state
 from safeexec.quimb._hamiltonian.forms import read_terms
 from safeexec.quimb._hamiltonian.hermitian import gathered, read_with_traced
 from safeexec.quimb._hamiltonian.terms import PauliTerm, Term, constant_like, is_traced
@@ -30,6 +31,8 @@ _ROOM_FOR_LATER_ENERGIES = 63
 
 class Expectation:
     """The loss that `expectation` returns. `terms` is read whenever an optimiser is made or reset."""
+
+    __module__ = "safeexec.quimb"
 
     def __init__(self, terms: Any, optimize: Any) -> None:
         # OpenFermion's operators are their own iterators.

@@ -10,8 +10,8 @@ from safeexec._errors import InputError
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._energy.operation import Energies, Linearised, apply
 from safeexec.quimb._energy.scope import Scope
-from safeexec.quimb._energy.state import joined
 from safeexec.quimb._energy.traced import show_route
+from safeexec.quimb._energy.traced_state import joined
 from safeexec.quimb._hamiltonian.automaton import automaton_of
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, TracedTerms
 from safeexec.quimb._hamiltonian.terms import constant_like, is_traced

@@ -14,7 +14,7 @@ from quimb.operator import SparseOperatorBuilder, get_mat
 
 from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb._arrays import Array, as_complex
-from safeexec.quimb._hamiltonian.libraries import OnSites, translated
+from safeexec.quimb._hamiltonian.other_packages import OnSites, translated
 from safeexec.quimb._hamiltonian.paulis import DOUBLE, pauli_weights
 from safeexec.quimb._hamiltonian.terms import is_traced
 

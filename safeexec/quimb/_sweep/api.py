@@ -18,9 +18,9 @@ from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, read_hamiltonian
 from safeexec.quimb._network.paths import checked_optimize
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
+from safeexec.quimb._sweep.following import follow
 from safeexec.quimb._sweep.goal import plan_goal
 from safeexec.quimb._sweep.groups import choose_gates, cut
-from safeexec.quimb._sweep.monitor import follow
 from safeexec.quimb._sweep.result import SweepResult
 from safeexec.quimb._sweep.search import CheckedSearch, Search
 from safeexec.quimb._sweep.target import read_target, target_digest
