@@ -49,7 +49,7 @@ class OptimizerBase(qtn.TNOptimizer):  # type: ignore[misc]
 
     def _restore_progress(self, progress: dict[str, Any]) -> None:
         own_name = dict(self._PROGRESS) | {"bounds": "_bounds"}
-        vars(self).update({own_name[name]: value for name, value in progress.items()})
+        self.__dict__.update({own_name[name]: value for name, value in progress.items()})
 
     @property
     def _backend_name(self) -> str:

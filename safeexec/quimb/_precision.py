@@ -5,6 +5,7 @@ precision. So a constant can come rounded into 64-bit work, or be too wide for t
 """
 
 import gc
+import inspect
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -48,7 +49,7 @@ def _arrays(holders: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
         if isinstance(found, np.ndarray):
             yield found
         elif isinstance(found, _JIT):
-            yield from _arrays([found.__wrapped__], seen)
+            yield from _arrays([inspect.unwrap(found)], seen)
         elif isinstance(found, qtn.Tensor):
             yield from _arrays([found.get_params(), getattr(found, "fn", None)], seen)
         else:

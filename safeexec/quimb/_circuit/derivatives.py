@@ -83,7 +83,7 @@ class Differentiable:
             with jax.disable_jit(False):
                 return jax.jit(jax.extend.core.jaxpr_as_fun(own)).lower(self._example).compile()
 
-        ways = [
+        ways: list[Callable[[Array], Slopes]] = [
             *(partial(self._by_duals, blanks=blanks) for blanks in (False, True)),
             lambda x: _listed(*compiled()(x)),
             lambda x: _listed(eager(jax.numpy.asarray(x))),

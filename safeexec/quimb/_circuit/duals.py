@@ -140,8 +140,8 @@ for _short, _compare in _COMPARISONS.items():
 class Duals(np.ndarray[Any, Any]):
     """An array of dual numbers. NumPy takes any other array of objects to be real."""
 
-    real = property(lambda self: as_duals([one.real for one in self.flat]).reshape(self.shape))  # type: ignore[assignment]
-    imag = property(lambda self: as_duals([one.imag for one in self.flat]).reshape(self.shape))  # type: ignore[assignment]
+    real = property(lambda self: as_duals([one.real for one in self.flat]).reshape(self.shape))
+    imag = property(lambda self: as_duals([one.imag for one in self.flat]).reshape(self.shape))
 
     def __array_function__(self, *call: Any) -> Any:
         return _marked(super().__array_function__(*call))

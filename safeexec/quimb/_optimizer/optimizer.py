@@ -186,7 +186,7 @@ class TNOptimizer(OptimizerBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _migrations.optimizer(state)
-        vars(self).update(state["attributes"])
+        self.__dict__.update(state["attributes"])
         with within(Scope(state["terms"])):
             TNOptimizer.__init__(self, **state["arguments"] | {"progbar": False})
         self.progbar, self._sources = state["arguments"]["progbar"], state["sources"]
@@ -269,7 +269,7 @@ class TNOptimizer(OptimizerBase):
         """Put back the earlier target, for which the losses were traced, with the values of the new one."""
         new, new_order = targets.signature(self._tagged_target, self.vectorizer, self._variables)
         values = self.vectorizer.vector[new_order]
-        vars(self).update({name: before[name] for name in (*self._TARGET, "_variables", "_arguments")})
+        self.__dict__.update({name: before[name] for name in (*self._TARGET, "_variables", "_arguments")})
         old, order = targets.signature(self._tagged_target, self.vectorizer, self._variables)
         if new != old:
             raise InputError(

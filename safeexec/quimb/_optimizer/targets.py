@@ -56,7 +56,8 @@ class NetworkVector:
         self._sources = np.concatenate([np.arange(window.start, window.stop) for window in own])
 
     def angles(self, vector: Array) -> Array:
-        return vector[self._sources]
+        angles: Array = vector[self._sources]
+        return angles
 
     def gradient(self, vector: Array, by_angles: Array) -> Array:
         return np.bincount(self._sources, by_angles, len(vector))
