@@ -29,6 +29,7 @@ def halved_until_small(x):
 
 LOSSES = {
     "if": lambda x: (x**2).sum() if x[0] > 0 else jnp.sin(x).sum(),
+    "variance": lambda x: x.var() if x[0] > 0 else x.mean(),
     "while": halved_until_small,
     "int": lambda x: (x ** int(x[1] + 4)).sum(),
     "range": lambda x: sum(x[at] ** 2 for at in range((x > 0).sum())) + x.sum(),

@@ -31,16 +31,16 @@ class _Guard(NamedTuple):
 class _Value(jax.core.Tracer):  # type: ignore[type-arg, unused-ignore]
     """A value that carries a derivative is never given out, since the derivative would be lost with it."""
 
-    __slots__ = ("moves", "recording", "var")
+    __slots__ = ("moves", "recording", "variable")
 
     def __init__(self, recording: "Recording", var: Any, moves: bool) -> None:
         super().__init__(recording, var.aval)
-        self.recording, self.var, self.moves = recording, var, moves
+        self.recording, self.variable, self.moves = recording, var, moves
 
     def _decided(self, ceiling: int | None = None) -> Any:
         if self.moves:
             raise jax.errors.TracerArrayConversionError(self)
-        return self.recording.decide(self.var, ceiling)
+        return self.recording.decide(self.variable, ceiling)
 
     def _as(self, dtype: type, ceiling: int | None = None) -> Any:
         """Converted within the trace, so that the guard is on the answer alone."""
@@ -91,7 +91,7 @@ class Recording(jax.core.Trace):
     def __init__(
         self, function: Callable[..., list[Any]], arrays: Sequence[Any], *, answers_jax: bool
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.answers_jax = answers_jax
         self._equations: list[Any] = []
         self._constants: dict[Any, Any] = {}
@@ -107,12 +107,12 @@ class Recording(jax.core.Trace):
                     map(self._var, function(*(_Value(self, v, True) for v in self._variables)))
                 )
         finally:
-            self.invalidate()
+            self.invalidate()  # type: ignore[no-untyped-call, unused-ignore]
             del self._evaluator, self._values
 
     def _var(self, x: Any) -> Any:
         if isinstance(x, _Value) and x.recording is self:
-            return x.var
+            return x.variable
         var = core.Var(jax.typeof(x))
         self._constants[var] = x if isinstance(x, jax.Array) else np.array(x, var.aval.dtype)  # type: ignore[attr-defined, unused-ignore]
         return var

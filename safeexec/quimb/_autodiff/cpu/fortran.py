@@ -142,10 +142,11 @@ class Lapack:
         n, x, square = self._n, self._matrices[:2], self._work(self._n**2, self._dtype.itemsize)
         one, zero = (self._assembler.constant(np.array(value, self._dtype)) for value in (1, 0))
         words: list[Address] = []
-        for library, name, *arguments in [
+        calls: list[Any] = [
             ("blas", "gemm", "N", "N", n, n, n, one, x, n, x, n, zero, square, n),
             ("lapack", "lacpy", "A", n, n, square, n, x, n),
-        ]:
+        ]
+        for library, name, *arguments in calls:
             kernel = routine(self._assembler, library, name, self._dtype, len(arguments))
             words += instruction(kernel, _by_reference(self._assembler, *arguments))
         self._assembler.emit(self._assembler.kernel(control_kernels.repeat, self._real), count[:2], *words)

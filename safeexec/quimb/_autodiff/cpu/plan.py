@@ -101,7 +101,7 @@ class LoadedPlan:
         self._inputs = [np.zeros(*each) for each in plan.inputs]
         constants = [np.require(constant, requirements=["C", "ALIGNED"]) for constant in plan.constants]
         self._board = np.zeros(1, np.int64)
-        self._memory = [arena.memory, self._board, *constants, *self._inputs]
+        self._memory: list[NDArray[Any]] = [arena.memory, self._board, *constants, *self._inputs]
         names = [*plan.kernels, (control_kernels.interpreter,), (control_kernels.helper,)]
         *kernels, interpreter, helper = linker.kernel_addresses(names, cache, progress=progress)
         self._interpret, self._help = map(ctypes.CFUNCTYPE(None, ctypes.c_void_p), (interpreter, helper))

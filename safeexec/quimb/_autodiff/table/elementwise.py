@@ -48,8 +48,12 @@ def _function(
     name: str, kinds: str, value: str, slope: Callable[[Node, Node], Node] | None
 ) -> tuple[str, Operation]:
     """A function that C has under this name too. `slope` takes its argument and its result."""
-    rule = slope and (lambda node, g, at: g * slope(node.inputs[0], node))
-    return _row(name, kinds, value, rule, in_libm=True)
+
+    def rule(node: Node, g: Node, at: int) -> Node:
+        assert slope is not None
+        return g * slope(node.inputs[0], node)
+
+    return _row(name, kinds, value, rule if slope else None, in_libm=True)
 
 
 def _read_integer_pow(equation: Any, x: Node) -> Node | None:
