@@ -1,5 +1,6 @@
 """Constant states given as networks, whose open indices are the numbers of their qubits."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -61,7 +62,9 @@ def dense_state(operands: Sequence[Operand], qubits: Sequence[int], name: str) -
 
 
 def norm_of(operands: Sequence[Operand], qubits: Sequence[int], name: str) -> float:
-    with np.errstate(all="ignore"):
+    if len(operands) == 1 and operands[0].array.size == 2:  # One qubit, for which setting BLAS would be slow.
+        return math.hypot(*abs(operands[0].array).flat)
+    with np.errstate(all="ignore"), one_blas_thread():
         if len(qubits) <= _MOST_DENSE_QUBITS or len(operands) == 1:
             return float(np.linalg.norm(dense_state(operands, qubits, name)))
         bra = [one.mirrored(i if isinstance(i, int) else ("bra", i) for i in one.indices) for one in operands]
