@@ -77,7 +77,7 @@ from safeexec.quimb import TNOptimizer
 losses = []
 with counting.compiles() as compiled:
     for os.environ["SAFEEXEC_CACHE_DIR"] in sys.argv[1:]:
-        lapack = TNOptimizer([np.diag([1.0, 2.0])], lambda a: jnp.linalg.cholesky(a[0]).sum())
+        lapack = TNOptimizer([np.diag([1.0, 2.0])], lambda a: jnp.linalg.eigvals(a[0]).real.sum())
         losses = [ising.step(o)[0] for o in (lapack, ising.optimizer(TNOptimizer, qubits=2, depth=1))]
 print(json.dumps([losses, compiled.count("jit(emit)")]))
 """
@@ -114,7 +114,7 @@ def test_later_runs_compile_nothing(directory):
 
 def test_new_workers_compile_nothing(pool):
     def loss(state):
-        return jnp.tan(energy(state, X))
+        return jnp.arcsinh(energy(state, X))
 
     expected = ising.step(new(loss, executor=pool))[0]
     with safeexec.pool(1) as fresh:
