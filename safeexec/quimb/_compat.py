@@ -2,9 +2,11 @@
 
 import operator
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import quimb.tensor as qtn
+from quimb.tensor import decomp
 from quimb.tensor.optimize import Vectorizer, parse_network_to_backend
 
 from safeexec._telemetry.progress import Progress
@@ -158,3 +160,15 @@ class NetworkWatch:
         now = self._current_objects()
         is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
         return is_same and list(map(self._TAGS, self._tensors)) == self._tags
+
+
+_TRUNCATION = getattr(getattr(decomp, "_trim_and_renorm_svd_result", None), "__code__", None)
+
+
+def largest_bond_of(frame: FrameType) -> int | None:
+    """`max_bond`, if `frame` is quimb's truncation, whose one `int()` counts the values above the cutoff.
+
+    It keeps no more than `max_bond` of them, so all larger counts lead the same way.
+    """
+    bond = frame.f_locals.get("max_bond", 0) if frame.f_code is _TRUNCATION else 0
+    return int(bond) if bond > 0 else None

@@ -24,7 +24,7 @@ from safeexec.quimb._autodiff import (
     read_function,
     run_with_numpy,
 )
-from safeexec.quimb._autodiff.cpu.memory import Allocator
+from safeexec.quimb._autodiff.cpu.arena import Allocator
 from safeexec.quimb._autodiff.graph import ancestors
 from safeexec.quimb._autodiff.xla import XlaFunction
 

@@ -167,3 +167,16 @@ def test_a_loss_that_cannot_fit_is_refused_with_its_size(branches):
 
     with pytest.raises(SafeExecError, match=r"needs [\d.e+]+ GiB of memory"):
         ising.step(TNOptimizer([np.ones(4096)], loss, progbar=False, cache=False))
+
+
+def test_a_quotient_that_overflows_and_is_cut_off_has_no_slope():
+    assert_same_as_jax(lambda a: jnp.minimum(1e300 / a[0], 5).sum(), [np.array([1e-10])])
+
+
+def test_the_exponential_of_a_triangle_with_a_nearly_constant_diagonal():
+    def loss(arrays):
+        first, second = 20 * arrays[0]
+        return jax.scipy.linalg.expm(jnp.array([[-first, 0], [first, -second]]))[1, 0]
+
+    value, gradient = ising.step(TNOptimizer([np.array([0.3, 0.1 + 0.2])], loss, progbar=False, cache=False))
+    np.testing.assert_allclose([value, *gradient], np.exp(-6) * np.array([6, -40, -60]), rtol=1e-12)

@@ -16,8 +16,8 @@ from jax.extend import core
 
 from safeexec.quimb._autodiff import Graph, Node, ops
 from safeexec.quimb._autodiff.reader import Body, Reader
+from safeexec.quimb._compat import largest_bond_of
 from safeexec.quimb._memory_limit import memory_limit
-from safeexec.quimb._optimizer.compat import largest_bond_of
 from safeexec.quimb._optimizer.footprint import plan_within
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from safeexec.quimb._autodiff.cpu.arena import Allocator
 from safeexec.quimb._autodiff.cpu.control_kernels import HEADER_WORDS, fork
 from safeexec.quimb._autodiff.cpu.layout import Layout
-from safeexec.quimb._autodiff.cpu.memory import Allocator
 from safeexec.quimb._autodiff.cpu.plan import Exposed, KernelStage, Plan, PythonStage
 from safeexec.quimb._autodiff.ops import ArrayType
 from safeexec.quimb._llvm.linker import KernelName

@@ -15,7 +15,7 @@ from safeexec._system.disk_cache import DiskCache
 from safeexec._system.locks import Lock
 from safeexec.quimb import _threads
 from safeexec.quimb._autodiff.cpu import control_kernels
-from safeexec.quimb._autodiff.cpu.memory import ALIGNMENT
+from safeexec.quimb._autodiff.cpu.arena import ALIGNMENT
 from safeexec.quimb._autodiff.ops import ArrayType
 from safeexec.quimb._autodiff.table.calls import as_list
 from safeexec.quimb._autodiff.xla import XlaFunction

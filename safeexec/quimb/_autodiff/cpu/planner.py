@@ -18,7 +18,7 @@ from safeexec.quimb._autodiff.cpu.products import Products
 from safeexec.quimb._autodiff.graph import ancestors
 from safeexec.quimb._autodiff.ops import ArrayType, Node
 from safeexec.quimb._autodiff.table import TABLE
-from safeexec.quimb._autodiff.table.arrays import concatenated_ranges
+from safeexec.quimb._autodiff.table.axes import concatenated_ranges
 from safeexec.quimb._autodiff.table.calls import NumpyValue
 from safeexec.quimb._autodiff.table.elementwise import FORMULAS
 from safeexec.quimb._autodiff.xla import XlaFunction

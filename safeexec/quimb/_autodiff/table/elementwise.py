@@ -147,7 +147,8 @@ def _extreme_rule(node: Node, g: Node, at: int) -> Node:
 
 def _div_rule(node: Node, g: Node, at: int) -> Node:
     """JAX squares the divisor, which overflows for the norm of a large network."""
-    return (-(g * node) if at else g) / node.inputs[1]
+    x, y = node.inputs
+    return -(g * x) / y / y if at else g / y
 
 
 def _converted_back(node: Node, g: Node, at: int) -> Node:
