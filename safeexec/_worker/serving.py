@@ -144,7 +144,7 @@ class _Run:
 
     def _call_own(self, task: running_task.RunningTask) -> None:
         """Call with the arguments that were pickled with the function."""
-        function, args, kwargs = self._load(task, task.begin, 0, 0)
+        function, args, kwargs = self._load(task, task.begin)
         self._prepare_outcomes(task)
         for index, arguments in enumerate(args if self._request.is_chunk else [args]):
             if not self._hooks.is_leaving:
