@@ -160,6 +160,7 @@ class _Task(threading.local):
     # Those of its hooks whose libraries are not imported yet, and where to enter them.
     hooks: tuple[tuple[str, bytes, contextlib.ExitStack], ...] = ()
     is_alone = False
+    left_set: tuple[bytes, ...] = ()  # those of its hooks that have nothing to undo
 
 
 _task = _Task()
@@ -182,7 +183,7 @@ class WorkerHooks:
     def apply(
         self, entries: list[tuple[str | None, bytes]], stack: contextlib.ExitStack, *, is_alone: bool
     ) -> None:
-        waiting, _task.is_alone = [], is_alone
+        waiting, _task.is_alone, _task.left_set = [], is_alone, ()
         for library, data in entries:
             if library is None:
                 apply, value = pickled_values.load(data)  # afresh, since the task may change the value
@@ -203,11 +204,31 @@ class WorkerHooks:
             if each[0] == library:
                 self._enter(*each)
 
+    def apply_again(self) -> None:
+        """Between two calls of a `map`, for the settings that the first may have written over."""
+        for data in _task.left_set:
+            self._call(data)
+
     def _enter(self, library: str, data: bytes, stack: contextlib.ExitStack) -> None:
+        if (block := self._call(data)) is DONE:
+            _task.left_set += (data,)
+        else:
+            stack.enter_context(block)
+
+    def _call(self, data: bytes) -> contextlib.AbstractContextManager[Any]:
+        """A value that a task could change is loaded afresh each time."""
         loaded = self._loaded.get(data)
         if loaded is None:
             if len(self._loaded) > 64:
                 self.forget()
-            loaded = self._loaded[data] = pickled_values.load(data)
-        if (block := loaded[0](loaded[1])) is not DONE:
-            stack.enter_context(block)
+            _, value = loaded = pickled_values.load(data)
+            if _is_fixed(tuple(value.values()) if type(value) is dict else value):
+                self._loaded[data] = loaded
+        apply, value = loaded
+        return apply(value.copy() if type(value) is dict else value)
+
+
+def _is_fixed(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_fixed, value))
+    return type(value) in (Checked, type(None), bool, int, float, str, bytes)

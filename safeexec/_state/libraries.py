@@ -66,27 +66,30 @@ register_state(registries.numpyro_validation, _numpyro_validation, library="nump
 
 
 def _read_absl_flags() -> tuple[bool, dict[str, Any]]:
-    """Whether they are parsed, and their values. absl's own, such as `verbosity`, stay local."""
+    """Whether they are parsed, and the state of each. absl's own, such as `verbosity`, stay local."""
     flags = sys.modules["absl.flags"].FLAGS
-    if not flags.is_parsed():
-        return False, {name: flags[name].value for name in flags if flags[name].present}
-    by_module = flags.flags_by_module_dict().items()
-    return True, {
-        each.name: each.value
-        for module, found in by_module
-        if not module.startswith("absl.")
-        for each in found
+    if flags.is_parsed():
+        by_module = flags.flags_by_module_dict().items()
+        found = [each for module, defined in by_module if not module.startswith("absl.") for each in defined]
+    else:
+        found = [flags[name] for name in flags if flags[name].present]
+    return flags.is_parsed(), {
+        each.name: (each.value, each.default, each.present, each.using_default_value) for each in found
     }
 
 
 def _absl_flags(state: tuple[bool, dict[str, Any]]) -> Block:
     absl = sys.modules["absl.flags"]
-    for name, value in state[1].items():
+    for name, fields in state[1].items():
         if name not in absl.FLAGS:  # The script defines it, or a module that is not imported yet.
-            absl.FLAGS[name] = absl.Flag(absl.ArgumentParser(), absl.ArgumentSerializer(), name, None, name)
+            absl.FLAGS[name] = absl.Flag(
+                absl.ArgumentParser(), absl.ArgumentSerializer(), name, None, name, allow_override=True
+            )
         flag = absl.FLAGS[name]
-        # With these, the flag survives its definition by a later import.
-        flag.value, flag.present, flag.allow_override, flag.using_default_value = value, 1, True, False
+        flag.value, flag.default, flag.present, flag.using_default_value = fields
+        flag.allow_override = True
+        if type(flag.parser) is absl.ArgumentParser:  # Or its definition by a later import would replace it.
+            flag.using_default_value = False
     if state[0]:
         absl.FLAGS.mark_as_parsed()
     return DONE

@@ -1,7 +1,9 @@
 """`np.memmap` and its views. A worker maps the same file, so nothing is copied and writes reach the file."""
 
 import contextlib
+import mmap
 import os
+import time
 import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +15,13 @@ from safeexec._serialize.reducers import live
 from safeexec._system import this_process
 from safeexec._system.framing import Chunk
 
+# A read-only array from a file up to this size is copied at `submit`, so that the file may then be rewritten.
+_SMALL_FILE_BYTES = 1 << 18
+_CLOCK_TICK_NS = 10_000_000  # Two writes within this time may leave a file with the same time stamp.
+
 
 class Described(NamedTuple):
-    path: str | None  # None if the file has been deleted
+    path: str | None  # None if the file has been deleted, and the system has no other way to it
     inode: int
     host: str
     span: tuple[int, int]  # the bytes of the file that the array lies in
@@ -26,6 +32,8 @@ class Described(NamedTuple):
     is_memmap: bool
     is_writable: bool
     spare: bytes  # the key of the blob that a worker may ask for
+    stamp: tuple[int, int] | None  # the file's time and size, unless tasks are meant to write to it
+    copy: bytes | None  # the span, if the file is small
 
 
 def _host() -> str:
@@ -35,6 +43,7 @@ def _host() -> str:
 # On the driver
 
 _files: weakref.WeakKeyDictionary[Any, tuple[str | None, int]] = weakref.WeakKeyDictionary()
+_written: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the inodes sent as writable
 
 
 def describe(key: bytes, array: Any) -> Described:
@@ -51,7 +60,25 @@ def describe(key: bytes, array: Any) -> Described:
     is_writable = bool(array.flags.writeable)
     spare = os.urandom(blobs.KEY_BYTES) if is_writable else blobs.digest(this_process.token(), key)
     layout = (start + low, start + high), address - low, array.shape, array.strides, array.dtype
-    return Described(path, inode, _host(), *layout, hasattr(array, "filename"), is_writable, spare)
+    stamp = copy = None
+    if is_writable:
+        _written[root.base] = inode
+    elif root.mode == "r" and inode not in _written.values() and (stamp := _stamp(path, inode)):
+        if 0 <= (age := time.time_ns() - stamp[0]) < _CLOCK_TICK_NS:
+            time.sleep((_CLOCK_TICK_NS - age) / 1e9)
+            stamp = _stamp(path, inode)
+        if stamp and start + high <= stamp[1] <= _SMALL_FILE_BYTES:
+            mapped_from = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY
+            copy, stamp = root.base[start + low - mapped_from : start + high - mapped_from], None
+    is_memmap = hasattr(array, "filename")
+    return Described(path, inode, _host(), *layout, is_memmap, is_writable, spare, stamp, copy)
+
+
+def _stamp(path: str | None, inode: int) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(path or "")
+        return (status.st_mtime_ns, status.st_size) if status.st_ino == inode else None
+    return None
 
 
 def _inode(path: str | None) -> int | None:
@@ -65,11 +92,22 @@ def _path_of(root: Any) -> str | None:
     address = blobs.address(root)[0]
     with contextlib.suppress(OSError):
         for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-            span, *_, path = line.split(maxsplit=5)
+            span, _, _, _, inode, *path = line.split(maxsplit=5)
             low, high = (int(each, 16) for each in span.split("-"))
             if low <= address < high:
-                return None if path.endswith(" (deleted)") else path
+                return _nameless(root.base, int(inode)) if path[0].endswith(" (deleted)") else path[0]
     return root.filename and str(root.filename)
+
+
+def _nameless(mapping: mmap.mmap, inode: int) -> str | None:
+    """A path by which this host's workers can open a deleted file, for as long as `mapping` lives."""
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if link.stat().st_ino == inode and os.readlink(link).endswith(" (deleted)"):
+                descriptor = os.dup(int(link.name))
+                weakref.finalize(mapping, os.close, descriptor)
+                return f"/proc/{os.getpid()}/fd/{descriptor}"
+    return None
 
 
 def spare_blob(described: Described, array: Any) -> Blob:
@@ -93,26 +131,44 @@ def _is_visible(described: Described) -> bool:
 def needs_spare(described: Described) -> bool:
     if described.is_writable:
         return described.host != _host() and _is_visible(described)
-    return not _is_visible(described)
+    return described.copy is None and not _is_visible(described) and not _is_rewritten(described)
+
+
+def _is_rewritten(described: Described) -> bool:
+    now = described.stamp and _stamp(described.path, described.inode)
+    return now is not None and now != described.stamp
+
+
+def check(described: Described) -> None:
+    """Comes before and after a call."""
+    if _is_rewritten(described):
+        raise LoadError(
+            f"{described.path} has been written to since a read-only np.memmap of it was submitted, so the "
+            "task may have read other data. Use a new file each time, wait for the task, or pass "
+            "np.array(...) of it. To share a file that is being written, open it with mode='r+'."
+        )
 
 
 def open_array(described: Described, spare: Chunk | None) -> Any:
     import numpy
 
-    path, _, _, (low, high), first, shape, strides, dtype, is_memmap, is_writable, _ = described
+    path, _, _, (low, high), first, shape, strides, dtype, is_memmap, is_writable, *_, copy = described
+    check(described)
     if spare is not None and not is_writable:
         return blobs.from_buffer(memoryview(spare).toreadonly(), dtype, shape, "C")
-    if not _is_visible(described):
+    if copy is None and not _is_visible(described):
         raise LoadError(
             f"Worker {this_process.name()} cannot see {path or 'the deleted file'} behind a writable "
             "np.memmap, so what the task wrote would be lost. Put the file where workers see it, open it "
             "with mode='r' to send a copy, or pass np.array(...) of it."
         )
-    span = numpy.memmap(str(path), numpy.uint8, "r+" if is_writable else "r", low, (high - low,))
+    span: Any = copy or numpy.memmap(str(path), numpy.uint8, "r+" if is_writable else "r", low, (high - low,))
     array = numpy.ndarray.__new__(
         numpy.memmap if is_memmap else numpy.ndarray, shape, dtype, span, first, strides
     )
     array.__array_finalize__(span)  # This gives it `filename` and `flush`.
+    if copy and is_memmap:
+        vars(array).update(filename=path, offset=low, mode="r")
     return array
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._state import environment
+from safeexec._state import environment, task_settings
 from safeexec._state.pickled_values import Value
 from safeexec._system import this_process
 
@@ -171,6 +171,7 @@ class WorkerSurroundings:
             self._enter(self._directory)
 
     def keep_as_initialized(self) -> None:
+        task_settings.keep()
         self._environment.keep_as_initialized()
         self._keep_directory()
 

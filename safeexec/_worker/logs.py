@@ -12,6 +12,7 @@ from typing import Any
 
 from safeexec._protocol import messages
 from safeexec._protocol.logs import LogLevels, destination, has_own_handler
+from safeexec._state import task_settings
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 from safeexec._system.named_pipe import PipeWriter
@@ -180,6 +181,7 @@ class _Collector(PerProcess):
         self._lock = threading.Lock()
 
     def install(self, levels: LogLevels) -> None:
+        task_settings.undo()
         if warnings.showwarning is not self._show:
             self._show_here, warnings.showwarning = warnings.showwarning, self._show
         if levels is not self._levels:
@@ -187,6 +189,7 @@ class _Collector(PerProcess):
                 self._adopt(levels)
 
     def _adopt(self, levels: LogLevels) -> None:
+        task_settings.install()
         by_logger, disabled, handled = levels
         _, was_disabled, was_handled = self._levels or ({}, logging.NOTSET, [])
         self._levels, forwarder = levels, self._forwarder

@@ -189,7 +189,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduction = objects.reduce(obj)
         if self._special_types is None:
             nnx = live.loaded_types(("flax.nnx", "Variable"))
-            self._special_types = (*connections.types(), *live.types(), *nnx)
+            self._special_types = (*connections.types(), *live.types(), *live.loaded_types(*live.VIEWS), *nnx)
         if reduction is None and issubclass(cls, self._special_types):
             return self._reduce_special(obj)
         if cls is types.MethodType or (cls is types.BuiltinMethodType and live.is_generator(obj.__self__)):
@@ -229,6 +229,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """For an object whose copy must stay connected to the original, or be compared with it."""
         if isinstance(obj, connections.types()):
             return self.reduce_connection(obj)
+        if isinstance(obj, live.loaded_types(*live.VIEWS)):
+            return (self.sends_live(obj) and live.reduce_mapped_view(obj)) or NotImplemented
         if not live.is_nnx_variable(obj):
             return self._reduce_live(obj, live.key_of(obj)) or NotImplemented
         if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE) or self._in_wrapper:

@@ -7,6 +7,7 @@ loads it supplies them. So a generator that has moved on does not make the funct
 import contextlib
 import contextvars
 import mmap
+import operator
 import os
 import random
 import sys
@@ -30,6 +31,7 @@ _GENERATORS = (
     ("torch", "Generator"),
     ("flax.nnx", "RngKey"),
 )
+VIEWS = ("numpy", "void"), ("numpy.ma", "MaskedArray")
 
 
 def loaded_types(*named: tuple[str, str]) -> tuple[Any, ...]:
@@ -54,6 +56,21 @@ def mapped_root(array: Any) -> Any:
         array = array.base
     is_shared = isinstance(array.base, mmap.mmap) and getattr(array, "mode", "c") != "c"
     return array if is_shared else None
+
+
+def reduce_mapped_view(obj: Any) -> tuple[Any, ...] | None:
+    """For a record or a masked array in a mapped file, which NumPy would copy. None for anything else."""
+    numpy = sys.modules["numpy"]
+    if obj.base is None or mapped_root(obj) is None:
+        return None
+    if isinstance(obj, numpy.void):
+        whole = numpy.asarray(obj)
+        return (operator.getitem, (whole, ())) if mapped_root(whole) is not None else None
+    return masked, (type(obj), obj.data, obj.mask, obj.fill_value, obj.hardmask)
+
+
+def masked(cls: Any, data: Any, mask: Any, fill_value: Any, is_hard: bool) -> Any:
+    return cls(data, mask=mask, fill_value=fill_value, hard_mask=is_hard)
 
 
 def key_of(obj: Any) -> bytes | None:
