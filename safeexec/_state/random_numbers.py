@@ -9,10 +9,10 @@ the driver's state and the task's number, and the driver's is left alone.
 """
 
 import collections
+import copy
 import ctypes
 import functools
 import gc
-import hashlib
 import importlib
 import itertools
 import pickle
@@ -23,13 +23,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
+from safeexec._errors import SendError
 from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.pickling import blobs
-from safeexec._serialize.pickling.pickler import Purpose
-from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import live
-from safeexec._state import pickled_values
+from safeexec._state import generators, late_generators, pickled_values
+from safeexec._state.generators import NUMPY, PYTHON, TORCH
 from safeexec._state.variables import places, records
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
@@ -40,14 +40,15 @@ from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU
 
-NUMPY, PYTHON, TORCH = "numpy.random", "random", "torch"  # the modules that have a global generator
-
 # None of these draws from a global generator. `numpy.random` counts as a package of its own.
 _NEVER_DRAW = {"numpy", "jax", "jaxlib", "safeexec", "cloudpickle", *sys.stdlib_module_names} - {
     *("random", "_random", "statistics", "importlib", "pkgutil", "pickle", "runpy", "timeit")
 }
 _END_OF_RANDOM = random.Random.__mro__[1].__basicsize__
 _BYTES_OF_MT19937 = 625 * 4
+_UNUSED_BITS, _MARK = 0x7FFFFFFF, 0x5AFE5EED
+_LATE = "<late>"  # stands for a module in the stream of a `late_generators.Source`, which is then its data
+_ONE_OF_MANY = live.SPLIT_KEY + b"of many "  # a key that the task may split, or may only read
 
 
 class Stream(NamedTuple):
@@ -59,92 +60,6 @@ class Stream(NamedTuple):
     number: int
 
 
-def _entropy(root: bytes, number: int, size: int = 16) -> bytes:
-    return hashlib.shake_128(b"%b%d" % (root, number)).digest(size)
-
-
-def _global_generator(module: str) -> Any:
-    found = sys.modules[module]
-    return found.default_generator if module == TORCH else found.random.__self__
-
-
-# The generators: `random.Random`, NumPy's `RandomState` and `BitGenerator`, torch's, and `nnx.RngKey`.
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, live.loaded_types((NUMPY, "RandomState"))):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, live.loaded_types((NUMPY, "BitGenerator"))):
-        return generator.state
-    if isinstance(generator, live.loaded_types((TORCH, "Generator"))):
-        return generator.get_state().numpy().tobytes()
-    return _key_data(generator if _is_key(generator) else generator[...]).tobytes()
-
-
-def _copy_state(source: Any, generator: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(source.getstate())
-    elif isinstance(generator, live.loaded_types((NUMPY, "RandomState"))):
-        if generator is _global_generator(NUMPY):  # The driver's may be of another kind.
-            sys.modules[NUMPY].set_bit_generator(source.__reduce__()[1][0])
-        generator.set_state(_state(source))
-    elif isinstance(generator, live.loaded_types((NUMPY, "BitGenerator"))):
-        generator.__setstate__(source.__getstate__())  # with its `SeedSequence`, from which `spawn` draws
-    elif isinstance(generator, live.loaded_types((TORCH, "Generator"))):
-        generator.set_state(source.get_state())
-    else:
-        generator.set_value(source[...])
-
-
-def _seed(generator: Any, root: bytes, number: int) -> None:
-    entropy = _entropy(root, number)
-    if isinstance(generator, random.Random):
-        generator.seed(int.from_bytes(entropy))
-    elif hasattr(generator, "random_sample"):  # a `RandomState`
-        try:
-            generator.seed(sys.modules["numpy"].frombuffer(entropy, "<u4"))
-        except TypeError:  # It has another bit generator than MT19937.
-            bits = type(generator.__reduce__()[1][0])(int.from_bytes(entropy))
-            generator.set_state(bits.state | {"has_gauss": 0, "gauss": 0.0})
-    elif isinstance(generator, live.loaded_types((NUMPY, "BitGenerator"))):
-        _copy_state(type(generator)(int.from_bytes(entropy)), generator)
-    elif isinstance(generator, live.loaded_types((TORCH, "Generator"))):
-        generator.manual_seed(int.from_bytes(entropy[:8]))
-    else:
-        generator.set_value(_new_key(generator[...], root, number))
-
-
-# JAX's keys
-
-
-def _is_key(obj: Any) -> bool:
-    """A typed key, or what `jax.random.PRNGKey` gives."""
-    if type(obj).__name__ == "PRNGKeyArray":
-        return True
-    return type(obj).__name__ == "ArrayImpl" and obj.dtype == "uint32" and obj.shape == (2,)
-
-
-def _key_data(key: Any) -> Any:
-    is_typed = type(key).__name__ == "PRNGKeyArray"
-    return sys.modules["numpy"].asarray(sys.modules["jax"].random.key_data(key) if is_typed else key)
-
-
-def _key_like(key: Any, data: Any) -> Any:
-    jax = sys.modules["jax"]
-    array = jax.device_put(data, key.sharding if key.committed and not key.ndim else None)
-    is_typed = type(key).__name__ == "PRNGKeyArray"
-    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(key)) if is_typed else array
-
-
-def _new_key(key: Any, root: bytes, number: int) -> Any:
-    old = _key_data(key)
-    return _key_like(
-        key, sys.modules["numpy"].frombuffer(_entropy(root, number, old.nbytes), "<u4").reshape(old.shape)
-    )
-
-
 # On the driver
 
 
@@ -154,6 +69,10 @@ class _Reading(NamedTuple):
     may_draw: bool  # from a global generator, in any way
     draws: list[tuple[types.CodeType, Access]]  # the calls that may be draws, such as `np.random.normal`
     advanced: set[tuple[str, ...]]  # the ways to the keys that it may split, such as `self`, `key`
+    filled: set[str]  # the names of the containers that it stores into by a computed key
+    keywords: set[str]  # the strings in it, by which it may name the field that it replaces
+    words: set[str]
+    may_make_late: bool  # whether it makes or seeds a generator anywhere
 
 
 def _read(plan: Plan) -> _Reading:
@@ -175,10 +94,53 @@ def _read(plan: Plan) -> _Reading:
         advanced = {
             ("self", *path[1:]) if scope == "local" and path[:1] == code.co_varnames[:1] else path
             for code, flow in (called if splits else ())
-            for scope, path in flow.advanced
+            for scope, path in (*flow.advanced, *_rebuilt(flow.accesses))
         }
-        plan.notes["random"] = _Reading(may_draw, draws if may_draw else [], advanced)
+        filled = {each.path[-1] for _, flow in called for each in flow.accesses if each.action == "fill"}
+        constants = (each for code, _ in called for part in bytecode.nested(code) for each in part.co_consts)
+        keywords = {
+            word
+            for each in constants
+            for word in (each if type(each) is tuple else [each])
+            if type(word) is str
+        }
+        late = late_generators.may_make_one((), plan.code.everything, splits=bool(advanced))
+        _refuse_iterators(plan)
+        plan.notes["random"] = _Reading(
+            may_draw, draws if may_draw else [], advanced, filled, keywords, words, late
+        )
     return plan.notes["random"]  # type: ignore[no-any-return]
+
+
+def _rebuilt(accesses: list[Access]) -> Iterator[tuple[bytecode.Scope, tuple[str, ...]]]:
+    """The paths that are set after a part of them was read, as in `STATE = STATE._replace(key=key)`."""
+    read: set[tuple[str, ...]] = set()
+    for each in accesses:
+        if each.action == "read":
+            read.update(each.path[:end] for end in range(1, len(each.path)))
+        elif each.action == "assign" and each.path in read and (each.scope != "local" or each.path[1:]):
+            yield each.scope, each.path
+
+
+def _refuse_iterators(plan: Plan) -> None:
+    """Each worker would run its own copy of a module's Python generator, from the same seed."""
+    for place, found in plan.variables.items():
+        frame = found.obj.gi_frame if type(found.obj) is types.GeneratorType else None
+        if frame is None or not any(
+            places.name_of(place[-1]) in bytecode.facts(code).words for code in plan.code.called
+        ):
+            continue
+        facts = bytecode.facts(frame.f_code)
+        held = (*frame.f_locals.values(), *map(frame.f_globals.get, facts.globals))
+        wrappers = live.loaded_types((NUMPY, "Generator"))
+        if late_generators.may_make_one(facts.names, (), splits="split" in facts.names) or any(
+            live.is_generator(each) or isinstance(each, wrappers) or generators.is_key(each) for each in held
+        ):
+            raise SendError(
+                f"Cannot send {places.label(place)}, a Python generator of random numbers: each worker's own "
+                "would yield the same ones. Draw on the driver and pass the values, have the task use the "
+                f"random generator itself, or name it in {place[0]}.__safeexec_local__ to accept this."
+            )
 
 
 _DRAW_NAMES = {name for name in dir(random.Random) if not name.startswith("_")}
@@ -210,12 +172,51 @@ def _named_modules(plan: Plan, sent: Sent | None) -> Iterator[str]:
         for name in path[1:-1]:
             found = getattr(found, name, None) if type(found) is types.ModuleType else None
         if path[1:] and type(found) is types.ModuleType and found.__name__ in (NUMPY, PYTHON):
-            generator = _global_generator(found.__name__)
+            generator = generators.of_module(found.__name__)
             if hasattr(generator, path[-1]) or path[-1] in ("sample", "ranf"):
                 yield found.__name__
 
 
 Holders = list[tuple[Any, Step]]
+
+
+class _Replaced:
+    """Holds the parts of a value that is never changed in place, but replaced by a changed copy."""
+
+    def __init__(self, holder: Any, step: Step) -> None:
+        self._where = holder, step
+
+    def __getitem__(self, step: Any) -> Any:
+        return places.read(places.read(*self._where), step)
+
+    def __setitem__(self, step: Any, part: Any) -> None:
+        whole = places.read(*self._where)
+        if isinstance(whole, tuple):
+            whole = tuple.__new__(type(whole), (*whole[: step[1]], part, *whole[step[1] + 1 :]))
+        else:
+            whole = copy.copy(whole)
+            places.write(whole, step, part)
+        places.write(*self._where, whole)
+
+
+def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 3) -> Iterator[tuple[Any, Step]]:
+    """The keys in a value that the task rebuilds. Where it names the fields that it replaces, only those."""
+    whole = places.read(holder, step)
+    if generators.is_key(whole):
+        yield holder, step
+    elif depth and not callable(whole):
+        steps = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))
+        fields = list(map(places.name_of, steps))
+        if isinstance(whole, tuple) and hasattr(whole, "_fields"):
+            steps, fields = [("item", index) for index in range(len(whole))], list(whole._fields)
+        is_by_name = not reading.keywords.isdisjoint(fields)
+        for part, field in zip(steps, fields, strict=True):
+            if field in reading.keywords if is_by_name else "split" in reading.words:
+                yield from _keys_inside(_Replaced(holder, step), ("item", part), reading, depth - 1)
+
+
+def _identity(holder: Any, step: Step) -> tuple[Any, ...]:
+    return (*_identity(*holder._where), step[1]) if type(holder) is _Replaced else (id(holder), step)
 
 
 def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
@@ -229,7 +230,7 @@ def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
     aliases = {(id(places.read(holder, step)), place[-1]) for place, holder, step in variables}
     found: Holders = []
     for place, holder, step in variables:
-        name, value = places.name_of(step), places.read(holder, step)
+        name = places.name_of(step)
         if len(place) == 2 or CLOSURE in place or step[0] == "cell":
             owners = (path[-2] for path in advanced if path[1:] and path[-1] == name)  # as in `module.KEY`
             is_split = (name,) in advanced or any(
@@ -237,9 +238,7 @@ def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
             )
         else:
             is_split = name in of_parts
-        if is_split and type(value) is list:
-            found += ((value, each) for each in places.steps_into(value))
-        elif is_split:
+        if is_split:
             found.append((holder, step))
 
     # Among the arguments, an object that splits its own key is a generator. Any other key is a seed.
@@ -258,20 +257,30 @@ def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
     for roots, attributes, entries in ((in_variables, of_parts, of_parts), ([call], of_self, set[str]())):
         objects = walk.reachable(roots, functools.partial(parts, attributes=attributes, entries=entries))
         collections.deque(itertools.islice(objects, 10 * places.MOST_PARTS), 0)
-    keys = {
-        (id(holder), step): (holder, step) for holder, step in found if _is_key(places.read(holder, step))
-    }
-    return list(keys.values())
+    keys: Holders = []
+    for holder, step in found:
+        value = places.read(holder, step)
+        is_filled = isinstance(value, dict) and places.name_of(step) in _read(plan).filled
+        if is_filled or type(value) is list:
+            inside = [(value, each) for each in places.steps_into(value)]
+            keys += (each for part in inside for each in _keys_inside(*part, _read(plan)))
+        else:
+            keys += _keys_inside(holder, step, _read(plan))
+    return list({_identity(*each): each for each in keys}.values())
 
 
 def mark(holders: Holders) -> bool:
     """Have these keys sent as live objects from now on. True if the task must be pickled again."""
     unmarked = [each for each in holders if not live.split_keys.get(places.read(*each))]
+    sharing = collections.Counter(id(holder) for holder, _ in holders)
     for holder, step in unmarked:
         key = places.read(holder, step)
-        copy = _key_like(key, _key_data(key))  # Other variables may hold the same array, and only read it.
-        live.split_keys.put(copy, b"%b%b%d" % (live.SPLIT_KEY, this_process.token(), next(_streams.numbers)))
-        places.write(holder, step, copy)
+        # Other variables may hold the same array, and only read it.
+        twin = generators.key_like(key, generators.key_data(key))
+        is_one_of_many = isinstance(holder, dict) and "__name__" not in holder and sharing[id(holder)] > 1
+        kind = _ONE_OF_MANY if is_one_of_many else live.SPLIT_KEY
+        live.split_keys.put(twin, b"%b%b%d" % (kind, this_process.token(), next(_streams.numbers)))
+        places.write(holder, step, twin)
     return bool(unmarked)
 
 
@@ -281,21 +290,32 @@ class _Streams(PerProcess):
         self.numbers = itertools.count()
         # For each generator: a digest of the state it was left in, and its next stream's root and number.
         self._chains: LRU[bytes, tuple[object, bytes, int]] = LRU(4096)
+        self._late: collections.Counter[tuple[str, str]] = collections.Counter()
         self._derived: dict[str, tuple[object, bytes, int]] = {}
 
     def take(
         self, key: bytes, generator: Any, count: int, move: Callable[[bytes, int], Any] | None
     ) -> Stream:
         """`move` gives the driver's generator another stream, and returns what then holds the state."""
-        data = Serializer(Purpose.RESULT).pickle(generator)[1]
+        data = generators.dumps(generator)
         if move is None:
             return Stream(None, data, None, 0)
-        state = _digest(generator)
+        if generators.is_seed_sequence(generator):
+            generators.skip_children(generator, count)
+            return Stream(None, data, b"", 0)
+        state = generators.digest(generator)
         left, root, number = self._chains.get(key) or (None, b"", 0)
         if left != state:
             root, number = state, 0
-        self._chains.put(key, (_digest(move(root, number + count)), root, number + count))
+        self._chains.put(key, (generators.digest(move(root, number + count)), root, number + count))
+        if number and key.startswith(_ONE_OF_MANY):  # The driver's has not moved.
+            data = generators.dumps(generators.new_key(generator, root, number))
         return Stream(None, data, root, number)
+
+    def number(self, source: late_generators.Source, count: int) -> Stream:
+        with self.lock:
+            self._late[source[:2]] += count
+            return Stream(_LATE, pickle.dumps(tuple(source)), None, self._late[source[:2]] - count)
 
     def derive(self, module: str, count: int) -> Stream:
         """Without touching the driver's stream. Tasks are numbered from its last change."""
@@ -310,8 +330,9 @@ class _Streams(PerProcess):
 _streams = _Streams()
 
 
-def _digest(generator: Any) -> bytes:
-    return blobs.digest(pickle.dumps(_state(generator), 5))
+def _fields_of_random() -> bytes:
+    start = object.__basicsize__
+    return ctypes.string_at(id(generators.of_module(PYTHON)) + start, _END_OF_RANDOM - start)
 
 
 def _peek(module: str) -> tuple[object, bool]:
@@ -319,14 +340,21 @@ def _peek(module: str) -> tuple[object, bool]:
     if module not in sys.modules:
         return this_process.token(), False
     if module == PYTHON:  # The fields of the C object, since `getstate` takes twenty times as long.
-        start = object.__basicsize__
-        return ctypes.string_at(id(_global_generator(module)) + start, _END_OF_RANDOM - start), False
+        state = _fields_of_random()
+        # After the index comes the first word, of which only the top bit bears on later draws. The others
+        # take a mark, which `seed` removes.
+        word = int.from_bytes(state[4:8], sys.byteorder)
+        is_reseeded = word & _UNUSED_BITS != _MARK and any(state[:4])
+        if is_reseeded:
+            version, words, gauss = random.getstate()
+            random.setstate((version, (words[0] & ~_UNUSED_BITS | _MARK, *words[1:]), gauss))
+        return _fields_of_random() if is_reseeded else state, is_reseeded
     if module != NUMPY:
-        return _state(_global_generator(module)), False
+        return generators.state_of(generators.of_module(module)), False
     numpy_random = sys.modules[NUMPY]
     bits = numpy_random.get_bit_generator()
     if type(bits) is not numpy_random.MT19937:
-        return _digest(bits), False
+        return generators.digest(bits), False
     state = ctypes.string_at(bits.ctypes.state_address, _BYTES_OF_MT19937)  # `bits.state` takes 45 µs.
     is_reseeded = bits.seed_seq is None  # `np.random.seed` clears it, and no draw depends on it.
     if is_reseeded:
@@ -338,6 +366,17 @@ def describe(
     held: Mapping[bytes, Any], holders: Holders, plan: Plan, sent: Sent | None, count: int
 ) -> dict[bytes, Stream]:
     """Reserve each generator's streams for `count` calls. With 0, all are sent as they are."""
+    found = _describe(held, holders, plan, sent, count)
+    reading = _read(plan)
+    if count and reading.may_make_late:
+        for source in late_generators.find(plan, sent, {path[-1] for path in reading.advanced}):
+            found[repr(source[:2]).encode()] = _streams.number(source, count)
+    return found
+
+
+def _describe(
+    held: Mapping[bytes, Any], holders: Holders, plan: Plan, sent: Sent | None, count: int
+) -> dict[bytes, Stream]:
     if not held and not _read(plan).may_draw:
         return {}
     named = set(_named_modules(plan, sent)) if _read(plan).draws else ()
@@ -349,7 +388,7 @@ def describe(
     by_key = {live.split_keys.get(places.read(*each)): each for each in holders}
     with _streams.lock:
         for module in (PYTHON, NUMPY, TORCH):
-            generator = _global_generator(module) if module in sys.modules else None
+            generator = generators.of_module(module) if module in sys.modules else None
             key = live.key_of(generator) if held else None
             key = key if key and key in held else module.encode()
             if module in named or (key in held and not plan.named.isdisjoint(_draw_names())):
@@ -365,13 +404,18 @@ def describe(
                 move = _key_mover(key, *by_key[key]) if count and key in by_key else None
                 found[key] = _streams.take(key, obj, count, move)
             elif key not in found:
-                found[key] = _streams.take(key, obj, count, _mover(obj, count))
+                is_only_read = generators.is_seed_sequence(obj) and not _may_spawn(plan)
+                found[key] = _streams.take(key, obj, count, _mover(obj, 0 if is_only_read else count))
     return found
+
+
+def _may_spawn(plan: Plan) -> bool:
+    return "spawn" in _read(plan).words or "spawn" in plan.named
 
 
 def _mover(generator: Any, count: int) -> Callable[[bytes, int], Any] | None:
     def move(root: bytes, number: int) -> Any:
-        _seed(generator, root, number)
+        generators.seed(generator, root, number)
         return generator
 
     return move if count else None
@@ -379,7 +423,9 @@ def _mover(generator: Any, count: int) -> Callable[[bytes, int], Any] | None:
 
 def _key_mover(key: bytes, holder: Any, step: Step) -> Callable[[bytes, int], Any]:
     def move(root: bytes, number: int) -> Any:
-        new = _new_key(places.read(holder, step), root, number)
+        if key.startswith(_ONE_OF_MANY):
+            return places.read(holder, step)
+        new = generators.new_key(places.read(holder, step), root, number)
         live.split_keys.put(new, key)
         places.write(holder, step, new)
         return new
@@ -394,27 +440,33 @@ def make(key: bytes, stream: Stream, position: int) -> Any:
     """The generator or key for the call at `position`."""
     if stream.module is not None:
         importlib.import_module(stream.module)
-        return _global_generator(stream.module)
+        return generators.of_module(stream.module)
     obj = pickled_values.load(stream.data or b"")
     if position and stream.root is not None:
         if key.startswith(live.SPLIT_KEY):
-            return _new_key(obj, stream.root, stream.number + position)
-        _seed(obj, stream.root, stream.number + position)
+            return generators.new_key(obj, stream.root, stream.number + position)
+        position_at(obj, stream, position)
+    late_generators.known.put(id(obj), obj)
     return obj
 
 
 def position_at(generator: Any, stream: Stream, position: int) -> None:
     """Give a generator that exists already the state for the call at `position`."""
-    if stream.root is not None and (position or stream.data is None):
-        _seed(generator, stream.root, stream.number + position)
-    elif stream.data is not None:
-        _copy_state(pickled_values.load(stream.data), generator)
+    generators.position(generator, stream.data, stream.root, stream.number, position)
 
 
 def seed_globals(streams: Iterable[Stream], position: int) -> None:
-    """Those of the modules that are imported, and those that the task names."""
+    """Those of the modules that are imported, those that the task names, and those that workers make."""
+    streams = list(streams)
+    _seed_globals(streams, position)
+    late = {each.data: each.number + position for each in streams if each.module == _LATE and each.data}
+    if late:
+        late_generators.before_call(late, functools.partial(_seed_globals, streams, position))
+
+
+def _seed_globals(streams: Iterable[Stream], position: int) -> None:
     for stream in streams:
         if stream.module in sys.modules:
-            position_at(_global_generator(stream.module), stream, position)
-        elif stream.data is not None:
+            position_at(generators.of_module(stream.module), stream, position)
+        elif stream.data is not None and stream.module != _LATE:
             position_at(make(b"", stream, position), stream, position)

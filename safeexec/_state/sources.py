@@ -202,6 +202,11 @@ def blob(sources: tuple[Source, ...]) -> Blob:
 
 # On a worker
 
+#: Each gives a context for the top level of a module, from that module and its code.
+around_import: list[
+    Callable[[types.ModuleType, types.CodeType], contextlib.AbstractContextManager[None]]
+] = []
+
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def __init__(self, importer: "Importer", source: Source, path: str) -> None:
@@ -219,8 +224,10 @@ class _Loader(importlib.machinery.SourceFileLoader):
         source = self._source
         lines = importlib.util.decode_source(source.text).splitlines(keepends=True)
         linecache.cache[self.path] = len(source.text), None, lines, self.path
-        with self._importer.around_run(source):
+        with self._importer.around_run(source), contextlib.ExitStack() as stack:
             try:
+                for around in around_import:
+                    stack.enter_context(around(module, self.get_code(source.name)))
                 super().exec_module(module)
             except Exception:
                 if not source.edited:  # The driver never ran an edited text. Its variables fill the gap.

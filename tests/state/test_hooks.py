@@ -82,3 +82,23 @@ def test_the_settings_of_libraries(tmp_path):
                     assert ex.submit(read).result() == read(), (ex.submit(read).result(), read())
     """
     assert run_script(script, tmp_path, flags=["-W", "error::UserWarning"]).strip() == "[]"
+
+
+def test_a_task_does_not_change_the_next_ones_flags(tmp_path):
+    script = """
+        import safeexec
+        from absl import flags
+        known = flags.FLAGS
+        flags.DEFINE_float("rate", 0.1, ""), flags.DEFINE_list("layers", ["a"], "")
+
+        def task(rate):
+            if rate:
+                known.rate = rate
+                known.layers.append("b")
+            return known.rate, len(known.layers), known["rate"].present, known["rate"].default
+
+        known(["train"])
+        with safeexec.pool(1) as ex:
+            assert list(ex.map(task, [2, None] * 20)) == [(2, 2, 0, 0.1), task(None)] * 20
+    """
+    run_script(script, tmp_path)

@@ -1,15 +1,19 @@
 """A worker maps the file behind an `np.memmap`."""
 
+import tempfile
+
 import numpy as np
 import pytest
 
 import safeexec
+from safeexec._state import mapped_files
 
 pytestmark = pytest.mark.slow_on("spawn", "loky", "dask")
 
 VIEWS = [
     lambda m: m,
     lambda m: m[3],
+    lambda m: np.ma.masked_array(m)[1],
     lambda m: m[::-2, 1:].T,
     lambda m: np.asarray(m)[2],
     lambda m: m.view("u1")[:, 8:16],
@@ -49,7 +53,8 @@ def test_a_read_only_one_is_not_copied_and_copy_on_write_stays_private(pool, tmp
     assert data[:3].tolist() == [0, 1, 2]
 
 
-def test_a_file_that_the_worker_cannot_see(remote, tmp_path):
+def test_a_file_that_the_worker_cannot_see(remote, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped_files, "_nameless", lambda *_: None)  # as for a worker on another host
     path = tmp_path / "data"
     np.arange(6).tofile(path)
     readable, writable = np.memmap(path, int, "r", shape=(2, 3)), np.memmap(path, int, "r+")
@@ -58,3 +63,29 @@ def test_a_file_that_the_worker_cannot_see(remote, tmp_path):
     assert remote.submit(np.ndarray.tolist, readable.T).result() == [[0, 3], [1, 4], [2, 5]]
     with pytest.raises(safeexec.LoadError, match=r"writable np\.memmap"):
         remote.submit(add_one, writable).result()
+
+
+def test_records_of_a_file_without_a_name(pool):
+    with tempfile.TemporaryFile() as file:
+        records = np.memmap(file, [("x", int)], "w+", shape=3)
+    list(pool.map(lambda record, x: record.__setitem__("x", x), records, [1, 2, 3]))
+    assert records["x"].tolist() == [1, 2, 3]
+
+
+def test_a_read_only_one_whose_file_is_rewritten(pool, tmp_path):
+    path, futures = tmp_path / "a.npy", []
+    for value in range(4):
+        np.save(path, np.full(10, value))
+        futures.append(pool.submit(np.sum, np.load(path, mmap_mode="r")))
+    assert [future.result() for future in futures] == [0, 10, 20, 30]
+
+    def rewrite_then_read(array):
+        np.save(path, np.ones(100_000))
+        return array.sum()
+
+    np.save(path, np.zeros(100_000))
+    with pytest.raises(safeexec.LoadError, match="has been written to"):
+        pool.submit(rewrite_then_read, np.load(path, mmap_mode="r")).result()
+    readable, writable = np.load(path, mmap_mode="r"), np.load(path, mmap_mode="r+")
+    pool.submit(add_one, writable).result()
+    assert pool.submit(lambda: (add_one(writable), readable[0])[1]).result() == 3

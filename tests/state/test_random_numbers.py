@@ -1,11 +1,15 @@
 """No two tasks draw the same numbers, and a seeded script repeats however its tasks are dealt out."""
 
 import random
+import statistics
 
 import jax
 import numpy as np
 import pytest
+from checks import run_script
 from samples import import_nnx
+
+import safeexec
 
 pytestmark = [
     pytest.mark.slow_on("spawn", "loky", "dask"),
@@ -22,6 +26,11 @@ SOURCES = {
     "random by an alias": ("from random import random as uniform", "random.seed(1)", "x = uniform()"),
     "Generator": ("", "RNG = np.random.default_rng(1)", "x = RNG.normal()"),
     "its children": ("", "RNG = np.random.default_rng(1)", "x = RNG.spawn(1)[0].normal()"),
+    "SeedSequence": (
+        "",
+        "RNG = np.random.SeedSequence(1)",
+        "x = np.random.default_rng(RNG.spawn(2)[1]).normal()",
+    ),
     "RandomState": ("RNG = np.random.RandomState()", "RNG.seed(1)", "x = RNG.normal()"),
     "Random": ("RNG = random.Random()", "RNG.seed(1)", "x = RNG.random()"),
     "in an object": (
@@ -40,6 +49,16 @@ SOURCES = {
         "S = {}",
         "S['k'] = jax.random.key(1)",
         f"S['k'], sub = jax.random.split(S['k']); x = {SPLIT}",
+    ),
+    "key under a computed name": (
+        "S, NAME = {}, 'k'",
+        "S['k'] = jax.random.key(1)",
+        f"S[NAME], sub = jax.random.split(S[NAME]); x = {SPLIT}",
+    ),
+    "key in a named tuple": (
+        "import collections\nS = collections.namedtuple('S', 'key step')",
+        "KEY = S(jax.random.key(1), 0)",
+        f"new, sub = jax.random.split(KEY.key); KEY = KEY._replace(key=new); x = {SPLIT}",
     ),
     "key in an object": (
         "class A:\n def next(self):\n  self.key, sub = jax.random.split(self.key)\n  return sub\nBOX = A()",
@@ -187,3 +206,79 @@ def test_nnx_rngs(pool, define):
     draws = run()
     assert distinct(draws)
     assert (draws[0], draws) == (float(nnx.Rngs(0).normal(())), run())
+
+
+def test_a_seed_sequence_and_a_key_beside_a_split_one_stay_the_same_seed(pool, define):
+    code = define(
+        "import jax, numpy as np\nSEED = np.random.SeedSequence(0)\n"
+        "KEYS = {'drop': jax.random.key(0), 'init': jax.random.key(1)}\n"
+        "def read(_): return np.random.default_rng(SEED).normal(), float(jax.random.normal(KEYS['init']))\n"
+        "def draw(name):\n KEYS[name], sub = jax.random.split(KEYS[name]); SEED.spawn(1)\n"
+        " return float(jax.random.normal(sub))"
+    )
+    before = code.read(0)
+    assert distinct([*pool.map(code.draw, ["drop"] * 4), *pool.map(code.draw, ["drop"] * 4)])
+    assert {code.read(0), *pool.map(code.read, range(4))} == {before}
+
+
+def test_seeding_random_again_repeats_what_a_library_draws(pool):
+    runs = []
+    for _ in range(2):
+        random.seed(5)
+        runs.append([pool.submit(lambda: statistics.NormalDist().samples(1)).result()[0] for _ in range(3)])
+    assert runs[0] == runs[1]
+    assert distinct(runs[1])
+    local = random.Random(5)
+    assert [random.random() for _ in range(700)] == [local.random() for _ in range(700)]
+
+
+def test_generators_that_each_worker_makes(tmp_path):
+    (tmp_path / "held.py").write_text("import numpy as np\nrng = np.random.default_rng(0)\nW = rng.normal()")
+    (tmp_path / "outer.py").write_text("from held import rng\nV = rng.normal()")
+    (tmp_path / "seeded.py").write_text("import random, numpy as np\nnp.random.seed(0); random.seed(0)")
+    script = """
+        import functools, random, sys, time, types, numpy as np, safeexec
+        RNG = W = None
+        STATE = types.SimpleNamespace(rng=None)
+
+        def imported(_):
+            import outer
+            return outer.rng.normal(), outer.V
+        def seeded(_):
+            import seeded
+            return np.random.normal() + random.random(), 0
+        def filled(_):
+            global RNG, W
+            if RNG is None:
+                RNG = np.random.default_rng(0)
+                W = RNG.normal()
+            return RNG.normal(), W
+        def part(_):
+            if STATE.rng is None: STATE.rng = random.Random(0)
+            return STATE.rng.random(), 0
+        @functools.cache
+        def get(): return np.random.default_rng(0)
+        def cached(_): return get().normal(), 0
+
+        with safeexec.pool(int(sys.argv[1])) as ex:
+            for task in (imported, seeded, filled, part, cached):
+                list(ex.map(time.sleep, [0.05] * 2))
+                found = [f.result() for f in [ex.submit(task, 0) for _ in range(6)]]
+                found += ex.map(task, range(30))
+                draws, constants = map(set, zip(*found))
+                assert (len(draws), len(constants)) == (36, 1), (task, found)
+                assert ex.submit(sys.gettrace).result() is None
+                print(found)
+    """
+    one, two = (run_script(script.replace("sys.argv[1]", workers), tmp_path) for workers in "12")
+    assert one == two
+
+
+def test_a_modules_python_generator_of_random_numbers_is_refused(pool, own):
+    code = own.define(
+        "module",
+        "import random\ndef stream():\n r = random.Random(0)\n while True: yield r.random()\n"
+        "G = stream()\ndef draw(): return next(G)",
+    )
+    with pytest.raises(safeexec.SendError, match="Python generator"):
+        pool.submit(code.draw).result()

@@ -242,3 +242,33 @@ def test_only_the_environment_variables_that_the_driver_changed_travel(tmp_path)
         "True False False",
         "own own None None",
     ]
+
+
+def test_what_a_task_sets_around_itself_is_undone_but_setup_stays(tmp_path):
+    (tmp_path / "late.py").write_text("import os\nos.environ['IMPORTED'] = '1'")
+    script = """
+        import logging, os, safeexec
+        LOG, READY = logging.getLogger("run"), False
+
+        def start(): os.environ["STARTED"] = "1"
+        def task(mode):
+            global READY
+            import late
+            if not READY:
+                os.environ["LOADED"] = "1"
+                READY = True
+            if mode:
+                os.environ.update(MODE=mode)
+                del os.environ["STARTED"]
+                LOG.setLevel(logging.ERROR)
+            names = "MODE", "STARTED", "IMPORTED", "LOADED", "NUM_LOADER_THREADS"
+            return [os.getenv(name) for name in names], LOG.level
+
+        with safeexec.pool(1, initializer=start) as ex:
+            ex.submit(int).result()
+            os.environ["NUM_LOADER_THREADS"] = "4"
+            right = [(["a", None, "1", "1", "4"], 40), ([None, "1", "1", "1", "4"], 0)]
+            assert [ex.submit(task, mode).result() for mode in ("a", None)] == right
+            assert list(ex.map(task, ["a", None] * 20)) == right * 20
+    """
+    run_script(script, tmp_path)

@@ -28,6 +28,7 @@ _supplier: contextvars.ContextVar[Callable[[bytes], Any]] = contextvars.ContextV
 _GENERATORS = (
     ("numpy.random", "BitGenerator"),
     ("numpy.random", "RandomState"),
+    ("numpy.random", "SeedSequence"),
     ("torch", "Generator"),
     ("flax.nnx", "RngKey"),
 )
