@@ -2,9 +2,13 @@
 
 import dis
 import functools
+import itertools
 import sys
+import traceback
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from safeexec._serialize.reducers import objects
 
 
 class Guard(NamedTuple):
@@ -32,6 +36,13 @@ def guards(code: types.CodeType) -> list[Guard]:
         tested = (step.argval for step, line in steps if line == first and step.opname == "LOAD_GLOBAL")
         found += (Guard(name, first, end, words) for name in tested)
     return found
+
+
+def cache_around(frame: types.FrameType) -> Any:
+    """The `functools.cache` that `frame` runs under, if its own globals or its caller's name it."""
+    callers = itertools.islice(traceback.walk_stack(frame), 3)  # A script's cache has a frame of its own.
+    found = (each.f_globals.get(frame.f_code.co_name) for each, _ in callers)
+    return next((each for each in found if type(each) is objects.MEMOISED_TYPE), None)
 
 
 def _line(step: dis.Instruction) -> int | None:

@@ -12,6 +12,7 @@ import pickle
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.reducers import live, objects
 from safeexec._state import generators, sources
 from safeexec._state.generators import NUMPY, PYTHON, TORCH
-from safeexec._state.guards import Guard, guards
+from safeexec._state.guards import Guard, cache_around, guards
 from safeexec._state.variables import places
 from safeexec._state.variables.own import own
 from safeexec._state.variables.plans import Plan
@@ -291,9 +292,10 @@ class _Tracer:
                     del entered[source, guard]
                     if guard:
                         self._filled(source, [_holder(scope, each) for each in paths], before, guard.words)
-                    elif cached := getattr(scope.get(code.co_name), "cache_info", None):
+                    elif cached := cache_around(frame):
                         roots: Any = [([value], ("item", 0))]
-                        self._filled(source, roots, before, code.co_names, lambda: cached().currsize)
+                        is_in_use = functools.partial(_holds_a_result, weakref.ref(cached))
+                        self._filled(source, roots, before, code.co_names, is_in_use)
             for source, guard in itertools.product(mine, guards(code) if event == "line" else ()):
                 if guard[:2] == (source.name, frame.f_lineno) and source in self._pending:
                     paths = [each for each in source.paths if _is_unset(_holder(scope, each))]
@@ -310,6 +312,11 @@ class _Tracer:
             self._pending.remove(source)
             if not self._pending:
                 self.stop()
+
+
+def _holds_a_result(cache: Callable[[], Any]) -> bool:
+    alive = cache()
+    return alive is not None and bool(alive.cache_info().currsize)
 
 
 def _holder(scope: dict[str, Any], path: Path) -> tuple[Any, places.Step]:

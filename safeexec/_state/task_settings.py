@@ -14,8 +14,7 @@ from typing import Any
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode
-from safeexec._serialize.reducers import objects
-from safeexec._state.guards import guards
+from safeexec._state.guards import cache_around, guards
 from safeexec._state.variables import places
 from safeexec._telemetry.recording import active, activities
 
@@ -27,7 +26,7 @@ _changed: dict[object, tuple[object, Callable[[], object]]] = {}
 
 def _is_one_time_setup(frame: types.FrameType) -> bool:
     code, scope = frame.f_code, frame.f_globals
-    if type(scope.get(code.co_name)) is objects.MEMOISED_TYPE:
+    if cache_around(frame):
         return True
     return any(
         each.first <= frame.f_lineno < each.end
