@@ -156,6 +156,7 @@ class WorkerSurroundings:
         self._missing: set[str] = set()
 
     def adopt(self, wanted: Surroundings) -> None:
+        task_settings.undo()
         previous, self._adopted = self._adopted, wanted
         if wanted.environment or (previous and previous.environment):
             self._environment.adopt(wanted.environment, wanted.driver)
