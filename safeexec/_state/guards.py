@@ -23,7 +23,7 @@ def guards(code: types.CodeType) -> list[Guard]:
     """One for each `if` without an `else` that tests a global. An early return guards all that follows."""
     steps = [(step, line) for step in dis.get_instructions(code) if (line := _line(step))]
     index_at = {step.offset: index for index, (step, _) in enumerate(steps)}
-    found = []
+    found: list[Guard] = []
     for jump, first in steps:
         target = index_at.get(jump.argval) if "POP_JUMP" in jump.opname else None
         if target is None or steps[target][1] <= first or steps[target - 1][0].opname == "JUMP_FORWARD":

@@ -29,7 +29,6 @@ from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import live
 from safeexec._state import generators, late_generators, pickled_values
-from safeexec._state.generators import NUMPY, PYTHON, TORCH
 from safeexec._state.variables import places, records
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
@@ -39,6 +38,8 @@ from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU
+
+NUMPY, PYTHON, TORCH = generators.NUMPY, generators.PYTHON, generators.TORCH
 
 # None of these draws from a global generator. `numpy.random` counts as a package of its own.
 _NEVER_DRAW = {"numpy", "jax", "jaxlib", "safeexec", "cloudpickle", *sys.stdlib_module_names} - {
