@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from safeexec._compat import jax_presence
@@ -75,7 +75,7 @@ def _versions(
     driver: bytes, header: Header, around: Surroundings, hooked: Any, usage: Usage
 ) -> dict[Any, Any]:
     """Of the state besides variables that a task can read, and so may fill a variable from."""
-    found: dict[Any, Any] = {("driver", ""): driver}
+    found: dict[Any, Any] = {("driver", ""): driver, ("directory", ""): around.directory}
     found |= {("context", key): described for key, described in header.context.items()}
     found["hooks", ""] = tuple(data for library, data in hooked if library is None)
     found |= {("hooks", library): data for library, data in hooked if library == "absl.flags"}
@@ -212,7 +212,7 @@ class StateInForce:
             with process.lock:
                 self._enter_variables()
 
-    def before_call(self, function: Any) -> Any:
+    def before_call(self, function: Any, call: Callable[[], Hashable]) -> Any:
         """Comes last, since an import may have seeded a generator. Gives what to call."""
         if self._streams:
             for key, obj in self._objects.items():
@@ -222,7 +222,10 @@ class StateInForce:
             if len(process.running) == 1 or self.variables.has_imported:
                 random_numbers.seed_globals(self.globals, self.position)
         if not self.variables.is_idle:
-            self.variables.before_call()
+            with process.lock:
+                # What a call does with random numbers or a context is not known from an equal one.
+                is_repeatable = not (self._header.context or any(e.data for e in self._streams.values()))
+                self.variables.before_call(call if is_repeatable else lambda: None)
         if not self._header.context:
             return function
         described = {

@@ -4,13 +4,14 @@ import contextlib
 import multiprocessing
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 from safeexec._compat import cotengra, loky
 from safeexec._protocol import messages
 from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.pickling import blobs
 from safeexec._state import in_force
 from safeexec._state.imports import when_imported
 from safeexec._state.in_force import wanted_blobs
@@ -92,12 +93,15 @@ class RunningTask:
         finally:
             self._state.leave()
 
-    def begin(self, position: int = 0, following: int = 0) -> tuple[Any, Any, dict[str, Any]]:
-        """The function and arguments for the call at `position` of a `map`, with `following` to come here."""
+    def begin(self, position: int | None = None, following: int = 0) -> tuple[Any, Any, dict[str, Any]]:
+        """The function and arguments for the call at `position` of a `map`, with `following` to come here.
+
+        With no position it is a call of its own, whose arguments are in the stream.
+        """
         state = self._state
         if self._has_called:
             self._end_call(is_last=False)
-        state.move_to(position)
+        state.move_to(position or 0)
         if self._is_entered:
             state.between_calls()
         else:
@@ -109,7 +113,12 @@ class RunningTask:
             self._load(following)
         function, args, kwargs = self._call
         self._has_called = True
-        return state.before_call(function), args, kwargs
+        return state.before_call(function, self._identity if position is None else lambda: None), args, kwargs
+
+    def _identity(self) -> Hashable:
+        """Equal for requests that make the same call."""
+        request = self._request
+        return blobs.data_key(self._stream), *request.keys, *request.buffers
 
     def _load(self, following: int) -> None:
         request, entries, state, modules = self._request, self._entries, self._state, len(sys.modules)
@@ -145,7 +154,7 @@ class RunningTask:
         try:
             if self._has_called and not variables.is_idle:
                 with in_force.process.lock:
-                    is_spent = variables.after_call(is_last=is_last, is_unloading=is_spent)
+                    is_spent = variables.after_call(is_unloading=is_spent)
         finally:
             self._has_called = False
             if is_spent:

@@ -59,9 +59,14 @@ class Model:
 
     def run(self, writes):
         seen = self.driver | self.initialized | self.filled
-        self.filled |= {
-            place: each for place, each in writes if place in VARIABLES and not self.driver[place]
+        changed = {place: each for place, each in dict(writes).items() if each is not seen[place]}
+        fills = {
+            place: each for place, each in changed.items() if place in VARIABLES and not self.driver[place]
         }
+        if fills == changed:
+            self.filled |= fills
+        else:  # It overwrote something, so what it filled goes too.
+            self.filled = {place: each for place, each in self.filled.items() if place not in fills}
         return list(seen.values())
 
 

@@ -67,7 +67,7 @@ SETTINGS = """
         "del CONFIG['rate']",
         "SMALL[0] += 1",
         "LARGE[40_000] += 1",
-        "data = LARGE; np.add(data, 1, out=data)",
+        "data = LARGE; np.add(data, 1, data)",
         "ARGS.resume = 'here'; ARGS.other = 1; POINT.x = 2",
         "Model.depth = 2",
         "Base.table['b'] = 2; Model.size = lambda self: 2",
@@ -320,6 +320,108 @@ def test_a_cache_does_not_keep_what_came_from_an_override(one, define):
     assert [one.submit(code.task, size).result() for size in (5, None)] == [25, 4]
 
 
+OVERRIDES = """
+    import functools
+    CONFIG, TABLE = {"r": 1, "clip": None}, None
+    class Sim:
+        def __init__(self): self.r, self.clip = 1, None
+        def __call__(self): return CONFIG["r"] * 10
+        @functools.cached_property
+        def table(self): return self.r * 10
+    SIM = Sim()
+    @functools.cache
+    def cached(): return CONFIG["r"] * 10
+    def fill(config):
+        global TABLE
+        if TABLE is None: TABLE = config["r"] * 10
+        return TABLE
+    def entry(clip=None):
+        if clip is not None: CONFIG["clip"] = clip
+        return (CONFIG["clip"] or 1) * 10
+    def attribute(clip=None):
+        if clip: SIM.clip = clip
+        return (SIM.clip or 1) * 10
+    def default(r=None):
+        CONFIG.update({"clip": r} if r else {})
+        if CONFIG["clip"] is None: CONFIG["clip"] = 1
+        return CONFIG["clip"] * 10
+    def by_local(r=1):
+        global TABLE
+        CONFIG.update(r=r)
+        size = CONFIG["r"]
+        if TABLE is None: TABLE = size * 10
+        return TABLE
+    def by_parameter(r=1):
+        CONFIG["r"] = r
+        return fill(CONFIG)
+    def by_call(r=1):
+        global TABLE
+        CONFIG["r"] = r
+        if TABLE is None: TABLE = SIM()
+        return TABLE
+    def by_property(r=1):
+        SIM.r = r
+        return SIM.table
+    def by_cache(r=1):
+        CONFIG.update(r=r)
+        return cached()
+    def put_back(r=1):
+        old, CONFIG["r"] = CONFIG["r"], r
+        try: return (cached() + fill(CONFIG)) // 2
+        finally: CONFIG["r"] = old
+"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "entry",
+        "attribute",
+        "default",
+        "by_local",
+        "by_parameter",
+        "by_call",
+        "by_property",
+        "by_cache",
+        "put_back",
+    ],
+)
+def test_an_override_is_neither_kept_nor_hidden_by_a_fill(one, define, name):
+    task = getattr(define(OVERRIDES), name)
+    calls = [(7,), (), (), (5,), ()]
+    assert [one.submit(task, *each).result() for each in calls] == [70, 10, 10, 50, 10]
+    assert list(one.map(lambda each: task(*each), calls * 4)) == [70, 10, 10, 50, 10] * 4
+
+
+def test_a_task_that_could_override_but_does_not_loads_once(one, define, tmp_path):
+    text = LOADING.format(textwrap.dedent(LOADERS["none"]))
+    code = define(f"{text}def trial(size=None):\n    global SIZE\n    SIZE = size or SIZE\n    return get()")
+    code.log = log = TraceLog(tmp_path)
+    assert ([one.submit(code.trial).result() for _ in range(4)], log.counts().total()) == ([4] * 4, 1)
+
+
+def test_closures_of_one_function_fill_apart(one):
+    def make(scale):
+        memo = {}
+        return lambda x: memo.setdefault("first", scale * x)
+
+    assert [one.submit(make(scale), x).result() for scale, x in ((1, 2), (2, 2), (2, 3))] == [2, 4, 6]
+
+
+def test_variables_go_on_sharing_an_object(one, define):
+    code = define(
+        """
+        CONFIG = {"rate": 1}
+        MODEL = {"size": 1, "parts": [CONFIG]}
+        def task(rate):
+            CONFIG["rate"] = rate
+            return MODEL["parts"][0]["rate"]
+        """
+    )
+    for code.CONFIG["rate"], code.MODEL["size"] in ((1, 1), (2, 1), (2, 2)):
+        assert list(one.map(code.task, [3, 4])) == [3, 4]
+
+
 JITS = """
     import jax
     SCALE, CONFIG, CALLS, TRACES = 1, {"shift": 0}, 0, 0
@@ -345,6 +447,17 @@ JITS = """
     def update(value):
         CONFIG.update(shift=value)
         return read()
+    def by_setattr(value):
+        setattr(Units, "size", value)
+        return read()
+    def by_globals(value):
+        globals()["SCALE"] = value
+        return read()
+    def put(table, key, value): table[key] = value
+    def by_helper(value):
+        config = CONFIG
+        put(config, "shift", value)
+        return read()
 """
 
 
@@ -354,7 +467,9 @@ def test_a_jit_sees_what_the_task_has_set_and_the_next_task_does_not(one, define
     code.log = log
     assert set(each_way(one, code.count)) == {10}
     log.assert_once_per_process()
-    for task, expected in ((code.set_scale, [30, 50]), (code.set_size, [30, 50]), (code.update, [13, 15])):
+    scaling = code.set_scale, code.set_size, code.by_setattr, code.by_globals
+    for task in (*scaling, code.update, code.by_helper):
+        expected = [30, 50] if task in scaling else [13, 15]
         assert list(one.map(task, [3, 5])) == expected
         assert one.submit(code.read).result() == 10
 
@@ -457,15 +572,17 @@ def test_what_a_module_registers_when_a_task_imports_it(one, own, start):
 def test_a_fill_follows_the_environment_and_context_variables(one, define, monkeypatch):
     code = define(
         """
-        import contextvars, os
+        import contextvars, functools, os
         UNIT, LABEL = contextvars.ContextVar("unit"), None
         def label():
             global LABEL
             LABEL = LABEL or os.environ["RUN_NAME"] + UNIT.get()
             return LABEL
+        @functools.cache
+        def cached(): return os.environ["RUN_NAME"] + UNIT.get()
         """
     )
     for name, unit in ("aa", "ba", "bb"):
         monkeypatch.setenv("RUN_NAME", name)
         code.UNIT.set(unit)
-        assert one.submit(code.label).result() == name + unit
+        assert one.submit(code.label).result() == one.submit(code.cached).result() == name + unit

@@ -3,10 +3,14 @@
 import dis
 import functools
 import importlib.util
+import itertools
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from safeexec._serialize.inspecting import walk
 
 _CHANGING_METHODS = frozenset(
     {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
@@ -18,13 +22,13 @@ _BY_COMPUTED_NAME = frozenset(
 _TRANSFORMS = frozenset(
     {"jit", "filter_jit", "pmap", "scan", "while_loop", "fori_loop", "cond", "switch", "checkpoint", "remat"}
 )
-_ARRAY_WRITERS = frozenset(
-    {"out", "inplace", "fill", "fill_diagonal", "sort", "partition", "put", "putmask", "place", "copyto"}
-    | {"resize", "shuffle", "at", "fit", "partial_fit"}
-)
 _NEARBY = 12  # instructions, about one line of code
 
 Scope = Literal["global", "closure", "local"]
+Way = tuple[Scope, tuple[str, ...]]
+
+#: The name of a global that the code computes, as in `globals()[name]`.
+ANY = "*"
 
 
 class Access(NamedTuple):
@@ -46,7 +50,7 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PRECALL")]
 
 
 class Facts:
@@ -73,10 +77,6 @@ class Facts:
         self.computes_globals = not {"globals", "eval", "exec"}.isdisjoint(self.globals)
         self.computes_imports = bool(
             {"import_module", "__import__"} & self.names or {"sys", "modules"} <= self.names
-        )
-        #: Whether it has any statement or call that could write into an array.
-        self.writes_in_place = not self.words.isdisjoint(_ARRAY_WRITERS) or any(
-            step.opname in ("STORE_SUBSCR", "STORE_SLICE") or _is_augmented(step) for step in steps
         )
         self.traces = not self.names.isdisjoint(_TRANSFORMS)
         #: Whether it may assign to a global, or to a variable of an enclosing function.
@@ -110,8 +110,14 @@ class Flow:
         self.imported: dict[str, str] = {}
         #: The words that its results may depend on. A counter, as in `calls += 1`, is not among them.
         self.inputs: set[str] = set()
-        #: The names that it tests and then sets, as in `if model is None: model = load()`.
-        self.set_once: set[str] = set()
+        #: The variables and attributes that it counts up.
+        self.counters: set[str] = set()
+        #: The writes that follow a test of the same path, as in `if model is None: model = load()`.
+        self.guarded: set[Access] = set()
+        #: What each local variable is another name for, as in `options = CONFIG.model`.
+        self.aliases: dict[str, set[Way]] = {}
+        #: For each call, the callee's path and the arguments that are paths, by position or keyword.
+        self.calls: list[tuple[Way, dict[int | str, Way]]] = []
         #: For each name that it sets, the words from which the value is made, or that are set along with it.
         self.made_from: dict[str, set[str]] = {}
         #: The paths whose new value comes after a read of the old one, as in `key, sub = split(key)`.
@@ -120,11 +126,13 @@ class Flow:
         self.transformed: set[str] = set()
         for part in nested(code):
             self._add(_instructions(part), code.co_freevars)
+            self._add_aliases(part, code.co_freevars)
 
     def _add(self, steps: list[dis.Instruction], free: tuple[str, ...]) -> None:
         counters = {_start(step) for step in steps if _is_augmented(step)}
         words = [() if _start(step) in counters else _words(step, local=True) for step in steps]
         self.inputs.update(*(each for each, step in zip(words, steps, strict=True) if not _is_store(step)))
+        self.counters.update(*(_words(step) for step in steps if _start(step) in counters))
         for index, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
                 self._add_import(steps, index)
@@ -133,7 +141,9 @@ class Flow:
         accesses = list(_accesses(steps, free))
         self.accesses += accesses
         read: set[tuple[str, ...]] = set()
-        for action, scope, path, index in accesses:
+        sources: dict[str, set[str]] = {}  # the words that each local variable is made from
+        for access in accesses:
+            action, scope, path, index = access
             if action == "read":
                 read.add(path)
                 continue
@@ -141,13 +151,58 @@ class Flow:
             if action != "change" and path in read and (scope != "local" or path[1:]):
                 self.advanced.add((scope, path))
             if action == "assign" and scope == "local" and not path[1:]:
+                statement = itertools.takewhile(lambda each: not _ends(steps[each]), range(index - 1, -1, -1))
+                sources.setdefault(name, set()).update(*(words[each] for each in statement))
                 continue
-            branch = _guarded_branch(steps, words, name, index)
+            branch = _guarded_branch(steps, accesses, access)
             if (branch and action != "change") or steps[index].argval == "setdefault":
-                self.set_once.add(name)
+                self.guarded.add(access)
             before = range(index + (_NEARBY if action == "change" else 0))
             region = branch or (each for each in before[: len(steps)] if not _is_store(steps[each]))
-            self.made_from.setdefault(name, set()).update(*(words[each] for each in region))
+            direct = {word for each in region for word in words[each]}
+            found = walk.reachable(
+                map(sys.intern, direct), lambda word: map(sys.intern, sources.get(word, ()))
+            )
+            self.made_from.setdefault(name, set()).update(found)
+
+    def _add_aliases(self, code: types.CodeType, free: tuple[str, ...]) -> None:
+        """Follows which entries of the interpreter's stack are paths, taking no jumps."""
+        stack: list[Any] = []
+        keywords: tuple[str, ...] = ()
+        for step in _instructions(code):
+            name, loaded, scope = step.opname, [None], _scope(step)
+            stack[:0] = [None] * (4 + (step.arg or 0) * name.startswith("CALL") - len(stack))
+            top = stack[-1]
+            if scope:
+                variables = list(step.argval if isinstance(step.argval, tuple) else (step.argval,))
+                scope = "local" if scope == "closure" and variables[0] not in free else scope
+                if _is_store(step) and scope == "local" and isinstance(top, tuple):
+                    self.aliases.setdefault(variables[0], set()).add(top)
+                loaded = [(scope, (each,)) for each in variables[_is_store(step) :] if "LOAD" in name]
+            elif name in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(top, tuple):
+                stack[-1], loaded = None, [(top[0], (*top[1], step.argval))]
+            elif _is_subscript(step) and isinstance(stack[-2], tuple):
+                loaded = [(stack[-2][0], stack[-2][1] + (top,) * isinstance(top, str))]
+            elif name == "KW_NAMES" or (name == "LOAD_CONST" and isinstance(step.argval, tuple)):
+                keywords = code.co_consts[step.arg or 0]
+                loaded = [None] * (name == "LOAD_CONST")
+            elif _is_text(step):
+                loaded = [step.argval]
+            elif name in ("CALL", "CALL_KW"):
+                end = len(stack) - (name == "CALL_KW")
+                first = end - step.argval
+                is_named = name == "CALL_KW" or "CALL_KW" not in dis.opmap
+                labels = [*range(step.argval - len(keywords) * is_named), *keywords]
+                given = {k: v for k, v in zip(labels, stack[first:end], strict=False) if isinstance(v, tuple)}
+                self.calls += [(each, given) for each in stack[first - 2 : first] if isinstance(each, tuple)]
+                keywords = ()
+            elif name == "CALL_FUNCTION_EX":
+                self.calls += [(each, {}) for each in stack[-4:] if isinstance(each, tuple)]
+            effect = dis.stack_effect(step.opcode, step.arg, jump=False)
+            size = len(stack) + (-1 - step.argval if name == "CALL" else effect)  # with PRECALL's
+            stack = [*stack, *[None] * (size - len(stack))][: max(size, 0)]
+            if loaded:
+                stack[-len(loaded) :] = loaded
 
     def _add_import(self, steps: list[dis.Instruction], index: int) -> None:
         module, has_names = steps[index].argval, steps[index - 1].argval
@@ -161,17 +216,48 @@ class Flow:
                 return
 
 
-def _guarded_branch(
-    steps: list[dis.Instruction], words: list[tuple[str, ...]], name: str, store: int
-) -> range | None:
-    """The instructions that run with the one at `store`, if a test of `name` decides whether it runs."""
-    for test in range(store):
-        if name in words[test] and not _is_store(steps[test]):
-            for jump in range(test, min(test + _NEARBY, store)):
-                if "JUMP" in steps[jump].opname and "_IF_" in steps[jump].opname:
-                    target = next(i for i, step in enumerate(steps) if step.offset >= steps[jump].argval)
-                    return range(jump, target) if target > store else range(min(target, store), len(steps))
+def _guarded_branch(steps: list[dis.Instruction], accesses: list[Access], write: Access) -> range | None:
+    """The instructions that run with `write`, if a test of what it writes to decides whether it runs."""
+    store, parent = write.index, write.path[:-1]
+    for action, scope, path, test in accesses:
+        if action != "read" or scope != write.scope or test >= store:
+            continue
+        nearby = range(test, min(test + _NEARBY + len(path), store))
+        jump = next((each for each in nearby if "_IF_" in steps[each].opname), None)
+        if jump is None or not _is_tested(steps[test:jump]):
+            continue
+        # As in `"model" in STATE`, `STATE.get("model")` or `hasattr(self, "model")`.
+        is_named = any(
+            _is_text(each) and each.argval == write.path[-1] for each in steps[max(test - 1, 0) : jump]
+        )
+        if path in (write.path, (*write.path, "get")) or (is_named and path in (parent, (*parent, "get"))):
+            target = next(i for i, step in enumerate(steps) if step.offset >= steps[jump].argval)
+            if target > store:
+                return range(jump, target)
+            keeps_value = "OR_POP" in steps[jump].opname or "COPY" in (s.opname for s in steps[test:jump])
+            is_or = keeps_value and store - target <= len(path) + 1
+            if is_or or steps[target - 1].opname.startswith(("RETURN", "JUMP")):
+                return range(jump, len(steps))
     return None
+
+
+def _is_tested(steps: list[dis.Instruction]) -> bool:
+    """Whether what the first of these loads is what a jump after the last finds empty or not."""
+    for step, following in itertools.pairwise([*steps, steps[-1]]):
+        if step.opname in ("POP_TOP", "COMPARE_OP"):
+            return False
+        if _is_store(step) and steps[0] is not step:  # As in `found = self.model`, then `if found is None`.
+            stored, loaded = (
+                step.argval if isinstance(step.argval, tuple) else (step.argval, following.argval)
+            )
+            if stored != loaded and "_IF_" not in following.opname and following is not step:
+                return False
+    return True
+
+
+def _ends(step: dis.Instruction) -> bool:
+    """Whether `step` is the last of a statement."""
+    return step.opname == "POP_TOP" or _is_store(step)
 
 
 def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[Access]:
@@ -187,10 +273,16 @@ def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[A
             if _is_store(step) and "LOAD" not in step.opname:
                 yield Access("assign", scope, (name,), first)
                 continue
-            path: tuple[str, ...] = (name,)
+            path: tuple[str, ...] = (ANY if (scope, name) == ("global", "globals") else name,)
+            # The function whose first argument this is, if that is a global.
+            previous = steps[first - 1 - (steps[first - 1].opname == "PUSH_NULL")]
+            caller = previous.argval if _scope(previous) == "global" else None
             while index < len(steps):
                 following = steps[index]
-                if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                is_table = path == (ANY,) or (caller == "vars" and following.opname == "CALL")
+                if (is_table and following.opname in ("PUSH_NULL", "CALL")) or following.argval == "__dict__":
+                    index += 1
+                elif following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                     if following.argval in _CHANGING_METHODS:
                         yield Access("change", scope, path, index)
                     path, index = (*path, following.argval), index + 1
@@ -199,6 +291,8 @@ def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[A
                 else:
                     break
             yield Access("read", scope, path, first)
+            if caller in ("setattr", "delattr"):
+                yield Access("change", scope, path, first)
             by_start[_start(steps[index - 1])] = scope, path
             if index < len(steps) and steps[index].opname in ("STORE_ATTR", "DELETE_ATTR"):
                 by_start[_start(steps[index])] = scope, path

@@ -14,20 +14,23 @@
 """
 
 import sys
-from collections.abc import Callable, Hashable
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.loading.blob_cache import Entry
-from safeexec._serialize.reducers import live
-from safeexec._state.variables import places, script
+from safeexec._serialize.reducers import live, objects
+from safeexec._state.variables import places, records, script
 from safeexec._state.variables.modules import ModuleVariables
 from safeexec._state.variables.own import CLOSURE, Versions, own
 from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.plans import Manifest, Plan, planner
 from safeexec._state.variables.records import View
-from safeexec._state.variables.usage import NOTHING, Usage
+from safeexec._state.variables.usage import INSIDE, NOTHING, Usage
 from safeexec._system.tables import LRU
 
 # On the driver
@@ -76,6 +79,11 @@ def capture(plan: Plan, sent: script.Sent | None, digest: Callable[[object], byt
 # On a worker
 
 
+def _is_writable_file(obj: Any) -> bool:
+    is_array = isinstance(obj, live.loaded_types(("numpy", "ndarray")))
+    return is_array and obj.flags.writeable and live.mapped_root(obj) is not None
+
+
 class ProcessVariables:
     """What the tasks of one process share."""
 
@@ -83,6 +91,10 @@ class ProcessVariables:
         self.modules = ModuleVariables(forked=forked)
         self.traced: set[str] = set()  # the names of what may be built into JAX's traces
         self.cached: set[str] = set()
+        # For each `functools.cache`, the versions of the other state that its entries may come from.
+        self.cache_guards: weakref.WeakKeyDictionary[Any, Versions] = weakref.WeakKeyDictionary()
+        self.harmless: LRU[Hashable, bool] = LRU(1024)  # the calls that might have overridden, but did not
+        self.overriders: LRU[bytes, set[str]] = LRU(1024)  # by manifest, what its tasks were seen to override
         self.checked: Any = None  # what the fills were last found to hold for
 
     def forget_traces(self) -> None:
@@ -118,6 +130,9 @@ class TaskVariables:
         self._script: script.ScriptVariables | None = None
         self._outlines: dict[Place, Any] = {}
         self._has_traced, self._is_first = False, True
+        self._call: Hashable = None
+        self._has_dropped = False  # fills, so that the load is no longer as it was watched
+        self._at_risk: set[str] = set()  # what the present call may override
         self.has_imported = self.has_just_filled = False
         self.is_idle = self._manifest is None and captured is None  # unless `loaded` finds otherwise
 
@@ -179,33 +194,85 @@ class TaskVariables:
     def loaded(self, load: context.Load, jits: Callable[[], list[Entry]]) -> None:
         usage = self.usage
         is_needed = own.ever_filled or own.edits or self._captured or self._is_initializer
-        if is_needed or (
-            (usage.traced or usage.cached) and (usage.assigned or usage.changed or usage.is_dynamic)
-        ):
+        may_write = usage.assigned or usage.changed or usage.writes or usage.is_dynamic
+        if is_needed or usage.cached or (usage.traced and may_write):
             self._script = script.ScriptVariables(load, jits(), usage, is_initializer=self._is_initializer)
             self.is_idle = False
 
     def own_values(self) -> list[Any]:
         return self._script.values() if self._script else []
 
-    def before_call(self) -> None:
-        usage, view = self.usage, self._view
+    def _variables(self) -> Iterator[tuple[Place, Any]]:
+        for each in filter(None, (self._view, self._script)):
+            yield from each.variables()
+
+    def _caches(self) -> list[Any]:
+        found = (obj for _, obj in self._variables() if type(obj) is objects.MEMOISED_TYPE)
+        return [*found, *(self._script.memoised if self._script else ())]
+
+    def _may_override(self) -> set[str]:
+        """The names of what the task's code may write over, and of what such tasks have written over."""
+        found = set((self._entry and self._process.overriders.get(self._entry[0])) or ())
+        values = {name: obj for place, obj in self._variables() for name in place[1:2] + place[-1:]}
+        for root, *rest in self.usage.writes:
+            if root == bytecode.ANY:
+                found.update(name for name, obj in values.items() if places.is_data(obj))
+            elif root in values and rest != [INSIDE]:
+                found.add(next(name for name in reversed((root, *rest)) if name != INSIDE))
+            elif root in values and not isinstance(values[root], types.ModuleType):  # Not `np.append`.
+                found.add(root)
+        return found
+
+    def before_call(self, call: Callable[[], Hashable]) -> None:
+        """Drop the traces, fills and cached results that would hide what the call sets.
+
+        Args:
+            call: Gives what is equal for equal calls, or None if that is not known.
+        """
+        usage, view, process = self.usage, self._view, self._process
         if self._is_initializer and view:
             self._outlines = view.outlines()
-        if usage.traced and self._process.traced:
-            # A trace that JAX has kept would hide what the task sets.
-            changed = usage.changed_for_jits
-            if usage.contested or (
-                changed and any(each and each.has_a_container_in(changed) for each in (view, self._script))
-            ):
-                self._process.forget_traces()
+        if not (usage.traced or usage.cached or usage.made_from):
+            return
+        at_risk = self._may_override()
+        self._call = (
+            call() if at_risk and usage.restored.isdisjoint(p[-1] for p, _ in self._variables()) else None
+        )
+        if self._call is not None and process.harmless.get(self._call):
+            at_risk = set()
+        self._at_risk = set(at_risk)
+        if not usage.traced.isdisjoint(at_risk):
+            process.forget_traces()
+        if self._is_first:  # Nothing shows whether the file has been written to since the last request.
+            at_risk.update(place[-1] for place, obj in self._variables() if _is_writable_file(obj))
+        if usage.cached:
+            around = self._around(usage)
+            for cache in self._caches():
+                guards = process.cache_guards.get(cache, {})
+                is_stale = any(guards.get(key, each) != each for key, each in around.items())
+                if is_stale or not usage.cached.isdisjoint(at_risk):
+                    cache.cache_clear()
+                process.cache_guards[cache] = {**guards, **around}
+        if at_risk and own.fills:
+            self._drop_fills({name for name, words in usage.made_from.items() if words & at_risk})
+
+    def _drop_fills(self, names: set[str]) -> None:
+        slots = (slot for each in (self._view, self._script) if each for slot in each.slots)
+        dropped = [slot for slot in slots if places.name_of(slot.step) in names and slot.place in own.fills]
+        for slot in dropped:
+            own.fills.pop(slot.place, None)
+            records.empty(slot)
+        if dropped:
+            self._has_dropped = True
+            self._process.modules.empty([slot.place for slot in dropped])
+            self._forget_what_rests_on(names)
 
     def before_trace(self) -> None:
         self._has_traced = True
         if self._script:
             self._script.before_trace()
 
-    def after_call(self, *, is_last: bool, is_unloading: bool) -> bool:
+    def after_call(self, *, is_unloading: bool) -> bool:
         """Undo what the call wrote, and keep what it filled. True if the load cannot serve another call."""
         process, view, usage = self._process, self._view, self.usage
         if self._is_initializer:
@@ -214,27 +281,37 @@ class TaskVariables:
             if self._script:
                 self._script.keep_as_initialized()
             return True
-        written = view.undo(is_thorough=is_last or self._is_first) if view else None
-        self._is_first = False
+        written = view.undo() if view else None
+        caches = self._caches() if usage.cached else []
+        is_unloading, self._is_first, self._has_dropped = is_unloading or self._has_dropped, False, False
         overwritten, filled = written or (set(), [])
+        if not usage.restored.isdisjoint(place[-1] for place, _ in self._variables()):
+            overwritten |= self._at_risk  # It may have been put back, which leaves nothing to see.
         rebound = {places.name_of(slot.step) for slot, value in filled if value is not slot.value}
         is_unloading = is_unloading or bool(written and self._script and self._script.has_filled())
         if is_unloading and self._script:
             script_variables, self._script = self._script, None
             self.has_just_filled = script_variables.has_filled()
             rebound |= script_variables.finish(self._versions, overwritten)
+        overridden = overwritten - usage.counters
         if view and written:
-            process.modules.keep(view, filled, self._versions(), overwritten, usage)
+            process.modules.keep(view, filled, self._versions(), is_spoilt=bool(overridden))
+        if self._call is not None:
+            process.harmless.put(self._call, not overridden)
+        if overridden and self._entry and not (usage.writes and self._at_risk):
+            process.overriders.put(self._entry[0], overridden)
         if rebound:
             self._forget_what_rests_on(rebound)
         process.cached |= usage.cached
         if self._has_traced:
             process.traced |= usage.traced
-            if not usage.traced.isdisjoint(overwritten):
+            if overridden and not usage.traced.isdisjoint(overridden | self._at_risk):
                 process.forget_traces()
             self._has_traced = False
-        if not usage.cached.isdisjoint(overwritten):
+        if overridden and not usage.cached.isdisjoint(overridden | self._at_risk):
             process.modules.clear_caches()
+            for cache in caches:
+                cache.cache_clear()
         return is_unloading
 
     def _forget_what_rests_on(self, changed: set[str]) -> None:

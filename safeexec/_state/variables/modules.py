@@ -34,7 +34,6 @@ from safeexec._state.variables.own import (
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import Manifest, Variable
 from safeexec._state.variables.records import Filled, Record, View, empty, read
-from safeexec._state.variables.usage import Usage
 
 _MAX_PASSES = 4
 
@@ -134,17 +133,15 @@ class ModuleVariables:
             if type(record.obj) is objects.MEMOISED_TYPE:
                 record.obj.cache_clear()
 
-    def keep(
-        self, view: View, filled: Filled, versions: Versions, overwritten: set[str], usage: Usage
-    ) -> None:
+    def keep(self, view: View, filled: Filled, versions: Versions, *, is_spoilt: bool) -> None:
         """Follows `view.undo`."""
-        view.keep(filled, versions, overwritten, usage)
+        view.keep(filled, versions, is_spoilt=is_spoilt)
         spoilt = {id(record.sent) for record in view.records if record.is_spoilt}
         if spoilt:
             self._spoil(record for record in self._records.values() if id(record.sent) in spoilt)
         if any(slot.place in self._added for slot, _ in filled):
             self._views.clear()
-        if self._has_new_effects and overwritten:
+        if self._has_new_effects and is_spoilt:
             self._forget_imports()
         self._has_new_effects = False
 
@@ -204,6 +201,12 @@ class ModuleVariables:
         for module in dict.fromkeys(each.place[0] for each in wanted.variables):
             self._import(module)
         self._set_all(wanted.variables)
+        for place, steps, other in wanted.shared:
+            record, holder, obj = self._records.get(place), read((*place, *steps[:-1])), read(other)
+            mine = places.read(holder, steps[-1])
+            if record and mine is not obj and type(mine) is type(obj) and place not in own.edits:
+                places.write(holder, steps[-1], obj)
+                self._record(record.variable, record.sent, record.obj, record.live).slots = record.slots
 
     def _import(self, module: str) -> None:
         edition = self._importer.sources[module].edition

@@ -15,7 +15,6 @@ from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._state import pickled_values
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Place, Step
-from safeexec._state.variables.usage import Usage
 from safeexec._system.forks import PerProcess
 
 #: For each variable in a task's reach, something that changes when the driver changes that variable.
@@ -30,7 +29,8 @@ _ATOMS = type(None), bool, int, float, complex, str, bytes
 class Slot:
     """A place that is empty on the driver, and where it lies in this process."""
 
-    def __init__(self, place: Place, holder: Any, step: Step, empty: Any) -> None:
+    def __init__(self, place: Place, holder: Any, step: Step, empty: Any, *, is_tested: bool = False) -> None:
+        self.is_tested = is_tested  # whether it is the worker's only for code that tests it first
         self.place, self.holder, self.step, self.empty = place, holder, step, empty
         self.note()
 
@@ -84,7 +84,7 @@ def inner_slots(place: Place, root: Any, lazy: Collection[str]) -> Iterator[Slot
                     paths.setdefault(id(part), (*path, step))
                     yield part
             elif places.name_of(step) in lazy or step in _cached(type(obj)):
-                found.append(Slot((*path, step), obj, step, part))
+                found.append(Slot((*path, step), obj, step, part, is_tested=step not in _cached(type(obj))))
 
     for _ in itertools.islice(walk.reachable([root], parts), places.MOST_PARTS):
         pass
@@ -216,17 +216,14 @@ class _Own(PerProcess):
         fill = self.fills.get(slot.place)
         slot.put(slot.empty if fill is None else fill.value)
 
-    def keep(
-        self, slot: Slot, value: Any, versions: Versions, overwritten: Collection[str], usage: Usage
-    ) -> bool:
-        """Keep what a task has put in `slot`, unless that goes with something else that is undone.
+    def keep(self, slot: Slot, value: Any, versions: Versions, *, is_spoilt: bool) -> bool:
+        """Keep what a task has put in `slot`, unless it `is_spoilt` because the task overwrote something.
 
         After `if not ready: settings.load(); ready = True`, keeping only `ready` would have later tasks skip
         the load. A table that was made from a setting which the task overrode is not the driver's either.
         """
         place = slot.place
         earlier = self.fills.pop(place, None)
-        is_spoilt = not usage.made_from.get(places.name_of(place[-1]), frozenset()).isdisjoint(overwritten)
         if is_spoilt or value is ABSENT:
             return False
         # One closure's variables are like a task's arguments to everything outside it.

@@ -3,8 +3,9 @@
 import argparse
 import collections
 import enum
+import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from safeexec._serialize import names
@@ -31,7 +32,7 @@ def read(holder: Any, step: Step, default: Any = ABSENT) -> Any:
             return dict.get(holder, key, default) if isinstance(holder, dict) else holder[key]
         if kind == "default":
             return _defaults(holder)[key]
-        return _cell(holder, key).cell_contents if kind == "cell" else getattr(holder, key)
+        return cell(holder, key).cell_contents if kind == "cell" else getattr(holder, key)
     except (LookupError, TypeError, ValueError, AttributeError):
         return default
 
@@ -53,12 +54,12 @@ def write(holder: Any, step: Step, value: Any) -> None:
     elif step[0] == "default":
         holder.__defaults__ = tuple((_defaults(holder) | {step[1]: value}).values())
     elif value is ABSENT:
-        del _cell(holder, step[1]).cell_contents
+        del cell(holder, step[1]).cell_contents
     else:
-        _cell(holder, step[1]).cell_contents = value
+        cell(holder, step[1]).cell_contents = value
 
 
-def _cell(function: Any, name: str) -> Any:
+def cell(function: Any, name: str) -> Any:
     return function.__closure__[function.__code__.co_freevars.index(name)]
 
 
@@ -87,6 +88,20 @@ def steps_into(obj: Any) -> Iterator[Step]:
         yield from (("slot", n) for each in members for n, m in each if type(m) is types.MemberDescriptorType)
 
 
+def parts(root: Any, apart: Container[int]) -> Iterator[tuple[Place, Any, Any]]:
+    """The steps, holder and value of each of the nearest parts. Those with the ids `apart` stay shut."""
+    pending: list[tuple[Place, Any]] = [((), root)]
+    seen = {id(root)}
+    for path, holder in itertools.islice(pending, MOST_PARTS):
+        for step in itertools.islice(steps_into(holder), MOST_PARTS):
+            part = read(holder, step)
+            yield (*path, step), holder, part
+            is_new = id(part) not in seen and id(part) not in apart and len(seen) < MOST_PARTS
+            if is_new and type(part) not in _KEYS and is_data(part):
+                seen.add(id(part))
+                pending.append(((*path, step), part))
+
+
 def _is_key(key: object) -> bool:
     return type(key) in _KEYS or (type(key) is tuple and all(map(_is_key, key)))
 
@@ -96,6 +111,11 @@ def is_record(obj: object) -> bool:
     cls = type(obj)
     is_namespace = cls in (types.SimpleNamespace, argparse.Namespace)
     return is_namespace or not (names.is_library(cls.__module__) or issubclass(cls, type | types.ModuleType))
+
+
+def is_data(obj: object) -> bool:
+    """Whether `obj` is neither a module nor something that is only there to be called."""
+    return not isinstance(obj, types.ModuleType) and (not callable(obj) or is_record(obj))
 
 
 def is_empty(value: Any) -> bool:

@@ -59,6 +59,7 @@ class Manifest(NamedTuple):
         Place
     ]  # those that the task is seen to change, so that no other may use them meanwhile
     versions: dict[Place, Hashable]  # of every variable, and the edition of every module
+    shared: list[tuple[Place, Place, Place]]  # a variable, the steps to a part, and the variable that this is
 
 
 @dataclasses.dataclass(eq=False)
@@ -132,18 +133,18 @@ class _Planner(PerProcess):
             self._under_jits(reach, mentions),
         )
         cached = [*under_caches.code.values(), *code.named(reach.memoised)]
-        usage = code.usage(under_jits.code.values(), cached, {place[1] for place in found if not place[2:]})
+        usage = code.usage(under_jits.code.values(), cached)
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
         blob = None
-        if needed or usage._replace(writes_in_place=False) != NOTHING:
+        if needed or usage != NOTHING:
             traced = self._under_jits(reach, mentions, or_transforms=True).variables
             text = [sources.blob(needed)] if needed else []
             variables = [_describe(place, each) for place, each in found.items()]
             written = frozenset(place for place, each in found.items() if _is_written(place, each, usage))
             parts = variables, usage, frozenset(traced), frozenset(under_caches.variables), written, versions
-            data = pickle.dumps(Manifest(text[0].key if text else None, *parts), 5)
+            data = pickle.dumps(Manifest(text[0].key if text else None, *parts, _shared(found)), 5)
             large = {
                 v.key: Blob(v.key, v.data)
                 for v in sent
@@ -180,6 +181,23 @@ class _Planner(PerProcess):
             elif each.value and (each.value.has_jit or (or_transforms and _traces(each.value.mentions))):
                 inside.append(each.value)
         return self._reach(roots, inside, opaque)
+
+
+def _shared(found: Mapping[Place, Observation]) -> list[tuple[Place, Place, Place]]:
+    """Each variable is pickled alone, which would part `CONFIG` from the `MODEL.config` that it is."""
+    mutable = {
+        place: each.obj
+        for place, each in found.items()
+        if each.key and places.is_data(each.obj) and not places.is_empty(each.obj)
+        if type(each.obj).__hash__ in (None, object.__hash__)
+    }
+    homes = {id(obj): place for place, obj in reversed(mutable.items())}
+    return [
+        (place, steps, homes[id(part)])
+        for place, obj in (mutable.items() if len(homes) > 1 else ())
+        for steps, holder, part in places.parts(obj, homes)
+        if id(part) in homes and part is not obj and not isinstance(holder, tuple)
+    ]
 
 
 def _traces(mentions: Sequence[Mention]) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from safeexec._serialize import names
@@ -131,14 +131,15 @@ class View:
         self, key: bytes, manifest: Manifest, records: list[Record], added: dict[Place, Slot]
     ) -> None:
         self.key, self.records, self._added = key, records, added
+        self._lazy_parts = manifest.usage.lazy_parts
         self.live = {name: obj for record in records for name, obj in record.live.items()}
         self._scopes = {record.place[:1]: read(record.place[:1]) for record in records}
         self._scopes |= {record.place: record.obj for record in records if record.is_class_definition()}
         for record in records:
             record.lay_fills(manifest.usage, manifest.versions)
-        self._slots = [slot for place, slot in added.items() if place[:1] in self._scopes]
-        self._slots += (slot for record in records for slot in record.slots.values())
-        self._large: list[Watch] = []  # on large values that the task is not seen to change
+        self.slots = [slot for place, slot in added.items() if place[:1] in self._scopes]
+        self.slots += (slot for record in records for slot in record.slots.values())
+        self._large: list[Watch] = []  # on large values, which are read after each call and not before it too
         self.watch = watch = Watch()
         for record in records:
             record.accept()
@@ -146,13 +147,10 @@ class View:
             is_attribute = isinstance(step, str)
             watch.entry(vars(record.holder).get if is_attribute else _reader(record.holder), step)
             is_large = variable.key is not None and variable.data is None
-            is_at_risk = (
-                record.was_spoilt or record.place in manifest.written or manifest.usage.writes_in_place
-            )
-            is_quiet = is_large and not is_at_risk
+            is_quiet = is_large and not (record.was_spoilt or record.place in manifest.written)
             watch.include(record.watch, only_references=is_quiet)
             self._large += [record.watch] * is_quiet
-        for slot in self._slots:
+        for slot in self.slots:
             watch.entry(_reader(slot.holder), slot.step)
             watch.probe(slot.size)
         for holder in self._scopes.values():
@@ -166,19 +164,20 @@ class View:
     def outlines(self) -> dict[Place, Any]:
         return {record.place: outline(record.obj) for record in self.records}
 
-    def has_a_container_in(self, wanted: Collection[str]) -> bool:
-        found = (record for record in self.records if record.place[-1] in wanted)
-        return any(isinstance(record.obj, places.CONTAINERS) and not record.is_empty for record in found)
+    def variables(self) -> Iterator[tuple[Place, Any]]:
+        """Those that are not the worker's to fill."""
+        return ((record.place, record.obj) for record in self.records if not record.is_empty)
 
-    def undo(self, *, is_thorough: bool) -> tuple[set[str], Filled] | None:
+    def undo(self) -> tuple[set[str], Filled] | None:
         """Undo what a call has written. Gives the names of those variables, and what it has filled.
 
-        None if it wrote nothing. Unless `is_thorough`, large values that no code seems to write are not read.
+        None if it wrote nothing.
         """
-        if self.watch.holds() and not (is_thorough and not all(watch.holds() for watch in self._large)):
+        if self.watch.holds() and all(watch.holds() for watch in self._large):
             return None
-        filled = [(slot, slot.read()) for slot in self._slots if slot.has_changed()]
-        overwritten = set()
+        filled = [(slot, slot.read()) for slot in self.slots if slot.has_changed()]
+        tested = (places.name_of(slot.step) for slot, _ in filled if slot.is_tested)
+        overwritten = set(tested) - self._lazy_parts
         for prefix, holder, name in self._new_names():
             if isinstance(holder, type) and is_inherited(holder, name, 1):
                 places.write(holder, name, ABSENT)
@@ -201,10 +200,10 @@ class View:
                 if not (name.startswith("__") or is_submodule or (*prefix, name) in known):
                     yield prefix, holder, name
 
-    def keep(self, filled: Filled, versions: Versions, overwritten: set[str], usage: Usage) -> None:
+    def keep(self, filled: Filled, versions: Versions, *, is_spoilt: bool) -> None:
         """Follows `undo`, once it is known what else the call has overwritten."""
         for slot, value in filled:
-            if own.keep(slot, value, versions, overwritten, usage):
+            if own.keep(slot, value, versions, is_spoilt=is_spoilt):
                 slot.put(value)
             else:
                 empty(slot)

@@ -6,10 +6,11 @@ Each task brings its own copy of them, so nothing needs undoing. The worker's ow
 import builtins
 import collections
 import contextlib
+import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import bytecode
@@ -32,6 +33,7 @@ from safeexec._state.variables.own import (
 from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.usage import Usage
 from safeexec._system.forks import PerProcess
+from safeexec._system.tables import LRU
 
 #: Starts the key of each version here. A closure from a module has a copy of that module's variables.
 COPY = "copy"
@@ -102,8 +104,10 @@ class Sent:
 
     def versions(self, digest: Callable[[object], bytes | None], usage: Usage) -> dict[Place, Hashable]:
         found: dict[Place, Hashable] = {}
-        for place, _, _, value in self.bindings:
-            if CLOSURE not in place or usage.lazy_parts or places.is_record(value):
+        for place, holder, step, value in self.bindings:
+            if CLOSURE in place and usage.lazy_parts and places.is_empty(value):
+                found[COPY, *place] = _serial(places.cell(holder, step[1]))
+            elif CLOSURE not in place or usage.lazy_parts or places.is_record(value):
                 found[COPY, *place] = version(value, digest)
         for function in self.functions:
             body, module = function.__code__, module_of(function)
@@ -118,6 +122,17 @@ class Sent:
                     key = COPY, module, CLOSURE, name
                     found[key] = found.get(key), recipe
         return found
+
+
+# Each holds its cell, so that no other takes the address.
+_cells: LRU[int, tuple[types.CellType, bytes]] = LRU(256)
+
+
+def _serial(cell: types.CellType) -> bytes:
+    """Tells apart the variables of closures that one function has made."""
+    known = _cells.get(id(cell)) or (cell, os.urandom(8))
+    _cells.put(id(cell), known)
+    return known[1]
 
 
 def version(value: object, digest: Callable[[object], bytes | None]) -> Hashable:
@@ -152,23 +167,23 @@ class ScriptVariables:
         self._usage, self._classes = usage, list(class_states)
         self._bindings = list(bindings(load.functions, class_states.items()))
         self._in_jits = list(bindings([each for jit in jits for each in jit.functions], ()))
-        self._memoised = [each for each in load.keyed.values() if type(each) is objects.MEMOISED_TYPE]
+        self.memoised = [each for each in load.keyed.values() if type(each) is objects.MEMOISED_TYPE]
         self._scopes = self._find_scopes(load)
-        self._slots: list[Slot] = []
+        self.slots: list[Slot] = []
         self._lent: list[tuple[Binding, Any]] = []
         self._before = {each.place: outline(each.sent) for each in self._bindings} if is_initializer else {}
         self._lay()
         self._names = [set(_table(holder)) for _, holder in self._scopes]
-        # Only what something that lasts may have been made from is worth watching.
-        needed = usage.traced.union(usage.cached, *usage.made_from.values())
-        ignored = set(map(id, self.values()))
+        # What has bindings or slots of its own is no part of another variable.
+        apart = *self.values(), *(holder for _, holder in self._scopes), *(f for f, _ in load.functions)
+        ignored = {*map(id, apart), *(id(slot.empty) for slot in self.slots)}
+        ignored.update(id(each.sent) for each in self._bindings if places.is_empty(each.sent))
         self._watched: list[tuple[Binding, Any, Watch | None]] = []
         for each in self._bindings:
-            is_wanted = each.place[-1] in needed or not usage.assigned.isdisjoint(needed)
-            if is_wanted and not places.is_empty(each.sent) and not isinstance(each.sent, types.ModuleType):
+            if not (each.sent is _UNSENT or places.is_empty(each.sent)):
                 value = places.read(each.holder, each.step)
-                watch = None if callable(value) else Watch.of(value, ignored)
-                self._watched.append((each, value, watch and watch.start()))
+                watch = Watch.of(value, ignored) if places.is_data(value) else Watch()
+                self._watched.append((each, value, watch if watch is None else watch.start()))
 
     def _find_scopes(self, load: context.Load) -> list[tuple[Place, Any]]:
         """The namespaces and classes. A name that was once filled there counts as a variable."""
@@ -180,6 +195,13 @@ class ScriptVariables:
             for place in (*own.ever_filled, *own.edits):
                 if place[:-1] == prefix and (id(holder), place) not in known and isinstance(place[-1], str):
                     self._bindings.append(Binding(place, holder, _step(holder, place[-1]), _UNSENT))
+        # `globals()["SCALE"] = 2` names nothing, so the variable may have come only with a jit.
+        rebound = {path[0] for path in self._usage.writes if not path[1:]}
+        is_any = any(path[0] == bytecode.ANY for path in self._usage.writes)
+        mine = {each.place for each in self._bindings if each.sent is not _UNSENT}
+        for each in self._in_jits:
+            if each.place not in mine and not each.place[2:] and (is_any or each.place[1] in rebound):
+                self._bindings += (each._replace(holder=h) for at, h in scopes if at == each.place[:1])
         return scopes
 
     def _lay(self) -> None:
@@ -203,27 +225,28 @@ class ScriptVariables:
                 slots = list(inner_slots(place, value, lazy)) if looks_inside and is_tasks else []
             for slot in slots:
                 own.lay(slot)
-            self._slots += slots if is_tasks else ()
+            self.slots += slots if is_tasks else ()
 
     def values(self) -> list[Any]:
         """The worker's own. They may be large, and tasks may change them."""
-        found = [slot.value for slot in self._slots if slot.value is not slot.empty]
+        found = [slot.value for slot in self.slots if slot.value is not slot.empty]
         edited = (own.edits[each.place] for each in self._bindings if each.place in own.edits)
         return found + [edit.value for edit in edited if edit.watch is None]
 
-    def has_a_container_in(self, wanted: Collection[str]) -> bool:
-        found = (each.sent for each in self._bindings if each.place[-1] in wanted)
-        return any(isinstance(each, places.CONTAINERS) and each for each in found)
+    def variables(self) -> Iterator[tuple[Place, Any]]:
+        """Those that are not the worker's to fill."""
+        return ((each.place, value) for each, value, _ in self._watched)
 
     def has_filled(self) -> bool:
-        return any(slot.has_changed() for slot in self._slots)
+        return any(slot.has_changed() for slot in self.slots)
 
     def before_trace(self) -> None:
         """Let the task's jits see what it has set so far."""
         usage = self._usage
         mine = {}
+        written = {path[0] for path in usage.writes} | usage.changed
         for place, holder, step, sent in self._bindings:
-            value, is_changed = places.read(holder, step), place[-1] in usage.changed and not callable(sent)
+            value, is_changed = places.read(holder, step), place[-1] in written and places.is_data(sent)
             if CLOSURE in place:
                 may_differ = is_changed or (value is not sent and place[-1] in usage.assigned)
             else:
@@ -243,11 +266,19 @@ class ScriptVariables:
         Args:
             overwritten: The names of the variables that it has written over. Those here are added.
         """
-        for (place, holder, step, _), value, watch in self._watched:
-            if places.read(holder, step) is not value or self._was_changed(place, value, watch):
-                overwritten.add(place[-1])
-        slots = [slot for slot in self._slots if slot.has_changed()]
+        slots = [slot for slot in self.slots if slot.has_changed()]
         rebound = {places.name_of(slot.step) for slot in slots if slot.is_rebound()}
+        filled = [(slot, slot.read()) for slot in slots]
+        for slot in slots:
+            places.write(slot.holder, slot.step, slot.value)  # A fill is no change of the whole.
+        written = {path[0] for path in self._usage.writes if path[1:]}
+        for (place, holder, step, _), value, watch in self._watched:
+            # For what is too large to watch, the bytecode says.
+            is_changed = place[-1] in written if watch is None else not watch.holds()
+            if is_changed or places.read(holder, step) is not value:
+                overwritten.add(place[-1])
+        for slot, value in filled:
+            places.write(slot.holder, slot.step, value)
         for (prefix, holder), before in zip(self._scopes, self._names, strict=True):
             for name in _table(holder).keys() - before - rebound:
                 is_override = isinstance(holder, type) and is_inherited(holder, name, 1)
@@ -256,25 +287,10 @@ class ScriptVariables:
                 elif not name.startswith("__"):
                     slots.append(Slot((*prefix, name), holder, _step(holder, name), ABSENT))
         for slot in slots:
-            own.keep(slot, slot.read(), versions(), overwritten, self._usage)
+            own.keep(slot, slot.read(), versions(), is_spoilt=not overwritten <= self._usage.counters)
         for each, value in reversed(self._lent):
             places.write(each.holder, each.step, value)
-        if not self._usage.cached.isdisjoint(overwritten):
-            for function in self._memoised:
-                function.cache_clear()
         return rebound
-
-    def _was_changed(self, place: Place, value: Any, watch: Watch | None) -> bool:
-        """In place, other than by a fill. For what is too large to watch, the bytecode says."""
-        if watch is None:
-            is_open = isinstance(value, places.CONTAINERS) or (
-                places.is_record(value) and not callable(value)
-            )
-            if not (is_open and place[-1] in self._usage.changed):
-                return False
-        elif watch.holds():
-            return False
-        return not any(slot.place[: len(place)] == place and slot.has_changed() for slot in self._slots)
 
     def keep_as_initialized(self) -> None:
         found = [(each.place, each.holder, each.step) for each in self._bindings if CLOSURE not in each.place]

@@ -4,6 +4,7 @@ It goes by names alone, so it errs towards too much.
 """
 
 import collections
+import functools
 import types
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -12,6 +13,10 @@ from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._system.tables import IdentityTable
 
 Names = frozenset[str]
+Path = tuple[str, ...]
+
+INSIDE = "[]"
+_LONGEST_CHAIN = 4  # of aliases and calls that is followed
 
 # Calling one of the first, or writing to one of the second, changes a setting of the process or thread.
 _SETTERS = frozenset(
@@ -30,14 +35,16 @@ class Usage(NamedTuple):
     made_from: Mapping[str, Names] = {}
     traced: Names = frozenset()  # what JAX may build into a trace
     cached: Names = frozenset()  # what the results in a `functools.cache` may depend on
-    contested: Names = frozenset()  # set by the task, and read by a jit that may have been traced before
-    changed_for_jits: Names = (
+    # The paths from a variable that the task may write to, other than to fill or to count. It is in place,
+    # as by `update`, if the path ends with `INSIDE`.
+    writes: frozenset[Path] = frozenset()
+    restored: Names = (
         frozenset()
-    )  # the same if they are containers, since it calls `update` or the like
+    )  # the variables among them that one function writes twice, as to put one back
+    counters: Names = frozenset()  # counted up, and no source of anything that lasts
     is_dynamic: bool = False  # whether it may set variables whose names it computes
     configures: bool = False  # whether it may change a setting, such as one of JAX's
     reads_environment: bool = False
-    writes_in_place: bool = False  # anywhere, even through a local variable
 
 
 NOTHING = Usage()
@@ -62,6 +69,67 @@ class Code:
         self.called = self._from(free)
         self.everything = everything
 
+    @functools.cached_property
+    def _callers(self) -> dict[str, list[tuple[types.CodeType, bytecode.Way, dict[int | str, bytecode.Way]]]]:
+        found = collections.defaultdict(list)
+        for code in self.called:
+            for callee, arguments in bytecode.facts(code).flow.calls:
+                found[callee[1][-1]].append((code, callee, arguments))
+        return found
+
+    @functools.cached_property
+    def _unnamed(self) -> list[tuple[Names, Names]]:
+        """For each function that may be called with no name, as from a registry: what it reads and sets."""
+        words = _union(bytecode.facts(code).words for code in self.everything)
+        found = (code for code in self.called if code.co_name not in words)
+        found = (code for code in found if code.co_name == "__call__" or not _owner(code))
+        return [
+            (_inputs(code), _union(bytecode.facts(each).flow.made_from for each in self._from([code])))
+            for code in found
+        ]
+
+    def _resolved(self, code: types.CodeType, way: bytecode.Way, depth: int = _LONGEST_CHAIN) -> set[Path]:
+        """The paths from a variable that `way` may stand for, if it starts at an alias or a parameter."""
+        (scope, (root, *rest)), flow = way, bytecode.facts(code).flow
+        if root == bytecode.ANY and rest:
+            return {tuple(rest)}
+        if scope != "local" or root in flow.imported:
+            return {way[1]}
+        if root == "cls" and _owner(code):
+            return {(_owner(code), *rest)}
+        found = [(code, each) for each in flow.aliases.get(root, ())]
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        for caller, (start, callee), given in (
+            self._callers.get(code.co_name, ()) if root in parameters else ()
+        ):
+            position = parameters.index(root) - bool(_owner(code) and callee[1:])
+            argument = (start, callee[:-1]) if position < 0 else given.get(root) or given.get(position)
+            found += [(caller, argument)] if argument else []
+        return {(*path, *rest) for each in found if depth for path in self._resolved(*each, depth - 1)}
+
+    def _written(self) -> tuple[frozenset[Path], Names, Names]:
+        """`Usage.writes`, `Usage.restored`, and the parts that look lazy but are also set with no test."""
+        plain: set[Path] = set()
+        lazy: set[Path] = set()
+        restored: set[str] = set()
+        for code in self.called:
+            flow, here = bytecode.facts(code).flow, collections.Counter[Path]()
+            for access in flow.accesses:
+                action, scope, path, _ = access
+                if action == "read" or (action == "assign" and scope == "local" and not path[1:]):
+                    continue
+                for found in self._resolved(code, (scope, path)):
+                    if access in flow.guarded:
+                        lazy.add(found)
+                    else:
+                        here[found if action == "assign" else (*found, INSIDE)] += 1
+            plain.update(here)
+            restored.update(path[0] for path, count in here.items() if count > 1)
+        settings = (path[-1] for path in lazy if path[1:] and {path, (*path[:-1], INSIDE)} & plain)
+        # Adding to what was filled lazily is filling too.
+        writes = frozenset(path for path in plain if path[-1] != INSIDE or path[:-1] not in lazy)
+        return writes, frozenset(restored), frozenset(settings)
+
     def _from(self, roots: Iterable[types.CodeType]) -> list[types.CodeType]:
         return list(walk.reachable(roots, lambda code: self._named(bytecode.facts(code).words)))
 
@@ -76,49 +144,57 @@ class Code:
         self,
         under_jits: Iterable[types.CodeType],
         under_caches: Iterable[types.CodeType],
-        module_globals: Collection[str],
     ) -> Usage:
         facts = [bytecode.facts(code) for code in self.everything]
-        writes, called = list(map(_writes, self.everything)), list(map(_writes, self.called))
+        writes = list(map(_writes, self.everything))
         names = _union(each.names for each in facts)
-        lazy = _union(each.flow.set_once for each in facts)
+        read = _union(_inputs(code) - bytecode.facts(code).flow.counters for code in self.everything)
+        written, restored, settings = self._written()
         transformed = self.named(_union(each.flow.transformed for each in facts))
         traced = _union(_inputs(code) - _writes(code).own_business() for code in (*under_jits, *transformed))
         changed, lazy_parts = (
             _union(each.changed for each in writes),
-            _union(each.lazy_parts for each in writes),
+            _union(each.lazy_parts for each in writes) - settings,
         )
         may_last = lazy_parts.union(*(each.own_business() for each in writes))
         made_from: dict[str, set[str]] = {}
-        for each in facts:
+        for code, each in zip(self.everything, facts, strict=True):
             for name in each.flow.made_from.keys() & may_last:
-                made_from.setdefault(name, set()).update(each.flow.made_from[name] & each.words)
+                words = each.flow.made_from[name] & each.words
+                words.update(*(inputs for inputs, assigned in self._unnamed if name not in assigned))
+                passed = (
+                    self._resolved(code, ("local", (word,)))
+                    for word in each.flow.made_from[name] - each.words
+                )
+                made_from.setdefault(name, set()).update(words, *(p for ps in passed for p in ps))
+            if _owner(code) and code.co_argcount == 1 and written:
+                made_from.setdefault(code.co_name, set()).add(code.co_name)  # It may be a `cached_property`.
         is_dynamic = any(each.computes_globals for each in facts) or names & {"setattr", "vars", "__dict__"}
+        sources = {name: self._with_callees(words) for name, words in sorted(made_from.items())}
+        cached = _union(map(_inputs, under_caches))
+        counted = _union(each.flow.counters for each in facts)
+        # What a counter is itself made from does not count, or each would be its own source.
+        used = read.union(cached, traced, *(words for name, words in sources.items() if name not in counted))
+        counters = counted - used
         return Usage(
             assigned=_union(each.assigned for each in writes),
             changed=changed,
             filled=_union(each.filled for each in writes),
             lazy_parts=lazy_parts,
-            made_from={name: self._with_callees(words) for name, words in sorted(made_from.items())},
+            made_from=sources,
             traced=traced,
-            cached=_union(map(_inputs, under_caches)),
-            contested=frozenset(
-                name
-                for each in called
-                for root, name in each.visible
-                if name in traced and name not in lazy
-                if root in traced or root == "cls" or name in module_globals
-            ),
-            changed_for_jits=(_union(each.filled for each in called) - lazy) & traced,
+            cached=cached,
+            writes=frozenset(path for path in written if path[0] not in counters),
+            restored=restored - counters,
+            counters=counters,
             is_dynamic=bool(is_dynamic),
             configures=bool(names & _SETTERS or changed & _SETTINGS),
-            writes_in_place=any(bytecode.facts(code).writes_in_place for code in self.called),
             reads_environment=bool(names & {"environ", "getenv"}),
         )
 
     def _with_callees(self, words: set[str]) -> Names:
         callees = self.named(words)
-        return frozenset(words).union(*map(_inputs, callees), *(_writes(each).set_anew for each in callees))
+        return frozenset(words).union(*map(_inputs, callees))
 
 
 class _Writes:
@@ -132,10 +208,11 @@ class _Writes:
         self.lazy_parts: set[str] = set()
         # The first and the last name of each way that starts at a variable, and not at `self` or the like.
         self.visible: set[tuple[str, str]] = set()
-        for action, scope, path, _ in flow.accesses:
+        for access in flow.accesses:
+            action, scope, path, _ = access
             if action == "read":
                 continue
-            if path[-1] in flow.set_once and (path[1:] or scope != "global"):
+            if access in flow.guarded and (path[1:] or scope != "global") and path[0] != bytecode.ANY:
                 self.lazy_parts.add(path[-1])
             if scope == "local" and not path[1:]:
                 continue
@@ -143,7 +220,6 @@ class _Writes:
             self.changed.update(path[scope == "local" : len(path) - (action == "assign")])
             if action != "change" and (scope != "local" or path[0] == "cls" or path[0] in flow.imported):
                 self.visible.add((path[0], path[-1]))
-        self.set_anew = self.assigned - {path[-1] for _, path in flow.advanced}
 
     def own_business(self) -> set[str]:
         """What it writes itself. If it reads that too, as a counter of traces does, that is no conflict."""
