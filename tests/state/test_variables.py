@@ -447,6 +447,10 @@ JITS = """
     def update(value):
         CONFIG.update(shift=value)
         return read()
+    STATS = {"size": 1}
+    def note(value):
+        STATS["size"] = value
+        return read()
     def by_setattr(value):
         setattr(Units, "size", value)
         return read()
@@ -465,7 +469,7 @@ JITS = """
 def test_a_jit_sees_what_the_task_has_set_and_the_next_task_does_not(one, define, run, tmp_path):
     code, log = define(JITS.replace("RUN", run)), TraceLog(tmp_path)
     code.log = log
-    assert set(each_way(one, code.count)) == {10}
+    assert set(each_way(one, code.count)) == set(each_way(one, code.note)) == {10}
     log.assert_once_per_process()
     scaling = code.set_scale, code.set_size, code.by_setattr, code.by_globals
     for task in (*scaling, code.update, code.by_helper):

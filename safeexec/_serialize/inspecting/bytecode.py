@@ -170,7 +170,8 @@ class Flow:
         stack: list[Any] = []
         keywords: tuple[str, ...] = ()
         for step in _instructions(code):
-            name, loaded, scope = step.opname, [None], _scope(step)
+            name, scope = step.opname, _scope(step)
+            loaded: list[Any] = [None]  # the new top of the stack
             stack[:0] = [None] * (4 + (step.arg or 0) * name.startswith("CALL") - len(stack))
             top = stack[-1]
             if scope:

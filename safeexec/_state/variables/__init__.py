@@ -131,6 +131,7 @@ class TaskVariables:
         self._outlines: dict[Place, Any] = {}
         self._has_traced, self._is_first = False, True
         self._call: Hashable = None
+        self._is_contested = False  # whether the present call may override what a jit reads
         self._has_dropped = False  # fills, so that the load is no longer as it was watched
         self._at_risk: set[str] = set()  # what the present call may override
         self.has_imported = self.has_just_filled = False
@@ -203,18 +204,21 @@ class TaskVariables:
         return self._script.values() if self._script else []
 
     def _variables(self) -> Iterator[tuple[Place, Any]]:
-        for each in filter(None, (self._view, self._script)):
-            yield from each.variables()
+        for each in (self._view, self._script):
+            yield from each.variables() if each else ()
 
     def _caches(self) -> list[Any]:
         found = (obj for _, obj in self._variables() if type(obj) is objects.MEMOISED_TYPE)
         return [*found, *(self._script.memoised if self._script else ())]
 
-    def _may_override(self) -> set[str]:
+    def _may_override(self, *, for_jits: bool = False) -> set[str]:
         """The names of what the task's code may write over, and of what such tasks have written over."""
         found = set((self._entry and self._process.overriders.get(self._entry[0])) or ())
         values = {name: obj for place, obj in self._variables() for name in place[1:2] + place[-1:]}
         for root, *rest in self.usage.writes:
+            is_scope = isinstance(values.get(root), type | types.ModuleType) or root == bytecode.ANY
+            if for_jits and not (is_scope or root in self.usage.traced):
+                continue  # `LOG["loss"] = ...` is nothing to a jit that calls `loss`.
             if root == bytecode.ANY:
                 found.update(name for name, obj in values.items() if places.is_data(obj))
             elif root in values and rest != [INSIDE]:
@@ -241,7 +245,8 @@ class TaskVariables:
         if self._call is not None and process.harmless.get(self._call):
             at_risk = set()
         self._at_risk = set(at_risk)
-        if not usage.traced.isdisjoint(at_risk):
+        self._is_contested = bool(at_risk and usage.traced & self._may_override(for_jits=True))
+        if self._is_contested:
             process.forget_traces()
         if self._is_first:  # Nothing shows whether the file has been written to since the last request.
             at_risk.update(place[-1] for place, obj in self._variables() if _is_writable_file(obj))
@@ -298,14 +303,14 @@ class TaskVariables:
             process.modules.keep(view, filled, self._versions(), is_spoilt=bool(overridden))
         if self._call is not None:
             process.harmless.put(self._call, not overridden)
-        if overridden and self._entry and not (usage.writes and self._at_risk):
+        if overridden and self._entry:
             process.overriders.put(self._entry[0], overridden)
         if rebound:
             self._forget_what_rests_on(rebound)
         process.cached |= usage.cached
         if self._has_traced:
             process.traced |= usage.traced
-            if overridden and not usage.traced.isdisjoint(overridden | self._at_risk):
+            if overridden and (self._is_contested or not usage.traced.isdisjoint(overridden)):
                 process.forget_traces()
             self._has_traced = False
         if overridden and not usage.cached.isdisjoint(overridden | self._at_risk):

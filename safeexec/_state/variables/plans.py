@@ -189,7 +189,7 @@ def _shared(found: Mapping[Place, Observation]) -> list[tuple[Place, Place, Plac
         place: each.obj
         for place, each in found.items()
         if each.key and places.is_data(each.obj) and not places.is_empty(each.obj)
-        if type(each.obj).__hash__ in (None, object.__hash__)
+        if getattr(type(each.obj), "__hash__", None) in (None, object.__hash__)
     }
     homes = {id(obj): place for place, obj in reversed(mutable.items())}
     return [

@@ -124,7 +124,9 @@ class Code:
                     else:
                         here[found if action == "assign" else (*found, INSIDE)] += 1
             plain.update(here)
-            restored.update(path[0] for path, count in here.items() if count > 1)
+            saved = {path[0] for ways in flow.aliases.values() for _, path in ways}
+            twice = {path[0] for path, count in here.items() if count > 1}
+            restored |= twice if code.co_exceptiontable else twice & saved
         settings = (path[-1] for path in lazy if path[1:] and {path, (*path[:-1], INSIDE)} & plain)
         # Adding to what was filled lazily is filling too.
         writes = frozenset(path for path in plain if path[-1] != INSIDE or path[:-1] not in lazy)
