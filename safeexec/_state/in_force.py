@@ -19,6 +19,7 @@ from safeexec._state import (
     pickled_values,
     random_numbers,
     registered_reducers,
+    task_settings,
 )
 from safeexec._state.capture import Header
 from safeexec._state.imports import when_imported
@@ -208,6 +209,10 @@ class StateInForce:
 
     def between_calls(self) -> None:
         """Load again those variables of modules that could not be put back."""
+        task_settings.undo()
+        usage = self.variables.usage
+        if self._hooks and self._is_worker and (usage.assigned or usage.changed or usage.is_dynamic):
+            process.hooks.apply_again()
         if self.has_split_keys or self.variables.needs_entering():
             with process.lock:
                 self._enter_variables()
@@ -219,13 +224,18 @@ class StateInForce:
                 if key.startswith(live.GENERATOR) and key in self._streams and not self._streams[key].module:
                     random_numbers.position_at(obj, self._streams[key], self.position)
             # Seeding under a running task would keep it from repeating its own seed's numbers.
-            if len(process.running) == 1 or self.variables.has_imported:
+            if (
+                len(process.running) == 1
+                or self.variables.has_imported
+                or any(each.data for each in self.globals)
+            ):
                 random_numbers.seed_globals(self.globals, self.position)
         if not self.variables.is_idle:
             with process.lock:
                 # What a call does with random numbers or a context is not known from an equal one.
                 is_repeatable = not (self._header.context or any(e.data for e in self._streams.values()))
-                self.variables.before_call(call if is_repeatable else lambda: None)
+                keys = [obj for key, obj in self._objects.items() if key.startswith(live.SPLIT_KEY)]
+                self.variables.before_call(call if is_repeatable else lambda: None, keys)
         if not self._header.context:
             return function
         described = {
@@ -256,6 +266,8 @@ class StateInForce:
 
     def check(self) -> None:
         """Raise or warn if this worker's JAX, which the task may have imported, is not the driver's."""
+        for described in self._header.files.values():
+            mapped_files.check(mapped_files.Described._make(described))
         if self._jax_version and jax_presence.imported():
             jax_settings.check_version(self._jax_version)
             if self._is_worker:

@@ -400,6 +400,13 @@ def test_a_task_that_could_override_but_does_not_loads_once(one, define, tmp_pat
     assert ([one.submit(code.trial).result() for _ in range(4)], log.counts().total()) == ([4] * 4, 1)
 
 
+def test_splitting_a_key_spoils_no_fill(one, define, tmp_path):
+    text = LOADING.format(textwrap.dedent(LOADERS["none"])) + "import jax\nKEY = jax.random.key(0)\n"
+    code = define(f"{text}def draw(_):\n    global KEY\n    KEY, _ = jax.random.split(KEY)\n    return get()")
+    code.log = log = TraceLog(tmp_path)
+    assert (set(each_way(one, code.draw, 4)), log.counts().total()) == ({4}, 1)
+
+
 def test_closures_of_one_function_fill_apart(one):
     def make(scale):
         memo = {}

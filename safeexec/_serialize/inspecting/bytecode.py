@@ -128,6 +128,11 @@ class Flow:
             self._add(_instructions(part), code.co_freevars)
             self._add_aliases(part, code.co_freevars)
 
+    @functools.cached_property
+    def set_once(self) -> set[str]:
+        """The names that it tests and then sets."""
+        return {access.path[-1] for access in self.guarded}
+
     def _add(self, steps: list[dis.Instruction], free: tuple[str, ...]) -> None:
         counters = {_start(step) for step in steps if _is_augmented(step)}
         words = [() if _start(step) in counters else _words(step, local=True) for step in steps]
@@ -295,6 +300,13 @@ def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[A
             if caller in ("setattr", "delattr"):
                 yield Access("change", scope, path, first)
             by_start[_start(steps[index - 1])] = scope, path
+            if isinstance(step.argval, tuple) and index == first + 1:
+                # One instruction does for two variables, and has only the first one's place in the text.
+                by_start[_start(step)] = scope, step.argval[:1]
+                line = _start(step)[0]
+                later = next((each for each in steps[index:] if _is_store(each)), step)
+                if _start(later)[0] == line:
+                    by_start.setdefault(_start(later), (scope, path))
             if index < len(steps) and steps[index].opname in ("STORE_ATTR", "DELETE_ATTR"):
                 by_start[_start(steps[index])] = scope, path
         elif _is_store(step) and _start(step) in by_start:

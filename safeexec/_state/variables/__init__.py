@@ -131,6 +131,7 @@ class TaskVariables:
         self._outlines: dict[Place, Any] = {}
         self._has_traced, self._is_first = False, True
         self._call: Hashable = None
+        self._split: set[str] = set()
         self._is_contested = False  # whether the present call may override what a jit reads
         self._has_dropped = False  # fills, so that the load is no longer as it was watched
         self._at_risk: set[str] = set()  # what the present call may override
@@ -227,15 +228,28 @@ class TaskVariables:
                 found.add(root)
         return found
 
-    def before_call(self, call: Callable[[], Hashable]) -> None:
+    def _only_split(self, keys: list[Any]) -> set[str]:
+        """The variables in which the task writes nothing but these keys. That is drawing, not overriding."""
+        values, ids = {place[-1]: obj for place, obj in self._variables()}, set(map(id, keys))
+        is_key: dict[str, bool] = {}
+        for root, *rest in self.usage.writes:
+            obj = values.get(root)
+            for name in rest:
+                obj = places.read(obj, ("item", name) if isinstance(obj, dict) else name)
+            is_key[root] = is_key.get(root, True) and id(obj) in ids
+        return {root for root, each in is_key.items() if each}
+
+    def before_call(self, call: Callable[[], Hashable], keys: list[Any]) -> None:
         """Drop the traces, fills and cached results that would hide what the call sets.
 
         Args:
             call: Gives what is equal for equal calls, or None if that is not known.
+            keys: The JAX keys that it splits.
         """
         usage, view, process = self.usage, self._view, self._process
         if self._is_initializer and view:
             self._outlines = view.outlines()
+        self._split = self._only_split(keys) if keys else set()
         if not (usage.traced or usage.cached or usage.made_from):
             return
         at_risk = self._may_override()
@@ -297,10 +311,10 @@ class TaskVariables:
         if is_unloading and self._script:
             script_variables, self._script = self._script, None
             self.has_just_filled = script_variables.has_filled()
-            rebound |= script_variables.finish(self._versions, overwritten)
+            rebound |= script_variables.finish(self._versions, overwritten, self._split | usage.counters)
         overridden = overwritten - usage.counters
         if view and written:
-            process.modules.keep(view, filled, self._versions(), is_spoilt=bool(overridden))
+            process.modules.keep(view, filled, self._versions(), is_spoilt=bool(overridden - self._split))
         if self._call is not None:
             process.harmless.put(self._call, not overridden)
         if overridden and self._entry:

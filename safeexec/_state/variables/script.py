@@ -260,11 +260,12 @@ class ScriptVariables:
                 self._lent.append((each, places.read(each.holder, each.step)))
                 places.write(each.holder, each.step, mine[each.place])
 
-    def finish(self, versions: Callable[[], Versions], overwritten: set[str]) -> set[str]:
+    def finish(self, versions: Callable[[], Versions], overwritten: set[str], harmless: set[str]) -> set[str]:
         """Keep what the task has filled. Gives the names of what it has bound anew there.
 
         Args:
             overwritten: The names of the variables that it has written over. Those here are added.
+            harmless: Those that spoil no fill.
         """
         slots = [slot for slot in self.slots if slot.has_changed()]
         rebound = {places.name_of(slot.step) for slot in slots if slot.is_rebound()}
@@ -287,7 +288,7 @@ class ScriptVariables:
                 elif not name.startswith("__"):
                     slots.append(Slot((*prefix, name), holder, _step(holder, name), ABSENT))
         for slot in slots:
-            own.keep(slot, slot.read(), versions(), is_spoilt=not overwritten <= self._usage.counters)
+            own.keep(slot, slot.read(), versions(), is_spoilt=not overwritten <= harmless)
         for each, value in reversed(self._lent):
             places.write(each.holder, each.step, value)
         return rebound
