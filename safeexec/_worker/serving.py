@@ -175,7 +175,7 @@ class _Run:
         try:
             function, args, kwargs = self._hooks.before_call(index, call)
             value = function(*args, **kwargs)
-            if index == 0:
+            if index == 0 or self._request.state[-1]:  # It has mapped files, which may have been rewritten.
                 task.check()
         except BaseException as error:
             if this_process.token() is not self._process:
