@@ -43,6 +43,7 @@ def test_joblib_on_a_given_executor(pool, bowl):
         assert list(joblib.Parallel(return_as="generator")(joblib.delayed(bowl)(x) for x in POINTS)) == DEPTHS
 
 
+@pytest.mark.slow
 def test_scikit_learn_keeps_its_workers_between_calls(tmp_path):
     import joblib
     from sklearn.base import BaseEstimator

@@ -63,6 +63,7 @@ FORKSERVER = """
 """
 
 
+@pytest.mark.slow
 def test_a_fork_server_that_has_started_jax_is_not_used(tmp_path):
     assert float(run_script(FORKSERVER, tmp_path)) == 300**3
 
@@ -216,6 +217,7 @@ def test_pool_frees_a_dropped_handle_that_it_had_to_send_itself():
         until(lambda: ex.submit(cached).result() < 10**6)
 
 
+@pytest.mark.slow
 def test_workers_on_another_cpu_share_no_executable(tmp_path):
     """Each of two workers reports a different CPU, as two kinds of node on one file system would."""
     script = """

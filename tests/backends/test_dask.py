@@ -10,7 +10,7 @@ import dask
 import probes
 import pytest
 from checks import occupy, on_every_worker, until
-from distributed import Client, get_worker
+from distributed import Client, get_worker, secede
 from engines import LOOPBACK, raw
 
 import safeexec
@@ -80,7 +80,11 @@ def test_the_scheduler_sees_each_task_under_its_name_and_those_that_wait_too(cli
 
 
 def test_a_dask_future_is_resolved_on_the_cluster(client, pool, tmp_path):
-    pending, failed = client.submit(probes.hold, tmp_path, "a", 5), client.submit(open, tmp_path / "absent")
+    def hold():
+        secede()  # Or a task that is sent to the same worker would wait for it.
+        return probes.hold(tmp_path, "a", 5)
+
+    pending, failed = client.submit(hold), client.submit(open, tmp_path / "absent")
     with safeexec.wrap(client) as ex:
         total = ex.submit(
             lambda given, other: given["at"][0] + other + pending, {"at": [pending]}, client.scatter(2)

@@ -162,6 +162,7 @@ def test_running_out_of_file_descriptors_is_named_and_passes(tmp_path):
     assert run_script(LIMITED + script, tmp_path).split() == ["True"] * 3
 
 
+@pytest.mark.slow
 def test_workers_killed_while_they_start_do_not_end_the_pool(tmp_path):
     def start(deaths):
         if probes.count_runs(tmp_path) <= deaths:

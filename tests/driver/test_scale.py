@@ -68,6 +68,7 @@ def test_a_worker_evicts_by_what_its_executables_hold(monkeypatch):
     assert 1 <= alive <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
 def test_a_gigabyte_crosses_the_pool_without_a_private_copy():
     array = np.ones(1 << 30, np.uint8)
@@ -84,6 +85,7 @@ def test_a_gigabyte_crosses_the_pool_without_a_private_copy():
     assert (result.shape, result[-1], int(result.sum())) == (array.shape, 7, array.size + 6)
 
 
+@pytest.mark.slow
 def test_many_large_results_do_not_use_up_file_descriptors(pool):
     pool.submit(int).result()
     before = psutil.Process().num_fds()

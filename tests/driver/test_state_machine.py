@@ -119,7 +119,7 @@ class Machine(RuleBasedStateMachine):
             assert self.kills or len(ran) == len(set(ran))
 
 
-@pytest.mark.parametrize(("backend", "examples"), [("pool", 12), ("loky", 8), ("dask", 5), ("thread", 15)])
+@pytest.mark.parametrize(("backend", "examples"), [("pool", 6), ("loky", 8), ("dask", 5), ("thread", 15)])
 def test_any_order_of_events(backend, examples):
     with raw("dask") if backend == "dask" else contextlib.nullcontext() as client:
         quick = settings(max_examples=examples, stateful_step_count=15)

@@ -60,6 +60,7 @@ def test_this_jax_has_every_capability_and_the_check_says_so():
     assert lines[-1] == "Everything works."
 
 
+@pytest.mark.slow
 def test_the_check_fails_when_internals_have_really_changed(tmp_path):
     output = run_script(
         """

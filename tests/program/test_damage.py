@@ -205,6 +205,7 @@ def fuzz(rounds, seed):
     print(json.dumps(outcomes))
 
 
+@pytest.mark.slow
 def test_fuzzing(tmp_path):
     rounds, seed = (int(os.environ.get(f"SAFEEXEC_FUZZ_{k}", v)) for k, v in (("ROUNDS", 150), ("SEED", 0)))
     source = f"import sys; sys.path.append({os.path.dirname(__file__)!r}); import test_damage"

@@ -28,9 +28,8 @@ def test_the_main_example_reaches_the_ground_energy(tmp_path):
     assert not [line for line in log.splitlines() if "Warning" in line and "A step takes" not in line]
 
 
-@pytest.mark.parametrize(
-    "arguments", [[2], pytest.param([], marks=pytest.mark.slow)], ids=["small", "default"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [[2], []], ids=["small", "default"])
 def test_stock_quimb_on_dask_compiles_each_term_once(arguments, tmp_path):
     output, _ = run_example("stock_quimb_on_dask.py", tmp_path, *arguments)
     first, best = map(float, re.search(r"energy: (\S+) at first, (\S+) after", output).groups())

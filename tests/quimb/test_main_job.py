@@ -52,6 +52,7 @@ LOOPBACK_ONLY = [
 ]
 
 
+@pytest.mark.slow
 def test_on_mpi(tmp_path):
     mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     if mpiexec is None or importlib.util.find_spec("mpi4py") is None:

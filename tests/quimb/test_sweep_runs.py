@@ -176,6 +176,7 @@ def alone():
     return wide().losses
 
 
+@pytest.mark.slow_on("dask", "loky", "spawn")
 def test_an_executor_gives_the_same_losses(ex, alone):
     before = ex.stats()
     assert wide(executor=ex).losses == alone

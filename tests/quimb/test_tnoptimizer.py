@@ -103,6 +103,7 @@ GATES = {"RX": (1, 1), "RY": (1, 1), "RZ": (1, 1), "U3": (1, 3), "RZZ": (2, 1), 
 GATES |= {"H": (1, 0), "T": (1, 0), "CNOT": (2, 0), "CZ": (2, 0), "ISWAP": (2, 0)}
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(st.lists(st.tuples(st.sampled_from(sorted(GATES)), st.permutations(range(3))), min_size=3, max_size=8))
 def test_random_circuits(gates):

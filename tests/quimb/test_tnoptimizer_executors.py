@@ -102,6 +102,7 @@ def test_a_scan_compiles_once_on_workers(pool):
     np.testing.assert_allclose(np.diff(losses), losses[1] - losses[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_does_not_change_the_run():
     with safeexec.pool(2) as pool:
         undisturbed = divisible(executor=pool)

@@ -19,6 +19,7 @@ def value_and_gradient(function, *args):
     return function(*args), jax.grad(function)(*args)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(recipes, dtypes)
 def test_round_trip_agrees_in_value_dtype_and_gradient(recipe, dtype):

@@ -38,6 +38,7 @@ def test_round_trips_keep_answer_and_fingerprint(name):
         assert fingerprint(call) == before
 
 
+@pytest.mark.slow
 def test_fingerprints_hold_in_another_process_with_another_hash_seed(tmp_path):
     calls = {}
     for name, maker in SAMPLES.items():

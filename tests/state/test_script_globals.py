@@ -107,6 +107,7 @@ def test_a_cache_keeps_its_entries_until_it_is_cleared_or_outdated(remote, tmp_p
     assert run() == {4}
 
 
+@pytest.mark.slow_on("spawn")
 @pytest.mark.slow_on("forkserver", "fork", "multiprocessing")
 @pytest.mark.parametrize("backend", ["pool", "spawn", "loky", "forkserver", "fork", "multiprocessing"])
 def test_globals_set_by_an_initializer(backend, tmp_path):

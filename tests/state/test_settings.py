@@ -93,6 +93,7 @@ def test_a_task_may_change_settings_for_itself_alone(remote):
         assert remote.submit(lambda: jnp.ones(1).dtype).result() == np.float32
 
 
+@pytest.mark.slow
 def test_overlapping_tasks_on_one_worker_keep_their_own(tmp_path):
     def task(name):
         probes.hold(tmp_path, name)
@@ -181,6 +182,7 @@ def test_a_thread_task_whose_update_cannot_be_foreseen_is_told():
     assert "jax.enable_x64" in texts[0]
 
 
+@pytest.mark.slow
 def test_the_choice_of_devices_is_followed_or_reported(tmp_path):
     output = run_script(
         """

@@ -105,6 +105,7 @@ class Session(RuleBasedStateMachine):
             self.own.__exit__()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.slow)])
 def test_every_result_is_the_local_one(examples, tmp_path):
     with opened("pool", retries=2) as ex:

@@ -16,6 +16,7 @@ from own_modules import Workspace, advice
 pytestmark = pytest.mark.slow_on("spawn", "loky", "multiprocessing", "dask")
 
 
+@pytest.mark.slow
 def test_path_and_directory_also_on_a_replacement(tmp_path, monkeypatch):
     with opened("pool", 1) as ex:
         first = ex.submit(os.getpid).result()
