@@ -54,8 +54,8 @@ def _putter(shape: tuple[int, ...], dtype: Any, weak_type: bool, default: Any) -
     device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
     aval = jax.core.ShapedArray(shape, dtype, weak_type=weak_type)
     put = importlib.import_module("jaxlib._jax").batched_device_put
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    return functools.partial(put, aval, sharding, devices=[device], committed=False, enable_x64=True)
+    on_one = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+    return functools.partial(put, aval, on_one(device), devices=[device], committed=False, enable_x64=True)
 
 
 def _put(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
