@@ -51,6 +51,7 @@ SEVERAL_CPUS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["pool", "dask", "thread"])
 def test_several_cpu_devices(backend, tmp_path):
     assert run_script(SEVERAL_CPUS, tmp_path, backend).strip() == "placed"

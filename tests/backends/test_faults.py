@@ -118,6 +118,7 @@ def test_a_users_broken_pool_fails_every_pending_future(backend, tmp_path):
             ex.submit(int)
 
 
+@pytest.mark.slow_on("dask")
 @pytest.mark.parametrize("backend", ["pool", "loky", "dask"])
 def test_many_threads_and_a_cache_too_small(backend, monkeypatch):
     monkeypatch.setenv("SAFEEXEC_CACHE_PROGRAMS", "2")

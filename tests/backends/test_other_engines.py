@@ -97,6 +97,7 @@ class Registered(Guarded):
     pass
 
 
+@pytest.mark.slow
 def test_the_reducers_of_a_loky_pool_serve_its_tasks_alone(monkeypatch):
     from loky.backend import reduction
 

@@ -150,6 +150,7 @@ def pretend(module, name, value):
     safeexec._protocol.messages._prefix.cache_clear()
 
 
+@pytest.mark.slow_on("disguise1", "disguise2")
 @pytest.mark.parametrize(
     ("disguise", "message"),
     [

@@ -53,6 +53,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow_on("lapack", "complex", "special functions")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_form_gives_the_value_and_gradient(name, tmp_path):
     function = jax.jit(FUNCTIONS[name])

@@ -170,6 +170,7 @@ def test_live_places_never_overlap(requests):
             allocator.release(*live.pop(victim))
 
 
+@pytest.mark.slow
 def test_xla_computes_a_whole_graph_as_the_engine_does():
     """This is the route for a GPU."""
     names = ["matmul", "batched", "index", "pad", "largest", "where", "truncation", "qr", "eigh", "cumsum"]

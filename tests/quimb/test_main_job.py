@@ -27,6 +27,7 @@ def run_all(backends):
 BACKENDS = ["pool", "dask", "loky", "fork", "thread"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_from_a_script(tmp_path):
     script = f"{SMALL}{EVERY_BACK_END}\nif __name__ == '__main__':\n    run_all({BACKENDS})"

@@ -215,6 +215,7 @@ def test_workers_that_cannot_share_a_state_vector_run_the_restarts(pool):
     assert pool.stats().tasks == before + 6
 
 
+@pytest.mark.slow
 def test_a_killed_worker_does_not_change_the_run(alone):
     with safeexec.pool(1) as workers:
         victim = workers.submit(os.getpid).result()

@@ -88,6 +88,7 @@ def test_reference_problem(executor):
     assert (loss, np.linalg.norm(gradient)) == pytest.approx((-0.1767604, 1.460647), abs=1e-5)
 
 
+@pytest.mark.slow_on("complex64")
 @pytest.mark.parametrize(
     ("dtype", "several"), [("float32", True), ("float64", False), ("complex64", False), ("complex128", True)]
 )
@@ -122,6 +123,7 @@ def test_random_circuits(gates):
     )
 
 
+@pytest.mark.slow_on("qaoa with shared tags")
 @pytest.mark.parametrize(
     "problem",
     [
@@ -146,6 +148,7 @@ def test_peps_with_truncation(executor):
         assert_same_step(Ours(state, norm, executor=executor), Stock(state, norm), 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.slow_on("pool")
 def test_operators_bound_by_partial_and_a_reusable_path_finder(executor):
     def energy(state, *, operator, where, finder):

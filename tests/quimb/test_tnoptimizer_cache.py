@@ -98,6 +98,7 @@ def finish(process):
     return *json.loads(output), "Compiling kernels" in log
 
 
+@pytest.mark.slow
 def test_later_runs_compile_nothing(directory):
     together = [finish(process) for process in [start(directory), start(directory)]]
     (losses, again), compiles, kernels = zip(*together, strict=True)

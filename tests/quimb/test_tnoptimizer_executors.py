@@ -45,6 +45,7 @@ def pool(tmp_path_factory):
         yield own
 
 
+@pytest.mark.slow_on("dask")
 def test_every_executor_gives_the_same_bits_as_this_process(ex):
     here, there = divisible(), divisible(executor=ex)
     for optimizer in (here, there):

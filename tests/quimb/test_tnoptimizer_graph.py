@@ -33,6 +33,7 @@ def on_the_variables(names):
     return [(name, 2 + at, 1 + at) for at, name in enumerate(names)]
 
 
+@pytest.mark.slow_on("foreign")
 @pytest.mark.parametrize("dtype", random_losses.DTYPES)
 @pytest.mark.parametrize("names", [NATIVE, FOREIGN], ids=["native", "foreign"])
 @pytest.mark.slow_on("float32", "complex64", "float64")

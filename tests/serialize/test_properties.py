@@ -28,6 +28,7 @@ def test_round_trip_agrees_in_value_dtype_and_gradient(recipe, dtype):
         assert_same(value_and_gradient(loads(dumps(function)), *args), value_and_gradient(function, *args))
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(recipe=recipes, dtype=dtypes)
 def test_workers_agree_in_value_dtype_and_gradient(remote, recipe, dtype):

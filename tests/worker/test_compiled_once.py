@@ -34,6 +34,7 @@ def step(ex, programs):
     return [float(future.result()[0]) for future in [ex.submit(program, X) for program in programs]]
 
 
+@pytest.mark.slow_on("dask")
 @pytest.mark.parametrize("backend", [*PROCESS_BACKENDS, "thread"])
 def test_a_hundred_steps(backend, tmp_path):
     log = TraceLog(tmp_path)
@@ -165,6 +166,7 @@ def test_an_idle_worker_takes_over_from_a_holder_that_stays_busy(tmp_path):
         probes.release(tmp_path)
 
 
+@pytest.mark.slow
 def test_loky_keeps_a_worker_that_has_grown():
     def grow():
         probes.ballast = [*getattr(probes, "ballast", ()), np.ones(25_000_000)]

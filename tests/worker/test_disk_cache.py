@@ -26,6 +26,7 @@ def entries():
     return list(Path(os.environ["SAFEEXEC_CACHE_DIR"]).iterdir())
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_unless_the_cache_is_off_or_damaged():
     assert (run(), run("loky"), run(cache=False)) == ((1, 0), (0, 1), (1, 0))
     (entry,) = entries()
