@@ -167,7 +167,7 @@ def test_tasks_with_resources_use_every_worker_that_has_them(offered, tmp_path):
         on_gpu = ex.options(resources={"GPU": 1})
         held = [on_gpu.submit(probes.hold, tmp_path, name) for name in range(4)]
         until(lambda: len(set(probes.holders(tmp_path))) == 2)
-        assert sum(future.running() for future in held) == min(4, 2 * offered)
+        until(lambda: sum(future.running() for future in held) == min(4, 2 * offered))
         probes.release(tmp_path)
 
 
