@@ -23,6 +23,9 @@ class Roster(Protocol):
     def joined(self, worker: Hashable, slots: int = 1) -> None:
         """`worker` can run `slots` tasks at once. Call it again when that changes: 0 pauses the worker."""
 
+    def joined_together(self, slots: Mapping[Any, int]) -> None:
+        """Like `joined` for each of these workers, but the first does not take all the waiting tasks."""
+
     def left(self, worker: Hashable, cause: str = "it left") -> None:
         """`worker` has gone. A task whose future is still open counts as having died with it."""
 

@@ -167,7 +167,9 @@ def test_tasks_with_resources_use_every_worker_that_has_them(offered, tmp_path):
         on_gpu = ex.options(resources={"GPU": 1})
         held = [on_gpu.submit(probes.hold, tmp_path, name) for name in range(4)]
         until(lambda: len(set(probes.holders(tmp_path))) == 2)
-        until(lambda: sum(future.running() for future in held) == min(4, 2 * offered))
+        until(lambda: len(probes.holders(tmp_path)) == min(4, 2 * offered))
+        holders = probes.holders(tmp_path)
+        assert holders.count(holders[0]) == len(holders) // 2 == sum(each.running() for each in held) // 2
         probes.release(tmp_path)
 
 

@@ -141,11 +141,14 @@ class DaskBackend(Backend):
             for address in self._members.keys() - members.keys():
                 await self._see_off(address)
             before, self._members = self._members, members
+            changed = {}
             for address, worker in sorted(members.items()):
                 is_running = worker.get("status", "running") == "running" and address not in self._killed
                 worker["slots"] = worker["nthreads"] if is_running else 0
                 if worker["slots"] != before.get(address, {}).get("slots"):
-                    self._roster.joined(address, worker["slots"])
+                    changed[address] = worker["slots"]
+            if changed:
+                self._roster.joined_together(changed)
             for task in [
                 task for task in self._tasks.copy() if task.worker in before.keys() - members.keys()
             ]:

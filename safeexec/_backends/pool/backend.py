@@ -45,6 +45,7 @@ class PoolBackend(Backend):
         self._lock = Lock()
         self._closed = threading.Event()
         self._breakage: BaseException | None = None
+        self._restarts = 0
         self._processes: dict[WorkerProcess, bool] = {}  # with whether it follows a start that failed
         self._threads: list[threading.Thread] = []
 
@@ -76,8 +77,10 @@ class PoolBackend(Backend):
 
     def _keep_filled(self, place: int, process: WorkerProcess | None) -> None:
         """Keep a worker running as number `place`, until the pool closes."""
-        failures = faults = 0
+        failures = faults = restarts = 0
         while True:
+            if restarts != self._restarts:  # The user may have mended what made the starts fail.
+                failures, faults, restarts = 0, 0, self._restarts
             try:
                 process = process or self._spawn(place, is_retry=failures > 0)
                 error = self._watch(process) if process else None
@@ -89,7 +92,7 @@ class PoolBackend(Backend):
             failures, faults = (failures + 1, faults + is_fault) if error else (0, 0)
             process = None
             if error and (faults >= _FAULTY_STARTS or failures >= _FAILED_STARTS):
-                self._give_up(error, for_good=faults >= _FAULTY_STARTS)
+                self._give_up(error, restarts, for_good=faults >= _FAULTY_STARTS)
                 failures = faults = 0
             elif error:
                 self._closed.wait(_PAUSE_SECONDS)
@@ -117,14 +120,16 @@ class PoolBackend(Backend):
     def _worker_ended(self, process: WorkerProcess, cause: str) -> None:
         """Called before its tasks are ended."""
 
-    def _give_up(self, error: BaseException, *, for_good: bool) -> None:
+    def _give_up(self, error: BaseException, restarts: int, *, for_good: bool) -> None:
         """Leave the place empty until tasks are waiting. If no worker is left, fail those that wait now."""
-        with self._lock:
+        with self._lock:  # Held throughout, so that no task from after a `restart` gets this error.
+            if restarts != self._restarts:
+                return
             is_empty = not any(process.is_ready or not retry for process, retry in self._processes.items())
-        if is_empty and for_good:
-            self._break(error)
-        elif is_empty:
-            self._roster.abandon(error)
+            if is_empty and for_good:
+                self._break(error)
+            elif is_empty:
+                self._roster.abandon(error)
         while not self._closed.wait(4 * _PAUSE_SECONDS) and not self._roster.waiting():
             pass
 
@@ -156,6 +161,7 @@ class PoolBackend(Backend):
         with self._lock:
             self._variables = cores_and_devices.for_workers(self._size, self._devices, self._gpus)
             processes, self._breakage = list(self._processes), None
+            self._restarts += 1
         for process in processes:
             process.killed_for = TaskInterruptedError(
                 "This task was running when restart() ended its worker."

@@ -11,7 +11,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from safeexec import _worker
@@ -96,8 +96,8 @@ class Router:
     def put_back(self, task: Task) -> None:
         self.call_soon(self._routing.put_back, task)
 
-    def set_slots(self, worker: Hashable, slots: int) -> None:
-        self.call_soon(self._routing.set_slots, worker, slots)
+    def set_slots(self, slots: Mapping[Hashable, int]) -> None:
+        self.call_soon(self._routing.set_slots, slots)
 
     def remove(self, worker: Hashable, give_up: Callable[[Batch], None]) -> None:
         """`give_up` is called with each batch that the worker still has."""

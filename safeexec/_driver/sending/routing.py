@@ -11,7 +11,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from safeexec._backends.base import Backend
 from safeexec._driver.sending.batching import BatchSizes
@@ -74,11 +74,12 @@ class Routing:
 
     # Workers
 
-    def set_slots(self, name: Hashable, slots: int) -> None:
-        if name in self._workers:
-            self._workers[name].slots, self._workers[name].has_left = slots, False
-        else:
-            self._workers[name] = Worker(name, slots)
+    def set_slots(self, slots: Mapping[Hashable, int]) -> None:
+        for name, count in slots.items():
+            if name in self._workers:
+                self._workers[name].slots, self._workers[name].has_left = count, False
+            else:
+                self._workers[name] = Worker(name, count)
 
     def remove(self, name: Hashable) -> list[Task]:
         """Forget a worker, as soon as it has no tasks. Returns those that it still has."""

@@ -333,8 +333,11 @@ class RemoteDispatcher(Dispatcher):
     # The `Roster`
 
     def joined(self, worker: Hashable, slots: int = 1) -> None:
+        self.joined_together({worker: slots})
+
+    def joined_together(self, slots: Mapping[Hashable, int]) -> None:
         assert self._router is not None
-        self._router.set_slots(worker, slots)
+        self._router.set_slots(slots)
 
     def left(self, worker: Hashable, cause: str = "it left") -> None:
         def give_up(batch: Batch) -> None:
