@@ -1,7 +1,5 @@
 """The engine never changes a loss or its derivatives. The oracle is JAX on the loss as written."""
 
-import os
-
 import counting
 import ising
 import jax
@@ -9,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import random_losses
-from hypothesis import given, settings
 from random_losses import FOREIGN, NATIVE, OPERATIONS, assert_same_as_jax, check_recipe, random_array
 
 from safeexec._errors import SafeExecError, SafeExecWarning
@@ -64,10 +61,9 @@ def test_the_engines_own_operations_compile_nothing(dtype):
     assert compiled == []
 
 
-@settings(max_examples=int(os.environ.get("SAFEEXEC_TEST_EXAMPLES", 20)))
-@given(random_losses.recipes())
-def test_random_losses(recipe):
-    check_recipe(*recipe)
+@pytest.mark.parametrize("seed", range(16))
+def test_random_losses(seed):
+    random_losses.check(seed)
 
 
 def test_a_value_without_a_gradient_poisons_nothing():

@@ -1,10 +1,13 @@
-"""Losses made of random operations, and a check of TNOptimizer against plain JAX."""
+"""Losses made of random operations, and a check of TNOptimizer against plain JAX.
+
+To check many: `python tests/support/random_losses.py FIRST_SEED COUNT`.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import strategies as st
 from jax import lax
+from seeds import check_many, pick
 
 from safeexec.quimb import TNOptimizer
 
@@ -251,19 +254,12 @@ FOREIGN = {
 OPERATIONS = NATIVE | FOREIGN
 
 
-@st.composite
-def recipes(draw, longest=6):
-    variables = draw(
-        st.lists(st.tuples(st.sampled_from(SHAPES), st.sampled_from(DTYPES)), min_size=1, max_size=3)
-    )
-    names = sorted(draw(st.sampled_from([NATIVE, NATIVE, NATIVE, OPERATIONS])))
-    steps = draw(
-        st.lists(
-            st.tuples(st.sampled_from(names), st.integers(1, 2), st.integers(1, 5)),
-            min_size=2,
-            max_size=longest,
-        )
-    )
+def draw(seed):
+    """The shape and dtype of each variable, and each operation with how far back its two operands lie."""
+    rng = np.random.default_rng(seed)
+    variables = [(pick(rng, SHAPES), pick(rng, DTYPES)) for _ in range(rng.integers(1, 4))]
+    names = sorted(pick(rng, [NATIVE, NATIVE, NATIVE, OPERATIONS]))
+    steps = [(pick(rng, names), pick(rng, [1, 2]), pick(rng, range(1, 6))) for _ in range(rng.integers(2, 7))]
     return variables, steps
 
 
@@ -314,3 +310,13 @@ def assert_same_as_jax(loss, arrays, *, tolerance=1e-9, hessp=False, transform=j
             arrays, vectorizer.unpack(direction)
         )
         assert_close(optimizer.vectorized_hessp(point, direction), product)
+
+
+def check(seed):
+    check_recipe(*draw(seed))
+
+
+if __name__ == "__main__":
+    # XLA's time on the oracle is most of the cost.
+    jax.config.update("jax_disable_most_optimizations", True)
+    check_many(check)

@@ -4,8 +4,6 @@ To check many: `python tests/support/random_problems.py FIRST_SEED COUNT`.
 """
 
 import math
-import sys
-import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +19,7 @@ from circuit_samples import ANGLES, dense
 from quimb.operator import HilbertSpace, SparseOperatorBuilder
 from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import CONSTANT_GATES, GATE_SIZE, PARAM_GATES
+from seeds import check_many, pick
 
 from safeexec.quimb import TNOptimizer, expectation, sweep
 from safeexec.quimb._statevector import passes, statevector
@@ -90,10 +89,6 @@ class Problem:
 
 def scale_of(rng):
     return 10.0 ** int(rng.integers(-15, 16)) if rng.random() < 0.5 else 1.0
-
-
-def pick(rng, options):
-    return options[rng.integers(len(options))]
 
 
 def initial_state(rng, n, is_fixed):
@@ -347,15 +342,4 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    import traceback
-
-    warnings.simplefilter("ignore")
-    first, count = map(int, sys.argv[1:])
-    failed = []
-    for seed in range(first, first + count):
-        try:
-            check(seed)
-        except Exception as error:
-            failed.append(seed)
-            print(seed, "".join(traceback.format_exception(error)[-4:]), flush=True)
-    print(f"{len(failed)} of {count} problems failed: {failed}")
+    check_many(check)
