@@ -17,7 +17,7 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import LIBRARY, package_of
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import wrappers
+from safeexec._serialize.reducers import jits
 from safeexec._state import mapped_files, nnx_updates
 from safeexec._state.capture import Contents
 from safeexec._state.variables.script import Sent
@@ -99,13 +99,13 @@ class Call:
             tuple(pickler.wrappers),
         )
         self.handles = serializer.handles
-        self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or wrappers.kind_of(fn))
+        self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or jits.kind_of(fn))
         if self.mutable and not (args or kwargs):
             held = pickler.memo.copy().items()
             self.held_ids = {
                 n for n, (_, obj) in held if type(obj) in (list, dict, set) or plain.is_array(obj)
             }
-        self.name = self.label = wrappers.label(fn)
+        self.name = self.label = jits.label(fn)
         if self.jits:
             self.label = f"{next(iter(pickler.wrappers.values()))} {blobs.digest(*self.jits).hex()[:6]}"
         found_in = pickler.contents
@@ -147,7 +147,7 @@ def _is_plain(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     elif cls is type:
         is_named = fn.__module__ == "builtins" and names.name_of(fn) is not None
     else:
-        is_named = cls is types.FunctionType and names.name_of(fn) is not None and not wrappers.kind_of(fn)
+        is_named = cls is types.FunctionType and names.name_of(fn) is not None and not jits.kind_of(fn)
     return is_named and all(map(_is_atom, (*args, *kwargs.values())))
 
 

@@ -1,4 +1,4 @@
-"""What an executor asks of whatever gets its tasks to workers: `sending/`, or `threads.py`."""
+"""What an executor asks of whatever gets its tasks to workers: `sending/`, or `thread_pools.py`."""
 
 import abc
 import contextlib

@@ -42,7 +42,7 @@ from safeexec._driver.lifetime import Lifetime
 from safeexec._driver.map_results import MapResults, chunks
 from safeexec._driver.options import Options
 from safeexec._driver.sending.sender import RemoteDispatcher
-from safeexec._driver.threads import ThreadDispatcher
+from safeexec._driver.thread_pools import ThreadDispatcher
 from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._errors.arguments import whole_number
 from safeexec._protocol import plain

@@ -13,9 +13,9 @@ import numpy as np
 
 from safeexec._errors import LoadError, SendError
 from safeexec._jax import compat
-from safeexec._jax.compat import arrays
+from safeexec._jax.compat import array_classes
 
-ARRAY_TYPES = compat.ARRAY_TYPE, arrays.KEY_TYPE
+ARRAY_TYPES = compat.ARRAY_TYPE, array_classes.KEY_TYPE
 
 
 def is_singleton(obj: object) -> bool:
@@ -38,7 +38,7 @@ def reduce(obj: Any) -> Any:
             raise SendError("the array has been deleted, most likely by donating it to a jit")
         placed = obj.committed or len(obj.sharding.device_set) > 1
         return array, (np.asarray(obj), obj.weak_type, _placement(obj.sharding) if placed else None)
-    if type(obj) is arrays.KEY_TYPE:
+    if type(obj) is array_classes.KEY_TYPE:
         return _reduce_key(obj)
     if type(obj) is compat.TYPED_ARRAY_TYPE:  # JAX's own reduction of these loses their type.
         return typed_array, (np.asarray(obj).view(np.ndarray), jax.typeof(obj).weak_type)
@@ -60,7 +60,7 @@ def reduce(obj: Any) -> Any:
 
 
 def _reduce_key(key: Any) -> Any:
-    data, implementation = arrays.unwrap_key(key)
+    data, implementation = array_classes.unwrap_key(key)
     return (random_key, (data, implementation)) if isinstance(implementation, str) else None
 
 
@@ -125,7 +125,7 @@ def _sharding(placement: bytes) -> Any:
 
 def array(values: np.ndarray[Any, Any], weak_type: bool, placement: bytes | None) -> Any:
     sharding = placement and _sharding(placement)
-    if sharding is None and (quickly := arrays.put_quickly(values, weak_type)) is not None:
+    if sharding is None and (quickly := array_classes.put_quickly(values, weak_type)) is not None:
         return quickly
     narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype
     with jax.enable_x64(True) if narrowed else contextlib.nullcontext():
@@ -137,7 +137,7 @@ def typed_array(values: np.ndarray[Any, Any], weak_type: bool) -> Any:
 
 
 def random_key(data: Any, implementation: str) -> Any:
-    return arrays.wrap_key_data(data, implementation)
+    return array_classes.wrap_key_data(data, implementation)
 
 
 def device(platform: str, number: int) -> Any:

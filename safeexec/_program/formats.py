@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from safeexec._errors import FormatError, InputError, SafeExecError
-from safeexec._program import limits, stablehlo, trees
+from safeexec._program import limits, stablehlo, treedefs
 from safeexec._program.flat import FlatFunction
 from safeexec._program.signature import Signature
 from safeexec._system import envelope, framing
@@ -80,7 +80,7 @@ def _load_json(text: str) -> Any:
     return json.loads(text)
 
 
-def _assemble(header: dict[str, Any], bytecode: bytes, vjp: bytes, samples: trees.Samples) -> Parts:
+def _assemble(header: dict[str, Any], bytecode: bytes, vjp: bytes, samples: treedefs.Samples) -> Parts:
     convention = header["calling convention"]
     oldest = jax.export.minimum_supported_calling_convention_version
     newest = jax.export.maximum_supported_calling_convention_version
@@ -103,7 +103,7 @@ def to_archive(parts: Parts) -> bytes:
     return ARCHIVE.seal(framing.pack([json.dumps(_header(parts)).encode(), function.bytecode, vjp]))
 
 
-def from_archive(data: bytes, samples: trees.Samples) -> Parts:
+def from_archive(data: bytes, samples: treedefs.Samples) -> Parts:
     limits.check_size(len(data))
     body = ARCHIVE.open(data)
     header: dict[str, Any] = {}

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from safeexec._errors import FormatError, InputError
-from safeexec._jax import compat, wrappers
-from safeexec._program import array_types, flat, limits, trees
+from safeexec._jax import compat, jit_and_pmap
+from safeexec._program import array_types, flat, limits, treedefs
 from safeexec._program.array_types import ArrayType
 
 FIELDS = ("arguments", "static", "results", "constraints")
@@ -17,27 +17,27 @@ FIELDS = ("arguments", "static", "results", "constraints")
 class Signature:
     """Made from the JSON values of `FIELDS`."""
 
-    def __init__(self, fields: dict[str, Any], samples: trees.Samples) -> None:
+    def __init__(self, fields: dict[str, Any], samples: treedefs.Samples) -> None:
         self.fields = {name: fields[name] for name in FIELDS}
         self.samples = samples
-        trees.check(fields["results"])
+        treedefs.check(fields["results"])
         for constraint in fields["constraints"]:
             array_types.check_sizes(constraint)
         scope = jax.export.SymbolicScope(tuple(fields["constraints"]))
-        self.inputs = [ArrayType.parse(text, scope) for text in trees.leaves(fields["arguments"])]
-        self.outputs = [ArrayType.parse(text, scope) for text in trees.leaves(fields["results"])]
+        self.inputs = [ArrayType.parse(text, scope) for text in treedefs.leaves(fields["arguments"])]
+        self.outputs = [ArrayType.parse(text, scope) for text in treedefs.leaves(fields["results"])]
         self._static = {int(position): json.dumps(value) for position, value in fields["static"].items()}
         if not all(0 <= position < len(fields["arguments"]) + len(self._static) for position in self._static):
             raise ValueError("a static argument is out of range")
         self._arity = len(fields["arguments"])
-        self._outline = trees.outline(fields["arguments"])
+        self._outline = treedefs.outline(fields["arguments"])
         self._last: tuple[Any, Any, list[str]] | None = None
 
     def flatten(self, args: Sequence[Any]) -> tuple[list[Any], Any]:
         """The arguments as checked arrays, and the structure that the results will have."""
         if self._static and len(args) == self._arity + len(self._static):
             for position, frozen in self._static.items():
-                if json.dumps(trees.encode_value(args[position])) != frozen:
+                if json.dumps(treedefs.encode_value(args[position])) != frozen:
                     raise InputError(
                         f"Static argument {position} was frozen as {frozen}, not {args[position]!r}. "
                         "Freeze a Program for each value."
@@ -54,13 +54,13 @@ class Signature:
 
     def _result_structure(self, structure: Any) -> Any:
         samples = dict(self.samples)
-        given = trees.outline(trees.encode(structure, iter("*" * structure.num_leaves), samples))
+        given = treedefs.outline(treedefs.encode(structure, iter("*" * structure.num_leaves), samples))
         if given != self._outline:
             raise InputError(
                 f"The Program takes arguments with the pytree structure {self._outline}, not {given}. Pass "
                 "them by position, built like the examples that it was frozen with."
             )
-        return trees.decode(self.fields["results"], samples)
+        return treedefs.decode(self.fields["results"], samples)
 
     def unflatten(self, structure: Any, arrays: Sequence[Any]) -> Any:
         values = [leaf.from_raw(x) for leaf, x in zip(self.outputs, arrays, strict=True)]
@@ -75,7 +75,7 @@ class Signature:
 
 def trace(function: Any, examples: Sequence[Any]) -> tuple[Signature, flat.FlatFunction]:
     static: set[int] = set()
-    if wrappers.kind_of(function) == "jit":
+    if jit_and_pmap.kind_of(function) == "jit":
         # The other options are about dispatch and placement, which are the caller's business.
         function, options = compat.jit_parts(function) or (function.__wrapped__, function.__getstate__())
         count = len(examples)
@@ -98,11 +98,11 @@ def trace(function: Any, examples: Sequence[Any]) -> tuple[Signature, flat.FlatF
     result_structure, outputs = traced[0]
     for each in (structure, result_structure):
         limits.check_pytree(each)
-    samples: trees.Samples = {}
+    samples: treedefs.Samples = {}
     fields = {
-        "arguments": trees.encode(structure, map(str, inputs), {}),
-        "static": {str(index): trees.encode_value(examples[index]) for index in sorted(static)},
-        "results": trees.encode(result_structure, map(str, outputs), samples),
+        "arguments": treedefs.encode(structure, map(str, inputs), {}),
+        "static": {str(index): treedefs.encode_value(examples[index]) for index in sorted(static)},
+        "results": treedefs.encode(result_structure, map(str, outputs), samples),
         "constraints": array_types.constraints(inputs),
     }
     limits.check_text(json.dumps(fields))

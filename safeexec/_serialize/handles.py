@@ -15,7 +15,7 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import live, wrappers
+from safeexec._serialize.reducers import jits, live
 
 
 class Handle(Prepickled):
@@ -99,7 +99,7 @@ def _static_objects(root: object) -> set[int]:
     from safeexec._jax import pytrees
 
     def has_jit(cls: Any) -> bool:
-        return any(wrappers.kind_of(value) for base in cls.__mro__ for value in vars(base).values())
+        return any(jits.kind_of(value) for base in cls.__mro__ for value in vars(base).values())
 
     everything = list(substitution.reachable([root]))
     jitted = set(filter(has_jit, set(map(type, everything))))
@@ -114,7 +114,7 @@ def resolve(
     if not _alive:
         return fn, args, kwargs
     # A jit changes none of its arguments, and may know a static one by identity.
-    unchanging = set(map(id, (*args, *kwargs.values()))) if wrappers.kind_of(fn) == "jit" else set()
+    unchanging = set(map(id, (*args, *kwargs.values()))) if jits.kind_of(fn) == "jit" else set()
 
     def load(handle: Handle) -> Any:
         shared = handle._has_identity and id(handle) in unchanging

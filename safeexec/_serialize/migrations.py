@@ -19,7 +19,9 @@ Name = tuple[str, str]
 _ROWS = (
     ("_executor", "_driver.executor", "SafeExecutor pool wrap"),
     ("_stats", "_telemetry.stats", "Compile Stats Usage"),
-    ("_resident", "_serialize.resident", "Resident"),
+    ("_resident", "_serialize.reducers.jits", "Resident"),
+    ("_serialize.resident", "_serialize.reducers.jits", "Resident"),
+    ("_jax.wrappers", "_jax.jit_and_pmap", "jit pmap unpickled_jit"),
     ("_backends.pool", "_backends.pool.backend", "BrokenPoolError"),
     (
         "_serialize.annotations",
@@ -39,7 +41,9 @@ _ROWS = (
         "_serialize.reducers.objects",
         "descriptor memoised module reference register_reducer sentinel",
     ),
-    ("_serialize.wrappers", "_serialize.reducers.wrappers", "resident set_attributes"),
+    ("_serialize.wrappers", "_serialize.reducers.jits", "resident set_attributes"),
+    ("_serialize.reducers.wrappers", "_serialize.reducers.jits", "resident set_attributes"),
+    ("quimb._sweep.state", "quimb._sweep.run_state", "State"),
     ("quimb._circuits.expectation", "quimb._energy.expectation", "Expectation expectation"),
     # The insides of optimisers and results, which `quimb/_migrations.py` only takes values from
     ("_jax.graph.store", "quimb._migrations", "Store=Fields"),

@@ -7,7 +7,7 @@ from typing import Any
 from safeexec._errors import InputTypeError
 from safeexec._serialize import stored
 from safeexec._serialize.inspecting.fingerprint import fingerprint
-from safeexec._serialize.reducers import wrappers
+from safeexec._serialize.reducers import jits
 
 
 class Spec:
@@ -43,12 +43,12 @@ def describe_options(options: Mapping[str, Any]) -> str:
 
 def spec(jitted: Callable[..., Any]) -> Spec:
     """A snapshot of a function made by `jax.jit` or `jax.pmap`, with what it captures now."""
-    kind = wrappers.kind_of(jitted)
+    kind = jits.kind_of(jitted)
     if kind not in ("jit", "pmap", "numba"):
         given = "a plain function" if isinstance(jitted, types.FunctionType) else f"a {type(jitted).__name__}"
         raise InputTypeError(
             f"spec() takes a function made by jax.jit or jax.pmap, but got {given}. Apply jax.jit last, or "
             "use safeexec.dumps(), which takes any object."
         )
-    options = describe_options(wrappers.take_apart(jitted, kind).options)
-    return Spec(stored.dumps(jitted), fingerprint(jitted), wrappers.label(jitted), options)
+    options = describe_options(jits.take_apart(jitted, kind).options)
+    return Spec(stored.dumps(jitted), fingerprint(jitted), jits.label(jitted), options)

@@ -15,11 +15,11 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import watch as watches
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import blobs, kinds
+from safeexec._serialize.pickling import blobs, classification
+from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import Mention
-from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.pickling.pickler import Pickler, Purpose
-from safeexec._serialize.reducers import classes, functions, live, objects, wrappers
+from safeexec._serialize.reducers import classes, functions, jits, live, objects
 from safeexec._system.framing import Chunk
 
 # They belong to one process, even where pickle would take them.
@@ -69,7 +69,7 @@ class _ValuePickler(Pickler):
         if type(obj) is Value:  # It arrives as its bytes, for the receiver to load when it needs to.
             self.inner.append(obj)
             return bytes, (obj.data,)
-        kind, name = kinds.classify(obj)
+        kind, name = classification.classify(obj)
         if obj is self._defined or (name and self._lies_in_defined_class(name)):
             return self._define(obj, kind)
         if kind is Kind.OBJECT and _is_library_singleton(obj):
@@ -97,7 +97,7 @@ class _ValuePickler(Pickler):
             return self.reduce_class(obj)
         if kind is Kind.WRAPPER:
             self.has_jit = True
-            return wrappers.take_apart(obj, str(wrappers.kind_of(obj))).reduce()
+            return jits.take_apart(obj, str(jits.kind_of(obj))).reduce()
         if type(obj) is objects.MEMOISED_TYPE:
             return objects.reduce_memoised(obj)
         raise SendError("it is known only by its name")
@@ -191,7 +191,7 @@ class Value:
             if classes.is_written_in_python(obj):
                 watch.items(vars(obj).values())
             return True
-        if kinds.classify(obj)[0] is Kind.ARRAY and not obj.dtype.hasobject:
+        if classification.classify(obj)[0] is Kind.ARRAY and not obj.dtype.hasobject:
             watch.array(obj)
             return True
         self.has_library_objects |= classes.is_written_in_python(cls) and names.is_library(cls.__module__)

@@ -11,8 +11,8 @@ from quimb.utils import tree_map
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.ansatz import Ansatz
+from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.gates import consecutive
-from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._compat import OptimizerBase
 from safeexec.quimb._sweep.search import CheckedSearch
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from safeexec._errors import SafeExecWarning, WorkerDiedError
-from safeexec._serialize.resident import Resident
+from safeexec._serialize.reducers.jits import Resident
 from safeexec.quimb import _threads
 
 # What sharing out a step costs: a round trip to a worker, or waking a thread and, for each part, waiting for

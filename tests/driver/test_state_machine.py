@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 )
 
 import safeexec
-from safeexec._serialize.resident import Resident
+from safeexec._serialize.reducers.jits import Resident
 
 pytestmark = pytest.mark.slow_on("dask", "loky")
 

@@ -21,9 +21,9 @@ from safeexec import SafeExecError
 from safeexec.quimb import _memory_limit
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.cones import light_cones
+from safeexec.quimb._circuit.free_parameters import Variables
+from safeexec.quimb._circuit.from_network import sequence_of
 from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._circuit.networks import sequence_of
-from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._energy import routes
 from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
 from safeexec.quimb._energy.traced import values_of

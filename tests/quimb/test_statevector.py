@@ -15,9 +15,9 @@ from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Operand
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.cones import Cone
+from safeexec.quimb._circuit.free_parameters import Variables
+from safeexec.quimb._circuit.from_network import sequence_of
 from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._circuit.networks import sequence_of
-from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._hamiltonian.paulis import X, Y, Z
 from safeexec.quimb._hamiltonian.terms import MatrixTerm, Overlap, PauliTerm
 from safeexec.quimb._statevector import fusion, passes, statevector

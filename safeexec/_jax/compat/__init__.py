@@ -5,7 +5,7 @@ capability is lost, so that a change inside JAX costs one feature.
 """
 
 from safeexec._jax.compat import cache_clears
-from safeexec._jax.compat.arrays import ARRAY_TYPE, TRACEBACK_TYPE, TYPED_ARRAY_TYPE, typed_array
+from safeexec._jax.compat.array_classes import ARRAY_TYPE, TRACEBACK_TYPE, TYPED_ARRAY_TYPE, typed_array
 from safeexec._jax.compat.capability import CAPABILITIES
 from safeexec._jax.compat.compiling import (
     cache_key_in_progress,
@@ -14,9 +14,7 @@ from safeexec._jax.compat.compiling import (
     jit_call_in_progress,
 )
 from safeexec._jax.compat.export import Primitive, flat_exported, shape_constraints
-from safeexec._jax.compat.pytrees import pytree_registration, registered_pytree_classes
-from safeexec._jax.compat.settings import OPTION_TYPE, entered_mesh, option_count, options, pin
-from safeexec._jax.compat.wrappers import (
+from safeexec._jax.compat.jit_options import (
     JIT_ATTRIBUTES,
     JIT_TYPE,
     is_pmap,
@@ -24,6 +22,8 @@ from safeexec._jax.compat.wrappers import (
     pmap_options,
     settle_shard_map_cells,
 )
+from safeexec._jax.compat.pytrees import pytree_registration, registered_pytree_classes
+from safeexec._jax.compat.settings import OPTION_TYPE, entered_mesh, option_count, options, pin
 
 __all__ = [
     "ARRAY_TYPE",

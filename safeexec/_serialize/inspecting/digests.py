@@ -14,14 +14,14 @@ import xxhash
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, walk
-from safeexec._serialize.pickling import blobs, kinds, pickler
+from safeexec._serialize.pickling import blobs, classification, pickler
 from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import Address
-from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.reducers import classes, code, connections, functions, live, objects
 
 _TEXT = (str, bytes)
-_SCALARS = kinds.ATOMS - {*_TEXT, bytearray}
+_SCALARS = classification.ATOMS - {*_TEXT, bytearray}
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _COST_OF_A_VERTEX = 1024  # in bytes that could be pickled and hashed in the same time
 _SHORT_TUPLE, _SHORT_TEXT = 64, 1024
@@ -158,7 +158,7 @@ class Digests:
             finished[address] = Digest(whole and (_hash(whole + place) if members[1:] else whole), constant)
 
     def _examine(self, obj: Any) -> _Vertex:
-        kind, name = kinds.classify(obj)
+        kind, name = classification.classify(obj)
         if name:
             return _Vertex(_hash(":".join(name).encode()), [], True)
         if kind is Kind.FUNCTION:

@@ -9,8 +9,8 @@ from typing import Any
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import object_parts
-from safeexec._serialize.pickling import kinds
-from safeexec._serialize.reducers import code, functions, wrappers
+from safeexec._serialize.pickling import classification
+from safeexec._serialize.reducers import code, functions, jits
 from safeexec._serialize.spec import describe_options
 
 _MAX_CHILDREN = 12
@@ -86,7 +86,7 @@ class _Survey:
 
     def node(self, obj: Any, path: str, label: str, depth: int = 0) -> _Branch:
         node = _Branch(path, label, describe(obj))
-        if type(obj) in kinds.ATOMS:
+        if type(obj) in classification.ATOMS:
             node.size, node.is_data = len(code.marshal_value(obj)), True
             return node
         if id(obj) in self._seen and type(obj) is not tuple:
@@ -107,10 +107,10 @@ class _Survey:
             node.size, node.is_data = int(obj.nbytes), True
             return node
         children = parts.children
-        if kind := wrappers.kind_of(obj):
+        if kind := jits.kind_of(obj):
             node.how, node.important = "by value, kept on the workers", True
             if kind in ("jit", "pmap", "numba"):
-                node.what += describe_options(wrappers.take_apart(obj, kind).options)
+                node.what += describe_options(jits.take_apart(obj, kind).options)
             children = children if kind == "library jit" else children[:1]
         elif parts.kind == "function" and not names.is_jax(functions.library_of(obj)):
             node.size = len(code.marshalled(obj.__code__).data)
@@ -130,11 +130,11 @@ def _is_array(obj: Any) -> bool:
 
 
 def describe(obj: Any) -> str:
-    if kind := wrappers.kind_of(obj):
-        return f"{kind} {wrappers.label(obj)}"
+    if kind := jits.kind_of(obj):
+        return f"{kind} {jits.label(obj)}"
     if isinstance(obj, types.FunctionType):
         library = functions.library_of(obj)
-        return f"{'JAX transform of' if names.is_jax(library) else 'function'} {wrappers.label(obj)}"
+        return f"{'JAX transform of' if names.is_jax(library) else 'function'} {jits.label(obj)}"
     if isinstance(obj, type | types.ModuleType):
         return f"{'class' if isinstance(obj, type) else 'module'} {obj.__name__}"
     if type(obj) in (bool, int, float, complex, type(None)):

@@ -11,9 +11,9 @@ from typing import Any
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, object_parts
-from safeexec._serialize.pickling import blobs, kinds, nesting
+from safeexec._serialize.pickling import blobs, classification, nesting
 from safeexec._serialize.pickling.prepickled import Prepickled
-from safeexec._serialize.reducers import annotations, classes, code, objects, wrappers
+from safeexec._serialize.reducers import annotations, classes, code, jits, objects
 
 _MEANINGFUL_FLAGS = (
     inspect.CO_VARARGS
@@ -92,7 +92,7 @@ class _Fingerprinter:
         self._finished: dict[int, tuple[object, bytes]] = {}
 
     def node(self, obj: Any) -> bytes:
-        kind = wrappers.kind_of(obj)
+        kind = jits.kind_of(obj)
         if kind == "program":
             return _hash(kind, [obj.text.encode()])
         if kind == "library jit" and hasattr(obj, "mlir_module_serialized"):  # from `jax.export`
@@ -100,14 +100,14 @@ class _Fingerprinter:
         return self._parts(object_parts.by_value(obj, kind), obj)
 
     def digest(self, obj: Any) -> bytes:
-        if type(obj) in kinds.ATOMS:
+        if type(obj) in classification.ATOMS:
             return type(obj).__name__.encode() + code.marshal_value(obj)
         address = id(obj)
         if address in self._finished:
             return self._finished[address][1]
         if address in self._depths:
             return b"up %d" % (len(self._depths) - self._depths[address])
-        if wrappers.kind_of(obj) or isinstance(obj, type):
+        if jits.kind_of(obj) or isinstance(obj, type):
             return self._reference(obj)
         # A tuple inside a cycle may be one object here and two equal ones after a round trip.
         if type(obj) is tuple:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from safeexec._errors import SendError
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import walk
-from safeexec._serialize.pickling import kinds, nesting, pickler
-from safeexec._serialize.pickling.kinds import ATOMS, Kind
-from safeexec._serialize.reducers import classes, connections, enums, functions, live, objects, wrappers
+from safeexec._serialize.pickling import classification, nesting, pickler
+from safeexec._serialize.pickling.classification import ATOMS, Kind
+from safeexec._serialize.reducers import classes, connections, enums, functions, jits, live, objects
 
 
 class ObjectParts(NamedTuple):
@@ -26,15 +26,13 @@ class ObjectParts(NamedTuple):
 def take_apart(obj: Any) -> ObjectParts:
     """Raises what pickling `obj` itself would, without looking into its parts."""
     cls = type(obj)
-    kind, name = kinds.classify(obj)
+    kind, name = classification.classify(obj)
     if name:
-        return ObjectParts(
-            wrappers.kind_of(obj) or ("module" if kind is Kind.MODULE else "reference"), [], name
-        )
+        return ObjectParts(jits.kind_of(obj) or ("module" if kind is Kind.MODULE else "reference"), [], name)
     if kind in (Kind.ATOM, Kind.HANDLE):
         return ObjectParts(kind.name.lower(), [])
     if kind in (Kind.WRAPPER, Kind.CLASS, Kind.FUNCTION):
-        return by_value(obj, wrappers.kind_of(obj))
+        return by_value(obj, jits.kind_of(obj))
     if cls is dict:
         return ObjectParts("dict", list(_items(obj.items())))
     if kind is Kind.CONTAINER:
@@ -63,9 +61,9 @@ def take_apart(obj: Any) -> ObjectParts:
 
 def referents(obj: Any) -> list[Any]:
     """The parts of `obj` that may hold others, without the cost of labels."""
-    if type(obj) in kinds.CONTAINERS:
+    if type(obj) in classification.CONTAINERS:
         parts = [*obj, *obj.values()] if type(obj) is dict else obj
-    elif kinds.classify(obj)[0] is Kind.ARRAY and not obj.dtype.hasobject:
+    elif classification.classify(obj)[0] is Kind.ARRAY and not obj.dtype.hasobject:
         return []
     else:
         try:
@@ -78,7 +76,7 @@ def referents(obj: Any) -> list[Any]:
 def by_value(obj: Any, kind: str | None) -> ObjectParts:
     """The parts of a wrapper, class or function, whether or not it could be imported."""
     if kind:
-        wrapper = wrappers.take_apart(obj, kind)
+        wrapper = jits.take_apart(obj, kind)
         options = [(f".{name}", value) for name, value in (wrapper.options | wrapper.attributes).items()]
         return ObjectParts(kind, [("", wrapper.inner), *options])
     if isinstance(obj, type):
@@ -166,7 +164,7 @@ def can_send_itself(obj: object) -> bool:
 
     def data(each: Any) -> list[Any]:
         try:
-            is_code = kinds.classify(each)[0] in (Kind.FUNCTION, Kind.CLASS, Kind.WRAPPER)
+            is_code = classification.classify(each)[0] in (Kind.FUNCTION, Kind.CLASS, Kind.WRAPPER)
             is_live = isinstance(each, (*live.types(), *connections.types()))
             return [] if is_code or is_live else [part for _, part in take_apart(each).children]
         except Exception as error:

@@ -15,7 +15,7 @@ from safeexec._compat import jax_presence
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import walk
 from safeexec._serialize.pickling.prepickled import Prepickled
-from safeexec._serialize.reducers import functions, wrappers
+from safeexec._serialize.reducers import functions, jits
 from safeexec._system.tables import IdentityTable
 
 T = TypeVar("T")
@@ -32,8 +32,8 @@ _copied_jits: IdentityTable[Any] = IdentityTable(512)
 
 def _parts(obj: Any) -> list[Any]:
     """What `obj` holds, unless that is a library's own business."""
-    if (kind := wrappers.kind_of(obj)) in _COMPILING:
-        return [wrappers.take_apart(obj, str(kind)).inner]
+    if (kind := jits.kind_of(obj)) in _COMPILING:
+        return [jits.take_apart(obj, str(kind)).inner]
     if type(obj) is types.FunctionType:
         return functions.captures(obj).values()
     if isinstance(obj, type | types.ModuleType | Prepickled):
@@ -76,9 +76,7 @@ def replace(root: T, cls: type, replacement: Callable[[Any], Any]) -> T:
         return root
     memo = {id(part): part for address in holders for part in parts[address] if id(part) not in holders}
     scopes: dict[int, dict[str, Any]] = {}
-    to_fill = [
-        obj for obj in holders.values() if type(obj) is types.FunctionType and not wrappers.kind_of(obj)
-    ]
+    to_fill = [obj for obj in holders.values() if type(obj) is types.FunctionType and not jits.kind_of(obj)]
     for address, obj in holders.items():
         if type(obj) is cls:
             memo[address] = replacement(obj)
@@ -86,7 +84,7 @@ def replace(root: T, cls: type, replacement: Callable[[Any], Any]) -> T:
         memo[id(function)] = _blank_function(function, holders, scopes)
     copy = _copier(memo)
     for address, obj in holders.items():
-        if (kind := wrappers.kind_of(obj)) in _COMPILING:
+        if (kind := jits.kind_of(obj)) in _COMPILING:
             memo[address] = _copy_jit(obj, str(kind), copy)
     for function in to_fill:
         _fill_function(memo[id(function)], function, holders, copy)
@@ -125,7 +123,7 @@ def _copier(memo: dict[int, Any]) -> Callable[[T], T]:
 def _copy_jit(jitted: Any, kind: str, copy: Callable[[Any], Any]) -> Any:
     found = _copied_jits.get(jitted)
     if found is None:
-        wrapper = wrappers.take_apart(jitted, kind)
+        wrapper = jits.take_apart(jitted, kind)
         found = wrapper.build(copy(wrapper.inner), wrapper.options)
         _copied_jits.put(jitted, found)
     return found

@@ -16,9 +16,9 @@ from typing import Any, Self
 from safeexec._compat import jax_presence
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, digests, walk
-from safeexec._serialize.pickling import blobs, kinds
+from safeexec._serialize.pickling import blobs, classification
+from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import StreamContents
-from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.reducers import classes, functions, live, objects
 
 ABSENT: Any = object()
@@ -28,12 +28,17 @@ _MOST_OBJECTS = 400
 _VALUES = frozenset({"pathlib", "pathlib._local", "datetime", "fractions", "uuid"})
 # The garbage collector is shown all the state of these.
 _ONLY_REFERENCES = frozenset(
-    {object, *kinds.CONTAINERS, collections.deque, collections.OrderedDict, collections.defaultdict}
+    {object, *classification.CONTAINERS, collections.deque, collections.OrderedDict, collections.defaultdict}
     | {functools.partial, staticmethod, classmethod, property}
     | {types.CellType, types.MethodType, types.SimpleNamespace, types.MappingProxyType}
 )
 _FIXED = frozenset(
-    {*kinds.ATOMS - {bytearray}, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType}
+    {
+        *classification.ATOMS - {bytearray},
+        types.CodeType,
+        types.GetSetDescriptorType,
+        types.MemberDescriptorType,
+    }
     | {types.ModuleType, logging.Logger, logging.RootLogger}
 )
 
@@ -61,7 +66,7 @@ class Watch:
         watch, skipped = cls(), {id(vars(builtins)), *ignored}
 
         def parts(obj: Any) -> Iterable[Any]:
-            kind, name = kinds.classify(obj)
+            kind, name = classification.classify(obj)
             if (
                 name
                 or id(obj) in skipped

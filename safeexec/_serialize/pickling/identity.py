@@ -17,8 +17,8 @@ from safeexec._serialize.inspecting.digests import Digests, OverBudgetError
 from safeexec._serialize.pickling import blobs, pickler
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Address
-from safeexec._serialize.pickling.serials import serials
-from safeexec._serialize.reducers import functions, objects, wrappers
+from safeexec._serialize.pickling.serial_numbers import serials
+from safeexec._serialize.reducers import functions, jits, objects
 from safeexec._system import this_process
 
 _MAX_OBJECTS = 128
@@ -145,7 +145,7 @@ class IdentityKeys:
         if self._is_handle:
             return True  # Its digest is paid for once.
         function, args, kwargs = self._root[:3]
-        jitted = wrappers.kind_of(getattr(function, "__func__", function))
+        jitted = jits.kind_of(getattr(function, "__func__", function))
         return bool(jitted) and any(obj is arg for arg in (*args, *kwargs.values()))
 
     def _key(self, obj: object) -> tuple[bytes | None, bool]:

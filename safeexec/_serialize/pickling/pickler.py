@@ -12,23 +12,23 @@ import cloudpickle
 from safeexec._errors import SendError
 from safeexec._serialize import names
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import blobs, kinds
+from safeexec._serialize.pickling import blobs, classification
 from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import MEMOISED, Address, StreamContents
-from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.returning import ResultIdentities, TaskObjects
-from safeexec._serialize.pickling.serials import serials
+from safeexec._serialize.pickling.serial_numbers import serials
 from safeexec._serialize.reducers import (
     classes,
     code,
     connections,
     functions,
+    jits,
     live,
     objects,
     small_arrays,
     unsendable,
-    wrappers,
 )
 from safeexec._system import this_process
 
@@ -142,7 +142,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return load()(obj)
         if self._returning and (reduction := self._returning.reduce(obj)):
             return reduction
-        kind, name = kinds.classify(obj)
+        kind, name = classification.classify(obj)
         if name:
             return self._reduce_by_name(obj, kind, name)
         if kind is Kind.OBJECT:
@@ -171,7 +171,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return objects.module, name[:1]
         if kind is Kind.WRAPPER:
             if not names.is_jax(obj.__module__):
-                self.wrappers[".".join(name).encode()] = wrappers.label(obj)
+                self.wrappers[".".join(name).encode()] = jits.label(obj)
             return names.resolve, name
         if kind is Kind.CLASS:
             if not classes.is_written_in_python(obj) and names.library_name_of(obj) is None:
@@ -259,12 +259,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return live.fetch, (key,)
 
     def _reduce_wrapper(self, obj: Any) -> Any:
-        kind = str(wrappers.kind_of(obj))
+        kind = str(jits.kind_of(obj))
         if kind == "executable" and self._source.purpose is Purpose.STORAGE:
             raise SendError("machine code runs only where it was compiled. Send the jit, or freeze() it")
         address = self._source.blob(obj)
         if address is None:
-            return wrappers.take_apart(obj, kind).reduce()
+            return jits.take_apart(obj, kind).reduce()
         key = address.blob.key
         self.blobs[key], self.wrappers[address.key] = address.blob, address.label
         return context.fetch, (key,) if address.position is None else (key, address.position)

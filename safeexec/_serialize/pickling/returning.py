@@ -12,8 +12,8 @@ from typing import Any, Protocol
 from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import walk
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling.serials import serials
-from safeexec._serialize.reducers import wrappers
+from safeexec._serialize.pickling.serial_numbers import serials
+from safeexec._serialize.reducers import jits
 
 
 class TaskObjects(Protocol):
@@ -50,7 +50,7 @@ class ResultIdentities:
             return obj.reduction
         key = self._received.note_returned(obj)
         if key is not None:
-            if wrappers.kind_of(obj) or self._static.get(id(obj), (obj, None))[1]:
+            if jits.kind_of(obj) or self._static.get(id(obj), (obj, None))[1]:
                 return context.original, (key,)
             self._copies.append((obj, key))
         if jax_presence.imported():

@@ -9,13 +9,13 @@ from typing import Any
 from safeexec._serialize.inspecting import object_parts, walk
 from safeexec._serialize.inspecting.digests import NestedWrapperError
 from safeexec._serialize.inspecting.watch import Bindings, clears_so_far
-from safeexec._serialize.pickling import blobs, kinds, nesting
+from safeexec._serialize.pickling import blobs, classification, nesting
 from safeexec._serialize.pickling.blobs import Blob
+from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import Address, Mention
 from safeexec._serialize.pickling.identity import IdentityKeys
-from safeexec._serialize.pickling.kinds import Kind
 from safeexec._serialize.pickling.pickler import Pickler, Purpose
-from safeexec._serialize.reducers import wrappers
+from safeexec._serialize.reducers import jits
 from safeexec._system.tables import IdentityTable
 
 # Each blob has its own copy of what its wrapper captures. Once sizeable blobs have repeated this much of each
@@ -206,7 +206,7 @@ class Serializer:
         unsent: set[int] = set()
 
         def successors(obj: Any) -> Iterable[Any]:
-            if kinds.classify(obj) == (Kind.WRAPPER, None):
+            if classification.classify(obj) == (Kind.WRAPPER, None):
                 if self._find(obj):
                     return ()
                 unsent.add(id(obj))
@@ -234,7 +234,7 @@ class Serializer:
             self._repeated_bytes += len(data) * (data[middle : middle + 64] in self._last_data)
             self._last_data = data
         contents = pickler.contents
-        blob = Blob(blobs.digest(data), data, tuple(pickler.blobs.values()), wrappers.label(group[0]))
+        blob = Blob(blobs.digest(data), data, tuple(pickler.blobs.values()), jits.label(group[0]))
         mentions = [*contents.mentions(), *(each for handle in contents.handles for each in handle.mentions)]
         classes = weakref.WeakSet(contents.classes)
         pickled = _PickledWrappers(
@@ -250,7 +250,7 @@ class Serializer:
         )
         self._is_current[pickled] = True
         for position, wrapper in enumerate(group):
-            record = Address(blob, position if group[1:] else None, wrappers.label(wrapper)), pickled
+            record = Address(blob, position if group[1:] else None, jits.label(wrapper)), pickled
             self._records[id(wrapper)] = wrapper, record
             if self._for_workers:
                 _earlier.wrappers.put(wrapper, record, len(data) // len(group))

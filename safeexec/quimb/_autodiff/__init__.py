@@ -9,7 +9,7 @@ row stays a "foreign" node, which XLA runs. `partition` groups the terms of a su
 """
 
 from safeexec.quimb._autodiff import ops
-from safeexec.quimb._autodiff.cpu.plan import LoadedPlan, Plan
+from safeexec.quimb._autodiff.cpu.kernel_plan import LoadedPlan, Plan
 from safeexec.quimb._autodiff.cpu.planner import make_plan
 from safeexec.quimb._autodiff.graph import Graph
 from safeexec.quimb._autodiff.ops import Node

@@ -17,7 +17,7 @@ from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb._autodiff import ops
 from safeexec.quimb._autodiff.graph import Graph, ancestors
 from safeexec.quimb._autodiff.ops import ArrayType, Node
-from safeexec.quimb._autodiff.table import READINGS, TABLE, calls
+from safeexec.quimb._autodiff.table import READINGS, TABLE, jax_rules
 from safeexec.quimb._autodiff.table.row import result_of
 from safeexec.quimb._autodiff.xla import XlaFunction
 
@@ -51,7 +51,7 @@ def run_with_numpy(
     of its JVP rule, so that a rule which finds value and gradient together runs once. `nanoseconds(**params)`
     says about how long a call takes.
     """
-    for name, row in calls.numpy_rows("biufc", **{primitive.name: function}).items():
+    for name, row in jax_rules.numpy_rows("biufc", **{primitive.name: function}).items():
         TABLE[name] = replace(row, nanoseconds=lambda node: nanoseconds(**node.params.params))
     _registered.add(primitive.name)
 
@@ -184,7 +184,9 @@ class Reader:
         is_linear = not any(name.startswith("custom_vjp") for name in names)
         identity = _identity(equation) if is_linear else object()
         pull_back = partial(self._pull_back, equation, identity)
-        call = partial(calls.Call, identity, partial(_bind, equation), pull_back, equation.params, is_linear)
+        call = partial(
+            jax_rules.Call, identity, partial(_bind, equation), pull_back, equation.params, is_linear
+        )
         types = [_array_type(var.aval) for var in equation.outvars]
         has_rule = any(name.startswith("custom_") or name in _registered for name in names)
         candidates = inputs if has_rule and self._derivatives else ()
@@ -198,9 +200,9 @@ class Reader:
         return self.graph.add_several("rule", call(is_followed_once), [*inputs, *results], types)
 
     def _opaque(
-        self, equation: Any, call: calls.Call, inputs: list[Node], types: Sequence[ArrayType]
+        self, equation: Any, call: jax_rules.Call, inputs: list[Node], types: Sequence[ArrayType]
     ) -> list[Node]:
-        name = calls.numpy_name(equation.primitive.name)
+        name = jax_rules.numpy_name(equation.primitive.name)
         is_plain = inputs and _has_own_dtypes(equation) and all(x.size for x in inputs)
         if name in TABLE and is_plain and inputs[0].dtype.kind in TABLE[name].kinds:
             return self.graph.add_several(name, call, inputs, types)

@@ -10,7 +10,7 @@ from typing import Any
 from safeexec.quimb._autodiff import ops
 from safeexec.quimb._autodiff.graph import ancestors, passes_derivatives
 from safeexec.quimb._autodiff.ops import Node
-from safeexec.quimb._autodiff.table import TABLE, calls
+from safeexec.quimb._autodiff.table import TABLE, jax_rules
 from safeexec.quimb._autodiff.table.row import Piece
 
 
@@ -64,7 +64,7 @@ def gradients(
             continue
         derivative: Any = TABLE[node.op].derivative
         if not is_first and node.op == "rule" and node.params.is_followed_once:
-            derivative = calls.past_rule
+            derivative = jax_rules.past_rule
         chosen = [at for at, x in enumerate(node.inputs) if x in moving]
         for at, cotangent in zip(chosen, derivative(node, g, chosen), strict=True):
             found.add(node.inputs[at], cotangent)

@@ -11,8 +11,8 @@ import quimb.tensor as qtn
 
 from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb._arrays import Array, as_reals, from_reals, own_copy
+from safeexec.quimb._circuit.from_network import sites_of
 from safeexec.quimb._circuit.gate_tensors import describe, with_angles_freed
-from safeexec.quimb._circuit.networks import sites_of
 from safeexec.quimb._compat import network_in, replace_gate
 
 Tags = str | int | Iterable[str | int]

@@ -19,7 +19,7 @@ from safeexec._errors import InputError
 from safeexec.quimb._arrays import ROUNDING, SINGLE_ROUNDING, Array, Operand, isometry_defect
 from safeexec.quimb._circuit.gates import Family
 from safeexec.quimb._hamiltonian.paulis import ALL_AXES, axes_of
-from safeexec.quimb._network.states import norm_of
+from safeexec.quimb._network.constant_states import norm_of
 
 _MOST_GATE_QUBITS = 8
 _NEARLY = 1e-4

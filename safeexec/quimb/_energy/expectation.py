@@ -12,7 +12,7 @@ from autoray import do
 
 from safeexec._errors import InputError
 from safeexec.quimb._captures import reachable
-from safeexec.quimb._circuit.networks import sites_of
+from safeexec.quimb._circuit.from_network import sites_of
 from safeexec.quimb._compat import network_in
 from safeexec.quimb._energy.circuit_energies import CircuitEnergies
 from safeexec.quimb._energy.mps_energy import mps_energy

@@ -27,9 +27,9 @@ from safeexec.quimb._hamiltonian.terms import (
     strings_in,
 )
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, in_units, memory_limit, require_memory
+from safeexec.quimb._network.constant_states import DenseState, dense_state
 from safeexec.quimb._network.contraction import Contraction
 from safeexec.quimb._network.shared_tree import SharedTree
-from safeexec.quimb._network.states import DenseState, dense_state
 
 # Strings, and networks of one shape, are stacked until an array has this many entries.
 _STACKED_ENTRIES = 1 << 22

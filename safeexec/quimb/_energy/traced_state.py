@@ -11,11 +11,11 @@ from autoray import do, get_dtype_name, to_numpy
 
 from safeexec._errors import InputError
 from safeexec.quimb._arrays import are_single, as_complex
+from safeexec.quimb._circuit.from_network import sequence_of, sites_of
 from safeexec.quimb._circuit.gates import Family, FourierFamily, known_family
-from safeexec.quimb._circuit.networks import sequence_of, sites_of
 from safeexec.quimb._circuit.sequence import GateSequence
 from safeexec.quimb._hamiltonian.terms import Overlap, constant_like, is_traced
-from safeexec.quimb._network.states import norm_of, operand_of
+from safeexec.quimb._network.constant_states import norm_of, operand_of
 from safeexec.quimb._precision import forget_rounded_copies
 
 _MOST_SIMULATED_SITES = 20

@@ -17,8 +17,8 @@ from safeexec._errors import InputError, InputTypeError
 from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb import _migrations
 from safeexec.quimb._arrays import are_single
-from safeexec.quimb._circuit.networks import sites_of
-from safeexec.quimb._circuit.variables import Variables
+from safeexec.quimb._circuit.free_parameters import Variables
+from safeexec.quimb._circuit.from_network import sites_of
 from safeexec.quimb._compat import OptimizerBase
 from safeexec.quimb._energy.expectation import Expectation, terms_read
 from safeexec.quimb._energy.scope import Scope, ScopedLoss, within

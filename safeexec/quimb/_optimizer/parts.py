@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from safeexec._system.disk_cache import DiskCache
 from safeexec.quimb._autodiff import Graph, Node, Plan, gradients, ops, partition
-from safeexec.quimb._autodiff.cpu.plan import Arena
+from safeexec.quimb._autodiff.cpu.kernel_plan import Arena
 from safeexec.quimb._autodiff.graph import ancestors
 from safeexec.quimb._autodiff.reader import Reader, UnreadableError
 from safeexec.quimb._autodiff.reverse import hessian_product
 from safeexec.quimb._autodiff.table import decompositions
-from safeexec.quimb._autodiff.table.calls import Call
+from safeexec.quimb._autodiff.table.jax_rules import Call
 from safeexec.quimb._autodiff.xla import XlaFunction
 from safeexec.quimb._llvm import linker
 from safeexec.quimb._optimizer import tracer_errors

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from safeexec.quimb._arrays import Array
+from safeexec.quimb._circuit.from_network import sequence_of
 from safeexec.quimb._circuit.gates import MovableGates, NotUnitaryError
-from safeexec.quimb._circuit.networks import sequence_of
 from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
 from safeexec.quimb._energy.routes import announce
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian

@@ -11,7 +11,7 @@ from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, Pa
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
 from safeexec.quimb._statevector.cliffords import Form, form_of, general_form
 from safeexec.quimb._statevector.fusion import multiplications
-from safeexec.quimb._statevector.program import NUMPY_MULTIPLICATIONS, STRING_MULTIPLICATIONS
+from safeexec.quimb._statevector.schedule import NUMPY_MULTIPLICATIONS, STRING_MULTIPLICATIONS
 
 # Several diagonal gates share an operation.
 _DIAGONAL_MULTIPLICATIONS = 3

@@ -13,7 +13,7 @@ from safeexec.quimb._autodiff.cpu.control_kernels import interpreter
 from safeexec.quimb._llvm.linker import kernel_addresses, kernel_function
 from safeexec.quimb._statevector.kernels import KERNELS
 from safeexec.quimb._statevector.passes import aligned
-from safeexec.quimb._statevector.program import Program
+from safeexec.quimb._statevector.schedule import Program
 from safeexec.quimb._statevector.statevector import Kernels, StateVector
 
 #: The working memory that contractions keep between calls. Loading a large one takes less than running it.

@@ -18,11 +18,11 @@ from safeexec.quimb._circuit.gates import MovableGates, consecutive
 from safeexec.quimb._circuit.sequence import Factor, GateSequence, UnitaryGate
 from safeexec.quimb._hamiltonian.paulis import String
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm, Term
-from safeexec.quimb._network.states import dense_state
+from safeexec.quimb._network.constant_states import dense_state
 from safeexec.quimb._statevector.cliffords import Gate, fixed_gate
 from safeexec.quimb._statevector.costs import Cost, gate_form
 from safeexec.quimb._statevector.native import NativeCode, Workspace
-from safeexec.quimb._statevector.program import Program
+from safeexec.quimb._statevector.schedule import Program
 from safeexec.quimb._statevector.statevector import StateVector, applied
 
 _NO_LIMIT = contextlib.nullcontext()

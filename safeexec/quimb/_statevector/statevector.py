@@ -11,7 +11,7 @@ from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._statevector import kernels
 from safeexec.quimb._statevector.passes import Blocks, GatePass, StringPass
-from safeexec.quimb._statevector.program import Program, WideGate
+from safeexec.quimb._statevector.schedule import Program, WideGate
 
 # The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
 _GAP = 17 * 128

@@ -12,18 +12,18 @@ from safeexec._errors import InputError, InputTypeError
 from safeexec._errors.arguments import whole_number
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.ansatz import Ansatz, Tags
-from safeexec.quimb._circuit.variables import Variables
+from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._energy.routes import announce
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, read_hamiltonian
 from safeexec.quimb._network.paths import checked_optimize
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
+from safeexec.quimb._sweep.fit_target import read_target, target_digest
 from safeexec.quimb._sweep.following import follow
 from safeexec.quimb._sweep.goal import plan_goal
 from safeexec.quimb._sweep.groups import choose_gates, cut
 from safeexec.quimb._sweep.result import SweepResult
 from safeexec.quimb._sweep.search import CheckedSearch, Search
-from safeexec.quimb._sweep.target import read_target, target_digest
 
 
 @one_blas_thread()

@@ -7,11 +7,11 @@ import numpy as np
 
 from safeexec._errors import InputError
 from safeexec._telemetry.progress import Progress
-from safeexec.quimb._circuit.variables import Variables
+from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._sweep.checkpoint import Checkpoint
 from safeexec.quimb._sweep.result import SweepResult
+from safeexec.quimb._sweep.run_state import State
 from safeexec.quimb._sweep.search import CheckedSearch
-from safeexec.quimb._sweep.state import State
 
 _SECONDS_BETWEEN_SAVES = 2.0
 

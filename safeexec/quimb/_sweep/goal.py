@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeexec.quimb._circuit.free_parameters import Variables
+from safeexec.quimb._circuit.from_network import sequence_of
 from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._circuit.networks import sequence_of
-from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._energy.evaluation import CircuitLoss
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian
 from safeexec.quimb._statevector.native import NativeCode
-from safeexec.quimb._sweep.target import on_entangled_pairs
+from safeexec.quimb._sweep.fit_target import on_entangled_pairs
 
 
 class Goal(NamedTuple):

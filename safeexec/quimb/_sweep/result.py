@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import Any
 
 from safeexec.quimb import _migrations
-from safeexec.quimb._circuit.variables import Variables
-from safeexec.quimb._sweep.state import State
+from safeexec.quimb._circuit.free_parameters import Variables
+from safeexec.quimb._sweep.run_state import State
 
 _STORED = "circuit", "loss", "losses", "sweeps", "converged", "interrupted"
 

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from safeexec._errors import WorkerDiedError
-from safeexec._serialize.resident import Resident
+from safeexec._serialize.reducers.jits import Resident
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
+from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.gates import NotUnitaryError
-from safeexec.quimb._circuit.variables import Variables
 from safeexec.quimb._energy.evaluation import Evaluator
 from safeexec.quimb._parallel import pays
 from safeexec.quimb._sweep.descent import descend, search_without_slopes, units_of
 from safeexec.quimb._sweep.goal import Goal
+from safeexec.quimb._sweep.run_state import State
 from safeexec.quimb._sweep.segments import Group, Segment, into_rounds, into_segments, update_round
-from safeexec.quimb._sweep.state import State
 
 Step = tuple[Array, float]
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from safeexec._serialize.resident import Resident
+from safeexec._serialize.reducers.jits import Resident
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._energy.evaluation import CircuitLoss

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from safeexec.quimb._autodiff.cpu.arena import Allocator
 from safeexec.quimb._autodiff.cpu.control_kernels import HEADER_WORDS, fork
+from safeexec.quimb._autodiff.cpu.kernel_plan import Exposed, KernelStage, Plan, PythonStage
 from safeexec.quimb._autodiff.cpu.layout import Layout
-from safeexec.quimb._autodiff.cpu.plan import Exposed, KernelStage, Plan, PythonStage
 from safeexec.quimb._autodiff.ops import ArrayType
 from safeexec.quimb._llvm.linker import KernelName
 

@@ -12,15 +12,15 @@ import numpy as np
 from safeexec.quimb._autodiff.cpu import elementwise_kernel, layout
 from safeexec.quimb._autodiff.cpu.assembler import Assembler, View
 from safeexec.quimb._autodiff.cpu.fortran import Lapack
+from safeexec.quimb._autodiff.cpu.kernel_plan import Plan, PythonStage
 from safeexec.quimb._autodiff.cpu.loops import Loops
-from safeexec.quimb._autodiff.cpu.plan import Plan, PythonStage
 from safeexec.quimb._autodiff.cpu.products import Products
 from safeexec.quimb._autodiff.graph import ancestors
 from safeexec.quimb._autodiff.ops import ArrayType, Node
 from safeexec.quimb._autodiff.table import TABLE
 from safeexec.quimb._autodiff.table.axes import concatenated_ranges
-from safeexec.quimb._autodiff.table.calls import NumpyValue
 from safeexec.quimb._autodiff.table.elementwise import FORMULAS
+from safeexec.quimb._autodiff.table.jax_rules import NumpyValue
 from safeexec.quimb._autodiff.xla import XlaFunction
 
 #: The formula that each of these is made from.

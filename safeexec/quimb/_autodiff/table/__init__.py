@@ -4,12 +4,12 @@ To add an operation, add its row to the section that it belongs in. That is enou
 through NumPy, and on a GPU. A kernel in `cpu/` only makes it faster.
 """
 
-from safeexec.quimb._autodiff.table import axes, calls, decompositions, elementwise, indexing, solvers
+from safeexec.quimb._autodiff.table import axes, decompositions, elementwise, indexing, jax_rules, solvers
 from safeexec.quimb._autodiff.table.row import Operation, Reading
 
 TABLE: dict[str, Operation] = {
     name: row
-    for section in (axes, calls, decompositions, elementwise, indexing, solvers)
+    for section in (axes, jax_rules, decompositions, elementwise, indexing, solvers)
     for name, row in section.ROWS.items()
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from safeexec.quimb._autodiff import ops
 from safeexec.quimb._autodiff.ops import Node
-from safeexec.quimb._autodiff.table.calls import numpy_rows
+from safeexec.quimb._autodiff.table.jax_rules import numpy_rows
 from safeexec.quimb._autodiff.table.row import Operation, Piece, by_input, result_of
 from safeexec.quimb._blas import one_blas_thread
 

@@ -13,7 +13,7 @@ import scipy.linalg
 
 from safeexec.quimb._autodiff import ops
 from safeexec.quimb._autodiff.ops import ArrayType, Node
-from safeexec.quimb._autodiff.table.calls import as_list, numpy_rows
+from safeexec.quimb._autodiff.table.jax_rules import as_list, numpy_rows
 from safeexec.quimb._autodiff.table.row import Operation, by_input
 from safeexec.quimb._blas import one_blas_thread
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from safeexec._serialize import names
 from safeexec._serialize.pickling.prepickled import Prepickled
-from safeexec._serialize.reducers import annotations, classes, objects, wrappers
+from safeexec._serialize.reducers import annotations, classes, jits, objects
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, type(...)})
 CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
@@ -49,7 +49,7 @@ def classify(obj: Any) -> tuple[Kind, names.Name | None]:
             return _OBJECT
         built_in = name is None and not classes.is_written_in_python(obj)
         return Kind.CLASS, (obj.__module__, obj.__qualname__) if built_in else name
-    if wrappers.kind_of(obj):
+    if jits.kind_of(obj):
         return Kind.WRAPPER, names.library_name_of(obj)
     if cls is types.FunctionType:
         return _OBJECT if annotations.is_annotate(obj) else (Kind.FUNCTION, names.library_name_of(obj))

@@ -12,7 +12,7 @@ from safeexec._driver.dispatcher import Dispatcher, Function
 from safeexec._driver.futures import Outcome, TaskFuture, serving
 from safeexec._driver.options import Options
 from safeexec._serialize import handles
-from safeexec._serialize.reducers import wrappers
+from safeexec._serialize.reducers import jits
 from safeexec._telemetry.ledger import Receipt
 from safeexec._telemetry.recording import Activity, activities
 
@@ -62,7 +62,7 @@ class ThreadDispatcher(Dispatcher):
         except BaseException as error:
             outcome = Outcome(None, error)
         activities.thread.activity = serving.engine = None
-        names = threading.current_thread().name, wrappers.label(call[0])
+        names = threading.current_thread().name, jits.label(call[0])
         receipt = Receipt(
             *names, len(call[1]) if is_chunk else 1, 0, created, started, time.time() - started, 0.0
         )

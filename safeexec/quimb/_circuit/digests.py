@@ -14,9 +14,9 @@ from autoray import to_numpy
 from safeexec._serialize.inspecting.fingerprint import fingerprint
 from safeexec.quimb import _compat
 from safeexec.quimb._arrays import as_complex
+from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.gate_tensors import Placements
 from safeexec.quimb._circuit.gates import table_row
-from safeexec.quimb._circuit.variables import Variables
 
 #: For a tensor's id: what stands for its data, and its indices. None leaves it out.
 Descriptions = Mapping[int, tuple[Any, tuple[str, ...]] | None]

@@ -17,7 +17,7 @@ from safeexec.quimb import _threads
 from safeexec.quimb._autodiff.cpu import control_kernels
 from safeexec.quimb._autodiff.cpu.arena import ALIGNMENT
 from safeexec.quimb._autodiff.ops import ArrayType
-from safeexec.quimb._autodiff.table.calls import as_list
+from safeexec.quimb._autodiff.table.jax_rules import as_list
 from safeexec.quimb._autodiff.xla import XlaFunction
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._llvm import linker

@@ -1,15 +1,30 @@
-"""Wrappers that compile. Each is pickled when first sent and then stays loaded under a key."""
+"""Jits, and the other wrappers that travel like them: pmaps, executables, programs and numba's functions.
+
+Each is pickled when first sent, and then stays loaded on the worker under a key.
+"""
 
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from safeexec._compat import jax_presence, numba
 from safeexec._serialize import names
 from safeexec._serialize.loading import context
 from safeexec._serialize.reducers import functions
-from safeexec._serialize.resident import Resident
+
+T = TypeVar("T")
+
+
+class Resident(Generic[T]):
+    """Travels like a jit: pickled when first sent, then named by its key and routed to its holder.
+
+    Tasks on one worker see the same `value` object, so it may memoise what it derives from itself.
+    """
+
+    def __init__(self, value: T, name: str = "resident") -> None:
+        self.value = value
+        self.name = name
 
 
 class Wrapper(NamedTuple):
@@ -52,9 +67,9 @@ def kind_of(obj: Any) -> str | None:
             return "library jit" if callable(obj) and _is_library_jit(obj) else None
     if not jax_presence.imported():
         return None
-    from safeexec._jax import wrappers
+    from safeexec._jax import jit_and_pmap
 
-    return wrappers.kind_of(obj)
+    return jit_and_pmap.kind_of(obj)
 
 
 def _is_library_jit(obj: object) -> bool:
@@ -76,9 +91,9 @@ def take_apart(obj: Any, kind: str) -> Wrapper:
         return Wrapper(kind, build, archive, samples, {})
     if kind == "numba":
         return Wrapper(kind, *numba.take_apart(obj), {})
-    from safeexec._jax import wrappers
+    from safeexec._jax import jit_and_pmap
 
-    build, inner, options = wrappers.take_apart(obj, kind)
+    build, inner, options = jit_and_pmap.take_apart(obj, kind)
     added = {}
     if kind == "jit":
         inherited = getattr(inner, "__dict__", {})
