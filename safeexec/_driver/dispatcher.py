@@ -48,9 +48,9 @@ class Dispatcher(abc.ABC):
 
     def submit_map(
         self, new_future: FutureFactory, fn: Function, iterables: Sequence[Iterable[Any]], options: Options
-    ) -> int | None:
-        """Schedule a whole `map` at once, and say how many calls it has. None if each needs a `submit`."""
-        return None
+    ) -> bool:
+        """Schedule a whole `map` at once. False if each call needs a `submit`."""
+        return False
 
     def together(self, options: Options) -> contextlib.AbstractContextManager[Options]:
         """Gives the options for a run of submits that belong to one `map`."""

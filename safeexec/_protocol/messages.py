@@ -44,6 +44,7 @@ class Request(NamedTuple):
 
     number: int
     position: int  # of its first call in a `map`
+    calls: int  # how many
     timeout: tuple[float, str] | None  # the seconds, and the file for the stack of a call that takes longer
     driver: bytes  # the token of the driver's process
     owner: bytes  # the token of the executor

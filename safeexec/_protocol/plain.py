@@ -5,23 +5,22 @@ It holds no code and no state, so it can skip the general pickler, which takes s
 
 import gc
 import itertools
+import operator
 import pickle
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from safeexec._compat import jax_presence
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import objects, small_arrays
+from safeexec._system.framing import Chunk
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NUMBERS = ATOMS - {str, bytes}
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _BYTES_PER_NUMBER = 8
-
-#: Those of one call of a `map`: a tuple of numbers and copied NumPy arrays, or else the pickle of the tuple.
-Arguments = tuple[Any, ...] | bytes
 
 loads = pickle.loads
 
@@ -129,31 +128,68 @@ def is_sequence(iterable: object) -> bool:
     return cls in (list, tuple, range) or is_array(iterable) or _is_jax_array_type(cls)
 
 
-def pickle_calls(iterables: Sequence[Iterable[Any]]) -> list[Arguments] | None:
-    """The arguments of each call of a `map`, as they are now, or None unless all are plain."""
+class Calls(NamedTuple):
+    """The arguments of the calls of a `map`, as they were at its start.
+
+    A column has an item for each call. It comes with what makes arguments of the items: nothing for numbers,
+    or a layout for the bytes of arrays that are all alike. Any other calls are pickled, into one column.
+    """
+
+    columns: list[tuple[small_arrays.Layout | None, list[Any]]]
+    are_pickled: bool
+    #: About how many bytes come before each call, and after the last.
+    offsets: Sequence[int]
+
+    def pack(self, start: int, stop: int) -> bytes:
+        columns = [(form, items[start:stop]) for form, items in self.columns]
+        return pickle.dumps((columns, self.are_pickled), 5)
+
+
+def capture_calls(iterables: Sequence[Iterable[Any]]) -> Calls | None:
+    """None unless there are calls, and all their arguments are plain."""
     if not all(map(is_sequence, iterables)):
         return None
-    calls: list[Any] = list(zip(*map(_items, iterables), strict=False))
-    others = set(map(type, itertools.chain.from_iterable(calls))) - _NUMBERS
-    if not others:
-        return calls
-    if others == {getattr(sys.modules.get("numpy"), "ndarray", None)} and others.isdisjoint(
-        objects.registered
-    ):
-        try:  # A sampler's usual case. One pickle for a whole batch is quicker than one for each call.
-            return [tuple([_copy_if_array(each) for each in arguments]) for arguments in calls]
-        except _NotPlainError:
-            return None
-    pickler = Pickler()
-    for position, arguments in enumerate(calls):
-        calls[position] = pickler.dumps(arguments)
-        if calls[position] is None:
-            return None
-    return calls
+    calls = list(zip(*map(_items, iterables), strict=False))
+    if not calls:
+        return None
+    return _by_column(calls) or _by_call(calls)
 
 
-def _copy_if_array(value: Any) -> Any:
-    return value if type(value) in _NUMBERS else _Reduced(small_arrays.reduce_small(value) or _refuse(value))
+def _by_column(calls: list[tuple[Any, ...]]) -> Calls | None:
+    """A sampler's usual case, at no cost in Python for each call."""
+    columns: list[tuple[small_arrays.Layout | None, list[Any]]] = []
+    size, arrays = _BYTES_PER_NUMBER, set[int]()
+    for items in zip(*calls, strict=True):
+        classes = set(map(type, items))
+        if classes <= _NUMBERS:
+            columns.append((None, list(items)))
+            size += _BYTES_PER_NUMBER
+            continue
+        # An array that is given twice to one call must arrive as one.
+        if len(classes) > 1 or not is_array(items[0]) or not arrays.isdisjoint(map(id, items)):
+            return None
+        if classes.pop() in objects.registered or (layout := small_arrays.common_layout(items)) is None:
+            return None
+        arrays.update(map(id, items))
+        columns.append((layout, list(map(operator.methodcaller("tobytes", "A"), items))))
+        size += items[0].nbytes
+    return Calls(columns, False, range(0, size * (len(calls) + 1), size))
+
+
+def _by_call(calls: list[tuple[Any, ...]]) -> Calls | None:
+    pickles = list(itertools.takewhile(bool, map(Pickler().dumps, calls)))
+    if len(pickles) < len(calls):
+        return None
+    return Calls([(None, pickles)], True, [0, *itertools.accumulate(map(len, filter(None, pickles)))])
+
+
+def unpack_calls(packed: Chunk) -> list[tuple[Any, ...]]:
+    """The arguments of each call that `Calls.pack` was asked for."""
+    columns, are_pickled = loads(packed)
+    if are_pickled:
+        return list(map(loads, columns[0][1]))
+    arguments = [small_arrays.from_layout(form, items) if form else items for form, items in columns]
+    return list(zip(*arguments, strict=True))
 
 
 def _items(iterable: Any) -> Iterable[Any]:
@@ -165,25 +201,6 @@ def _items(iterable: Any) -> Iterable[Any]:
             _find_reducer(type(iterable))
             return rows
     return iterable  # type: ignore[no-any-return]
-
-
-def load_calls(calls: Sequence[Arguments]) -> list[tuple[Any, ...]]:
-    return [each if type(each) is tuple else loads(each) for each in calls]  # type: ignore[arg-type]
-
-
-def offsets(calls: Sequence[Arguments]) -> Sequence[int]:
-    """About how many bytes come before each call, and after the last."""
-    if not calls:
-        return ()
-    if type(calls[0]) is bytes:
-        return [0, *itertools.accumulate(map(len, calls))]
-    if _Reduced in set(map(type, itertools.chain.from_iterable(calls))):
-        sizes = (
-            sum([len(each.reduction[1][2]) for each in call if type(each) is _Reduced]) for call in calls
-        )
-        return [0, *itertools.accumulate(size + _BYTES_PER_NUMBER for size in sizes)]
-    step = _BYTES_PER_NUMBER * (1 + len(calls[0]))
-    return range(0, step * (len(calls) + 1), step)
 
 
 def hold_any_of(iterables: Sequence[Iterable[Any]], ids: Collection[int]) -> bool:

@@ -82,10 +82,12 @@ def look_up(module: str, qualname: str) -> object:
 
 def library_name_of(obj: object) -> Name | None:
     """Like `name_of`, but also finds a global that a library built from something of another name."""
-    module = getattr(obj, "__module__", None)
-    if not is_importable(module):
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    if not isinstance(module, str) or not is_importable(module):
         return None
-    return name_of(obj) or (_global_in(str(module), obj) if _is_installed(module) else None)
+    if isinstance(qualname, str) and qualname and look_up(module, qualname) is obj:
+        return module, qualname
+    return _global_in(module, obj) if _is_installed(module) else None
 
 
 def search(obj: object, among: Callable[[str], bool] = is_importable) -> Name | None:

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import math
 import os
-import pickle
 import sys
 import time
 import traceback
@@ -154,10 +153,10 @@ class _Run:
 
     def _call_map(self, task: running_task.RunningTask) -> None:
         """Make a run of the calls of a `map`. Each starts from the driver's state."""
-        request, pickled = self._request, pickle.loads(self._calls)
-        function = self._load(task, task.begin, request.position, len(pickled) - 1)[0]
+        request = self._request
+        function = self._load(task, task.begin, request.position, request.calls - 1)[0]
         self._prepare_outcomes(task)
-        calls = self._load(task, plain.load_calls, pickled)
+        calls = self._load(task, plain.unpack_calls, self._calls)
         deadline = time.perf_counter() + messages.HAND_BACK_SECONDS if request.may_hand_back else math.inf
         call = self._call if self._watchdog is None else self._call_in_time
         for index, arguments in enumerate(calls):

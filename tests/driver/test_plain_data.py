@@ -42,11 +42,36 @@ def samples():
 
 def test_plain_arguments_and_results_keep_type_layout_and_placement(pool):
     values = samples()
-    assert plain.pickle_calls([values])
+    assert plain.capture_calls([values])
     there = pool.map(lambda value: repr(jax.tree.map(describe, value)), values)
     assert list(there) == [repr(jax.tree.map(describe, value)) for value in values]
     back = list(pool.map(probes.identity, values))
     assert jax.tree.map(describe, back) == jax.tree.map(describe, values)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        np.arange(12.0).reshape(4, 3),
+        np.arange(12).reshape(3, 4).T,
+        [np.arange(6.0).reshape(2, 3).T + n for n in range(4)],
+        [read_only(np.full(2, n, jnp.bfloat16)) for n in range(4)],
+        [np.array(n * 1j) for n in range(4)],
+        [np.zeros((0, 2))] * 4,
+        [np.ones(2), read_only(np.ones(2)), np.ones(3), np.ones(2, "float32")],
+        [np.ones(2, "l"), np.ones(2, "q")] * 2,
+    ],
+)
+def test_a_column_of_arrays_arrives_as_it_is(pool, rows):
+    def seen(array, number):
+        return repr((describe(array), array.dtype.char, number))
+
+    assert list(pool.map(seen, rows, range(4))) == list(map(seen, rows, range(4)))
+
+
+def test_an_array_that_one_call_is_given_twice_is_one_array(pool):
+    rows = [np.ones(2) for _ in range(3)]
+    assert list(pool.map(lambda a, b: a is b, rows, rows[::-1])) == [False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +89,8 @@ def test_plain_arguments_and_results_keep_type_layout_and_placement(pool):
     ids=lambda value: type(value).__name__,
 )
 def test_anything_else_takes_the_general_route(value):
-    assert plain.pickle_calls([[1, value]]) is None
+    assert plain.capture_calls([[1, value]]) is None
+    assert plain.capture_calls([[value, value]]) is None
 
 
 @pytest.mark.parametrize("make", [lambda: jax.random.split(jax.random.key(0), 5), lambda: jnp.full(5, 2.0)])
@@ -83,7 +109,7 @@ def test_moving_arrays_and_keys_runs_no_operation_of_jaxs(pool):
 
     sys.setprofile(count_binds)
     try:
-        loaded = plain.load_calls(plain.pickle_calls([keys, weights]))
+        loaded = plain.unpack_calls(plain.capture_calls([keys, weights]).pack(0, 7))
     finally:
         sys.setprofile(None)
     assert binds == []

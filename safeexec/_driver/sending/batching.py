@@ -46,7 +46,7 @@ class BatchSizes:
 
     def of_map(self, job: Job, left: int, slots: int) -> int:
         """How many of the `left` calls of a `map` go next. Batches shrink towards its end."""
-        (most, each), count = self._recall(job), len(job.calls)
+        (most, each), count = self._recall(job), job.count
         if _MIN_CALLS_PER_SLOT * slots <= count <= most and count * each < _ROUND_TRIP_SECONDS:
             return count
         share = math.ceil(count / slots)

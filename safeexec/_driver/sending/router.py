@@ -18,7 +18,7 @@ from safeexec import _worker
 from safeexec._backends.base import Backend
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.sending.batching import Batch, BatchSizes
-from safeexec._driver.sending.routing import Routing, Worker
+from safeexec._driver.sending.routing import Assignment, Routing, Worker
 from safeexec._driver.sending.task import Task
 
 # A socket takes this much in one piece, so Ctrl-C cannot leave half of it sent.
@@ -80,8 +80,11 @@ class Router:
 
     def _place_one(self, task: Task) -> None:
         try:
-            self._routing.enqueue(task)
-            self._place()
+            if assignment := self._routing.assign_at_once(task):
+                self._hand_over(assignment)
+            else:
+                self._routing.enqueue(task)
+            self._place() if self._routing.queues else self._backend.flush_tasks()
         except BaseException as error:  # Ctrl-C, at any point.
             self.call_soon(self._fail_unsent, error)
             raise
@@ -172,12 +175,15 @@ class Router:
         except Exception as error:
             self._fail_waiting(error)
         while assignment := routing.assign():
-            try:
-                self._send(*assignment)
-            except Exception as error:
-                routing.release(assignment[1])
-                assignment[1].fail(error)
+            self._hand_over(assignment)
         self._backend.flush_tasks()
+
+    def _hand_over(self, assignment: Assignment) -> None:
+        try:
+            self._send(*assignment)
+        except Exception as error:
+            self._routing.release(assignment[1])
+            assignment[1].fail(error)
 
     def _fail_unsent(self, error: BaseException) -> None:
         for task in self._routing.placed():

@@ -7,11 +7,13 @@ or when that worker has stood idle for as long as compiling it took.
 import bisect
 import collections
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 import time
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from safeexec._backends.base import Backend
 from safeexec._driver.sending.batching import BatchSizes
@@ -23,6 +25,7 @@ _LOOKAHEAD = 512
 _MIN_PATIENCE_SECONDS = 0.5
 # Queueing repeats of one function at a worker risks an uneven finish, so it takes a backlog this deep.
 _BACKLOG_PER_SLOT = 4
+_slots = operator.attrgetter("slots")
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,6 +61,10 @@ class Worker:
         """It lacked blobs for a task. True if that is news, and False if it has evicted what it was sent."""
         self.first_miss = min(self.first_miss, time.monotonic())
         return sent_at < self.first_miss
+
+
+#: A worker, its next task, and how many such tasks may share a round trip.
+Assignment = tuple[Worker, Task, int]
 
 
 class Routing:
@@ -156,8 +163,8 @@ class Routing:
 
     # Matching the two
 
-    def assign(self) -> tuple[Worker, Task, int] | None:
-        """The oldest task that can start now, its worker, and how many such tasks may share a round trip."""
+    def assign(self) -> Assignment | None:
+        """For the oldest task that can start now."""
         workers = (
             [worker for worker in self._workers.values() if self._has_room(worker)] if self.queues else []
         )
@@ -181,7 +188,10 @@ class Routing:
                 if (choice := self._first_to_start(queue, suited)) is None:
                     workers = others
                     break
-                if assignment := self._place(queue, *choice):
+                position, worker, is_quick = choice
+                task, keep = queue[position], functools.partial(queue.insert, position)
+                del queue[position]
+                if assignment := self._place(task, self._route(task.job), worker, is_quick, keep):
                     if not queue:
                         del self.queues[needs]
                     return assignment
@@ -210,13 +220,29 @@ class Routing:
             passed.add(route)
         return None
 
+    def assign_at_once(self, task: Task) -> Assignment | None:
+        """The usual case, with nothing waiting: a worker that has run such a task has nothing to do."""
+        job = task.job
+        if job.hints or job.options.timeout is not None or (route := self._routes.get(job.route)) is None:
+            return None
+        best = None
+        for worker in self._workers.values():
+            is_free = worker.slots and not worker.tasks and worker.name in route.holders
+            if is_free and (best is None or (job.jits and len(worker.jits) < len(best.jits))):
+                best = worker
+        if best is None:
+            return None
+        is_quick = bool(job.jits) and self._expect_quick(task, route, best, 1)
+        return self._place(task, route, best, is_quick, self.enqueue)
+
     def _place(
-        self, queue: deque[Task], position: int, worker: Worker, is_quick: bool
-    ) -> tuple[Worker, Task, int] | None:
-        """None if the task has just been cancelled. After Ctrl-C at any point, `release` undoes all this."""
-        task = queue[position]
-        job, route = task.job, self._route(task.job)
-        del queue[position]
+        self, task: Task, route: Route, worker: Worker, is_quick: bool, keep: Callable[[Task], None]
+    ) -> Assignment | None:
+        """None if the task has just been cancelled. `keep` takes the calls of a `map` that must wait.
+
+        After Ctrl-C at any point, `release` undoes all this.
+        """
+        job = task.job
         task.worker = worker
         worker.tasks[task] = route
         if not task.future.start():
@@ -233,9 +259,9 @@ class Routing:
                 worker.jits.put(key, True)
         if not job.calls:
             return worker, task, self._sizes.most(job) if is_quick and len(route.placed) > 1 else 1
-        slots = sum(each.slots for each in self._workers.values())
+        slots = sum(map(_slots, self._workers.values()))
         if (rest := task.split(1 if task.deaths else self._sizes.of_map(job, len(task), slots))) is not None:
-            queue.insert(position, rest)
+            keep(rest)
         return worker, task, 1
 
     def _route(self, job: Job) -> Route:

@@ -111,24 +111,29 @@ class RemoteDispatcher(Dispatcher):
 
     def submit_map(
         self, new_future: FutureFactory, fn: Function, iterables: Sequence[Iterable[Any]], options: Options
-    ) -> int | None:
+    ) -> bool:
         """If the arguments are plain data, the function and the driver's state are pickled once for all."""
-        calls = None if loky.job_reducers(self.engine) else plain.pickle_calls(iterables)
-        if not calls:
-            return None
+        calls = None if loky.job_reducers(self.engine) else plain.capture_calls(iterables)
+        if calls is None:
+            return False
         self._check_open(is_new=True)
         try:
-            call = Call(fn, (), {}, options.state, self._initialized, self.engine, count=len(calls))
+            call = Call(
+                fn, (), {}, options.state, self._initialized, self.engine, count=len(calls.offsets) - 1
+            )
         except SendError as error:
             new_future(0).fail(error)
-            return len(calls)
+            return True
         if call.held_ids and plain.hold_any_of(iterables, call.held_ids):
-            return None  # An argument that the function holds too must stay one object.
+            return False  # An argument that the function holds too must stay one object.
         future = new_future(0)
         job = Job(call, options, self._site or self._start(), calls=calls, new_future=new_future)
-        with self.together(options) as job.options:
+        if self._backend.workers_persist:
             self._enqueue_new(Task(job, future))
-        return len(calls)
+        else:
+            with self.together(options) as job.options:
+                self._enqueue_new(Task(job, future))
+        return True
 
     @contextlib.contextmanager
     def together(self, options: Options) -> Iterator[Options]:
@@ -235,19 +240,14 @@ class RemoteDispatcher(Dispatcher):
 
     def _finished(self, batch: Batch, inner: Future[Any]) -> None:
         tasks = batch.take()
-        if inner.cancelled() or (batch.is_interrupted and inner.exception()):
-            for task in reversed(tasks):
-                self._send_again(task) if self._router else self._cancelled_by_engine(task)
-        elif (error := inner.exception()) is not None:
-            self._lost(tasks, error)
-        else:
-            self._answered(tasks, inner.result())
-
-    def _answered(self, tasks: list[Task], message: Any) -> None:
         try:
-            replies = messages.split_batch(message)[0]
-        except Exception as error:
-            self._lost(tasks, error)
+            replies = messages.split_batch(inner.result())[0]
+        except BaseException as error:
+            if inner.cancelled() or batch.is_interrupted:
+                for task in reversed(tasks):
+                    self._send_again(task) if self._router else self._cancelled_by_engine(task)
+            else:
+                self._lost(tasks, error)
             return
         for task in reversed(tasks[len(replies) :]):  # The worker's time for the batch ran out.
             self._send_again(task)

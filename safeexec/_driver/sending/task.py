@@ -3,10 +3,9 @@
 import bisect
 import itertools
 import os
-import pickle
 import sys
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,7 +54,7 @@ class Job:
         options: Options,
         site: Site,
         *,
-        calls: Sequence[plain.Arguments] = (),
+        calls: plain.Calls | None = None,
         new_future: FutureFactory | None = None,
         is_chunk: bool = False,
         is_initializer: bool = False,
@@ -80,8 +79,7 @@ class Job:
             self._buffers.append(file)
             self.bytes_sent += written
         self.stream_ends = head, tail
-        #: `offsets[n]` is the size of the arguments before call `n`.
-        self.offsets = plain.offsets(calls)
+        self.count = len(calls.offsets) - 1 if calls else 1
         #: Those of a `Request`, from `driver` on.
         self.fields = (
             this_process.token(),
@@ -134,7 +132,7 @@ class Task:
 
     def __init__(self, job: Job, future: TaskFuture[Any], start: int = 0, stop: int | None = None) -> None:
         self.job, self.future, self.number = job, future, next(_numbers)
-        self.start, self.stop = start, stop or len(job.calls) or 1
+        self.start, self.stop = start, stop or job.count
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -142,9 +140,10 @@ class Task:
     def split(self, size: int) -> "Task | None":
         """Keep at most `size` calls, and return the rest as a new task, if there are any."""
         job = self.job
-        if job.new_future is None:
+        if job.calls is None or job.new_future is None:
             return None
-        fitting = bisect.bisect(job.offsets, job.offsets[self.start] + _MAX_ARGUMENT_BYTES) - 1
+        offsets = job.calls.offsets
+        fitting = bisect.bisect(offsets, offsets[self.start] + _MAX_ARGUMENT_BYTES) - 1
         cut = max(self.start + 1, min(self.start + size, fitting))
         if cut >= self.stop:
             return None
@@ -154,15 +153,14 @@ class Task:
 
     def request_bytes(self) -> int:
         """Roughly."""
-        head, tail = self.job.stream_ends
-        offsets = self.job.offsets
-        return len(head) + len(tail) + (offsets[self.stop] - offsets[self.start] if offsets else 0)
+        (head, tail), calls = self.job.stream_ends, self.job.calls
+        return len(head) + len(tail) + (calls.offsets[self.stop] - calls.offsets[self.start] if calls else 0)
 
     def pack(self) -> bytes:
         job, seconds = self.job, self.job.options.timeout
         timeout = None if seconds is None else (seconds, self._stack_file())
-        calls = pickle.dumps(job.calls[self.start : self.stop], 5) if job.calls else b""
-        fields = self.number, self.start, timeout, *job.fields
+        calls = job.calls.pack(self.start, self.stop) if job.calls else b""
+        fields = self.number, self.start, self.stop - self.start, timeout, *job.fields
         return b"".join(messages.pack(fields, [*job.stream_ends, calls]))
 
     def fail(self, error: BaseException) -> None:

@@ -5,6 +5,8 @@ something in reach has changed.
 """
 
 import functools
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -18,11 +20,11 @@ from safeexec._serialize.pickling import blobs, classification, pickler
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import Address
-from safeexec._serialize.reducers import classes, code, connections, functions, live, objects
+from safeexec._serialize.reducers import classes, code, functions, live, objects
 
 _TEXT = (str, bytes)
 _SCALARS = classification.ATOMS - {*_TEXT, bytearray}
-_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
+_pickling_hooks = operator.attrgetter("__reduce_ex__", "__reduce__", "__getstate__")
 _COST_OF_A_VERTEX = 1024  # in bytes that could be pickled and hashed in the same time
 _SHORT_TUPLE, _SHORT_TEXT = 64, 1024
 
@@ -206,11 +208,13 @@ class Digests:
             self._plain_classes[cls] = (
                 (cls.__new__ is object.__new__ or objects.is_jax_decorator(obj))
                 and cls.__dictoffset__ != 0
-                and all(getattr(cls, hook) is getattr(object, hook) for hook in _PICKLING_HOOKS)
-                and not any(hasattr(cls, hook) for hook in ("__setstate__", "__del__", "__getnewargs__"))
+                and _pickling_hooks(cls) == _pickling_hooks(object)
+                and not any(
+                    map(hasattr, itertools.repeat(cls), ("__setstate__", "__del__", "__getnewargs__"))
+                )
                 and not any(vars(base).get("__slots__") for base in cls.__mro__)
                 and cls not in objects.registered
-                and not issubclass(cls, (*connections.types(), *live.types()))
+                and not classification.is_connected(cls)
                 and cls not in pickler.Pickler.dispatch_table
             )
         return self._plain_classes[cls] and objects.keeps_attributes(obj)

@@ -7,11 +7,12 @@ import copyreg
 import enum
 import sys
 import types
+import weakref
 from typing import Any
 
 from safeexec._serialize import names
 from safeexec._serialize.pickling.prepickled import Prepickled
-from safeexec._serialize.reducers import annotations, classes, jits, objects
+from safeexec._serialize.reducers import annotations, classes, connections, jits, live, objects
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, type(...)})
 CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
@@ -30,6 +31,7 @@ class Kind(enum.Enum):
 
 
 _OBJECT = Kind.OBJECT, None
+_are_connected: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 def classify(obj: Any) -> tuple[Kind, names.Name | None]:
@@ -56,3 +58,11 @@ def classify(obj: Any) -> tuple[Kind, names.Name | None]:
     if cls is types.ModuleType and names.is_importable(obj.__name__):
         return Kind.MODULE, (obj.__name__, "")
     return (Kind.HANDLE, None) if issubclass(cls, Prepickled) else _OBJECT
+
+
+def is_connected(cls: type) -> bool:
+    """Whether a copy of an instance may have to stay connected to the original, or be compared with it."""
+    if (known := _are_connected.get(cls)) is None:
+        others = live.loaded_types(*live.VIEWS, ("flax.nnx", "Variable"))
+        known = _are_connected[cls] = issubclass(cls, (*connections.types(), *live.types(), *others))
+    return known

@@ -33,6 +33,11 @@ from safeexec._serialize.reducers import (
 from safeexec._system import this_process
 
 PROTOCOL = 5
+_BUILDER_PACKAGES = (
+    "safeexec._serialize.reducers.",
+    "safeexec._serialize.loading.",
+    "safeexec._jax.values",
+)
 
 
 class Purpose(enum.Enum):
@@ -112,7 +117,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._small_arrays: type | None = None  # `ndarray`, once it is known to need no other reducer
         self._jax_arrays: set[type] = set()
         self._ordinary: set[type] = set()
-        self._special_types: tuple[type, ...] | None = None
         self._known_classes = known_classes
         self._extra_reducers = extra_reducers
         self._returning = received and ResultIdentities(received)
@@ -134,7 +138,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_jax_array(obj)
         if cls is self._small_arrays and (small := small_arrays.reduce_small(obj)):
             return small
-        if obj is small_arrays.small_array:
+        if obj is getattr or (cls is types.FunctionType and _is_builder(obj)):
             return NotImplemented
         if cls is _Namespace:
             return functions.namespace, obj.args
@@ -187,10 +191,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._jax_arrays.add(cls)
             return self._reduce_jax_array(obj)
         reduction = objects.reduce(obj)
-        if self._special_types is None:
-            nnx = live.loaded_types(("flax.nnx", "Variable"))
-            self._special_types = (*connections.types(), *live.types(), *live.loaded_types(*live.VIEWS), *nnx)
-        if reduction is None and issubclass(cls, self._special_types):
+        if reduction is None and classification.is_connected(cls):
             return self._reduce_special(obj)
         if cls is types.MethodType or (cls is types.BuiltinMethodType and live.is_generator(obj.__self__)):
             self.contents.others[None, getattr(obj, "__name__", "")] = None
@@ -331,6 +332,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return blobs.reduce_array(array)
         self.blobs[blob.key] = self.arrays[blob.key] = blob
         return blobs.reduce_constant(array, blob.key)
+
+
+def _is_builder(function: types.FunctionType) -> bool:
+    """Whether it is one of the functions that reductions name, such as `context.fetch`."""
+    is_global = function.__code__.co_name == function.__code__.co_qualname != "<lambda>"
+    return is_global and str(function.__globals__.get("__name__")).startswith(_BUILDER_PACKAGES)
 
 
 def _is_jax_array(obj: object) -> bool:

@@ -70,6 +70,7 @@ class Serializer:
         self._records: dict[int, tuple[object, _Record]] = {}
         self._is_current: dict[_PickledWrappers, bool] = {}
         self._root: object = None
+        self._clears: int | None = None  # read once for all its wrappers
         self._last_data, self._repeated_bytes = b"", 0.0
         self._included: set[_PickledWrappers] = set()
         # While wrappers are pickled: their ids, the blobs that they name, and whether those were sought.
@@ -161,13 +162,16 @@ class Serializer:
     def _check(self, outermost: _PickledWrappers) -> bool:
         """Whether nothing that these wrappers read has been rebound, nor have JAX's caches been cleared."""
         known, pending = self._is_current, [outermost]
-        clears = clears_so_far()
+        if self._clears is None:
+            self._clears = clears_so_far()
         while pending:
             pickled = pending[-1]
             if unknown := [inner for inner in pickled.inner if inner not in known]:
                 pending += unknown
             elif pending.pop() not in known:
-                known[pickled] = all(map(known.get, pickled.inner)) and pickled.bindings.still_hold(clears)
+                known[pickled] = all(map(known.get, pickled.inner)) and pickled.bindings.still_hold(
+                    self._clears
+                )
         return known[outermost]
 
     def _include(self, outermost: _PickledWrappers) -> None:

@@ -1,10 +1,21 @@
 """Small NumPy arrays between driver and worker, in a third of the time of NumPy's own reduction."""
 
 import functools
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import live
+
+#: A shape, the name of a dtype, whether the array is writable, and whether it is in Fortran's order.
+Layout = tuple[tuple[int, ...], str, bool, bool]
+
+_traits = operator.attrgetter(
+    "shape", "dtype", "dtype.char", "dtype.isbuiltin", "flags.writeable", "flags.fnc"
+)
+_base = operator.attrgetter("base")
 
 
 def _dtype_name(value: Any) -> str | None:
@@ -28,6 +39,27 @@ def reduce_small(array: Any) -> tuple[Any, ...] | None:
 def small_array(shape: tuple[int, ...], name: str, data: bytes | bytearray, is_fortran: bool) -> Any:
     ndarray, dtype = _numpy_types(name)
     return ndarray(shape, dtype, data, 0, None, "F" if is_fortran else "C")
+
+
+def common_layout(arrays: Sequence[Any]) -> Layout | None:
+    """None unless they all have one layout, and `reduce_small` takes each."""
+    first = arrays[0]
+    if first.nbytes >= blobs.LARGE_ARRAY_BYTES or (name := _dtype_name(first)) is None:
+        return None
+    if len(set(map(_traits, arrays))) > 1:
+        return None
+    for array in dict(zip(map(id, map(_base, arrays)), arrays, strict=True)).values():  # One for each base.
+        if live.mapped_root(array) is not None:
+            return None
+    return first.shape, name, first.flags.writeable, first.flags.fnc
+
+
+def from_layout(layout: Layout, contents: Sequence[bytes]) -> Iterator[Any]:
+    shape, name, is_writable, is_fortran = layout
+    ndarray, dtype = _numpy_types(name)
+    buffers = map(bytearray, contents) if is_writable else contents
+    order = "F" if is_fortran else "C"
+    return map(ndarray, repeat(shape), repeat(dtype), buffers, repeat(0), repeat(None), repeat(order))
 
 
 def reduce_scalar(value: Any) -> tuple[Any, ...] | None:
