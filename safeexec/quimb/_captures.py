@@ -4,45 +4,60 @@ import functools
 import gc
 import sys
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
+
+import quimb.tensor as qtn
+
+from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode, walk
+from safeexec._serialize.reducers import functions
+from safeexec.quimb._compat import network_in
 
 T = TypeVar("T")
 
-# Their code and objects hold no loss of the user's, and would be slow to look through.
-_LIBRARIES = frozenset({"autoray", "cotengra", "jax", "jaxlib", "numpy", "quimb", "safeexec", "scipy"})
+_TRANSPARENT = functools.partial, MethodType, SimpleNamespace, classmethod, property, staticmethod
+_FRAMEWORKS = frozenset(
+    {"autoray", "cotengra", "jax", "jaxlib", "numba", "numpy", "quimb", "safeexec", "scipy", "symmray"}
+    | sys.stdlib_module_names
+)
 
 
-def reachable(kind: type[T], values: Iterable[Any]) -> Iterator[T]:
-    """The objects of a kind among `values`, and in what these hold or capture."""
-    seen: dict[int, Any] = {}
-    pending = list(values)
-    while pending:
-        if id(value := pending.pop()) not in seen:
-            seen[id(value)] = value
-            if isinstance(value, kind):
-                yield value
-            else:
-                pending += _held_by(value)
+def is_framework(module: object) -> bool:
+    """Whether losses are built on this module. Any other may define a loss, even an installed one."""
+    return str(module).partition(".")[0] in _FRAMEWORKS
+
+
+def captured(kind: type[T], holders: Iterable[Any]) -> Iterator[T]:
+    """The objects of a kind among `holders`, and in what these hold or capture."""
+    return (found for found in walk.reachable(holders, _held_by) if isinstance(found, kind))
 
 
 def _held_by(value: Any) -> Iterable[Any]:
-    """What a container holds, or what the user's own function or object can reach by name."""
+    """Of a framework's objects, only those that wrap the user's code or arrays are looked into."""
     if isinstance(value, dict | list | tuple):
         return value.values() if isinstance(value, dict) else value
-    if isinstance(value, functools.partial | MethodType | CellType):
-        return gc.get_referents(value)
     if isinstance(value, FunctionType):
-        codes = [value.__code__] if _is_users(value.__module__) else []
-        for code in codes:
-            codes += (inner for inner in code.co_consts if isinstance(inner, CodeType))
-        named = [value.__globals__.get(name) for code in codes for name in code.co_names]
-        return *named, value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+        return *functions.captures(value).values(), *_globals_read(value)
     if isinstance(value, type):
-        return (*vars(value).values(), *value.__bases__) if _is_users(value.__module__) else ()
-    return gc.get_referents(value) if _is_users(type(value).__module__) else ()
+        return () if is_framework(value.__module__) else (*vars(value).values(), *value.__bases__)
+    if isinstance(value, _TRANSPARENT) or not is_framework(type(value).__module__):
+        return gc.get_referents(value)
+    if isinstance(value, qtn.Tensor):
+        return value.get_params(), getattr(value, "fn", None)
+    if isinstance(value, qtn.Circuit):
+        return network_in(value), value.param_expressions
+    if isinstance(value, qtn.TensorNetwork):
+        return list(value)
+    attributes = getattr(value, "__dict__", {}) if callable(value) else {}
+    return attributes.values() if "__wrapped__" in attributes else ()  # such as a jit or a `custom_jvp`
 
 
-def _is_users(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    return package not in _LIBRARIES and package not in sys.stdlib_module_names
+def _globals_read(function: FunctionType) -> list[Any]:
+    """The globals that it names, and `config.weights` where `config` is a module of the user's."""
+    if is_framework(function.__module__):
+        return []
+    facts = bytecode.facts(function.__code__)
+    found = list(map(function.__globals__.get, facts.globals))
+    modules = [one for one in found if isinstance(one, ModuleType) and names.is_users(one.__name__)]
+    return found + [vars(module).get(name) for module in modules for name in facts.names]

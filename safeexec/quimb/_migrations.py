@@ -14,7 +14,7 @@ from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.gates import consecutive
 from safeexec.quimb._compat import OptimizerBase
-from safeexec.quimb._sweep.search import CheckedSearch
+from safeexec.quimb._sweep.search import Search
 
 __all__ = ["Fields", "Vectorizer"]
 
@@ -96,18 +96,18 @@ def optimizer(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def objective_of_checkpoint_1(
-    run: Any, variables: Variables, search: CheckedSearch, digest: Callable[[object], str]
+    run: Any, variables: Variables, search: Search, digest: Callable[[object], str]
 ) -> float | None:
     """The objective at a checkpoint's point, or None if it is of another problem.
 
     Format 1 holds no digest of the problem, only its objective at that point and at a fixed one.
     """
-    loss = search.current.goal.loss
+    loss = search.goal.loss
     layout = [len(variables.ansatz.sites), loss.is_fit, variables.movable, variables.names, *variables.shared]
     if run["layout"] != digest(layout):
         return None
-    probe = search.objective(0.5 + 0.4 * np.sin(np.arange(len(variables.start)) ** 2.0))
-    objective, goal = search.objective(np.array(run["point"])), search.current.goal
+    probe = search.objective(0.5 + 0.4 * np.sin(np.arange(len(variables.start)) ** 2.0))[0]
+    objective, goal = search.objective(np.array(run["point"]))[0], search.goal
     # Its writer took what was unitary or normalised in single precision to be exactly so, and ran a user's
     # function in the precision that JAX was set to.
     is_exact = abs((goal.norm or 0) - 1) < 1e-11 and all(one.span is not None for one in loss.gates.families)

@@ -1,56 +1,64 @@
 """Computing in 64 bits while the user's JAX is set to 32.
 
-JAX 0.10 remembers its copy of a NumPy array for as long as a jit keeps that copy, and hands it out in either
-precision. So a constant can come rounded into 64-bit work, or be too wide for the user's own work afterwards.
+JAX 0.10 makes one copy of a NumPy array, in the precision of the moment. For as long as some trace holds that
+copy, JAX hands it out in either precision. So a constant can come rounded into 64-bit work, or make the
+user's own 32-bit work fail afterwards.
 """
 
+import contextlib
 import gc
-import inspect
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import quimb.tensor as qtn
 
 from safeexec._errors import UnsupportedError
-from safeexec.quimb._captures import reachable
-from safeexec.quimb._compat import network_in
-
-_JIT = type(jax.jit(abs))
+from safeexec.quimb._captures import captured
 
 
-def forget_rounded_copies(holders: Iterable[Any]) -> None:
-    """Before 64-bit work. JAX's caches are cleared only if it has rounded an array that `holders` capture."""
-
-    def is_rounded(array: Any) -> bool:
+@contextlib.contextmanager
+def in_64_bits(holders: Sequence[Any]) -> Iterator[None]:
+    """`jax.enable_x64`, such that no copy of an array that `holders` capture crosses its bounds."""
+    try:
         with jax.enable_x64(True):
-            return bool(jax.eval_shape(lambda: jax.lax.neg(array)).dtype != array.dtype)
+            if not _drop_mismatched_copies(holders):
+                raise UnsupportedError(
+                    "JAX holds a 32-bit copy of a NumPy array that this 64-bit loss captures. Call "
+                    'jax.config.update("jax_enable_x64", True) at the start of the script.'
+                )
+            yield
+    finally:
+        if not jax.enable_x64.value:
+            _drop_mismatched_copies(holders)
 
+
+def _drop_mismatched_copies(holders: Sequence[Any]) -> bool:
+    """Make JAX forget its copies that do not have the present precision. Returns whether all are gone."""
     # JAX knows an array by a weak reference, so one without any has no copy.
-    known = (one for one in _arrays(holders, {}) if one.dtype.char in "dD" and weakref.getweakrefcount(one))
-    if rounded := list(filter(is_rounded, known)):
+    arrays = [one for one in captured(np.ndarray, holders) if weakref.getweakrefcount(one)]
+    _replace_in_traces(_mismatched_copies(arrays))
+    if _mismatched_copies(arrays):  # The cached trace of a custom derivative holds one in a tuple.
         jax.clear_caches()
         gc.collect()
-        if any(map(is_rounded, rounded)):
-            raise UnsupportedError(
-                "JAX holds a 32-bit copy of a NumPy array that this 64-bit loss captures. Call "
-                'jax.config.update("jax_enable_x64", True) at the start of the script.'
-            )
+    return not _mismatched_copies(arrays)
 
 
-def _arrays(holders: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
-    kinds: Any = (np.ndarray, qtn.Tensor, qtn.TensorNetwork, qtn.Circuit, _JIT)
-    for found in reachable(kinds, holders):
-        if id(found) in seen:
-            continue
-        seen[id(found)] = found
-        if isinstance(found, np.ndarray):
-            yield found
-        elif isinstance(found, _JIT):
-            yield from _arrays([inspect.unwrap(found)], seen)
-        elif isinstance(found, qtn.Tensor):
-            yield from _arrays([found.get_params(), getattr(found, "fn", None)], seen)
-        else:
-            yield from _arrays(list(network_in(found)), seen)
+def _mismatched_copies(arrays: Sequence[Any]) -> list[Any]:
+    found = []
+    for array in arrays:
+        if type(array) is np.ndarray and array.dtype.char in "lLdD":
+            traced = jax.make_jaxpr(lambda array=array: jax.lax.neg(array))()
+            found += [one for one in traced.consts if one.dtype != jax.dtypes.canonicalize_dtype(array.dtype)]
+    return found
+
+
+def _replace_in_traces(copies: list[Any]) -> None:
+    """Give each trace an equal constant that JAX does not hand out, so that no jit need be compiled again."""
+    equal = {id(one): one.copy() for one in copies}
+    for constants in gc.get_referrers(*copies) if copies else ():
+        if type(constants) is list and constants is not copies:
+            for at, one in enumerate(constants):
+                if id(one) in equal:
+                    constants[at] = equal[id(one)]

@@ -65,7 +65,8 @@ def test_dual_numbers_have_jaxs_slopes(name):
         return getattr(module, name)(*(x[at : at + 1] for at in range(len(_PARTIALS.get(name, "x")))))
 
     point, found = np.array([0.7, 0.3]), np.zeros(2)
-    _, inputs, values = Differentiable(lambda x: [function(np, x)], point)._by_duals(point, blanks=False)
+    ours = Differentiable(lambda x: [function(np, x)], point)
+    _, inputs, values = ours._by_duals(point, ours(point), blanks=False)
     found[inputs] = values.real
     with jax.enable_x64(True):
         assert found == pytest.approx(np.ravel(jax.jacfwd(lambda x: function(jnp, x))(point)), rel=1e-14)

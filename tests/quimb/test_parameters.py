@@ -139,12 +139,27 @@ def test_reset_notices_a_constant_that_was_changed_in_place():
         optimizer.reset(state, constants=False)
 
 
-def test_a_constant_that_a_jit_has_rounded_keeps_its_64_bits():
+def dot_with(weights):
+    return lambda x: jnp.dot(weights, x)
+
+
+def with_a_custom_derivative(weights):
+    function = jax.custom_vjp(dot_with(weights))
+    function.defvjp(lambda x: (jnp.dot(weights, x), None), lambda _, cotangent: (cotangent * weights,))
+    return function
+
+
+@pytest.mark.parametrize("make", [dot_with, pytest.param(with_a_custom_derivative, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_rounded_first", [True, False])
+def test_a_jits_constant_serves_both_precisions(make, is_rounded_first):
     weights = np.array([1 + 1e-9, -1])
-    rounded = jax.jit(lambda x: jnp.dot(weights, x))
-    rounded(np.ones(2))
-    assert step(quiet(np.ones(2), lambda x: jnp.dot(weights, x)))[0] == pytest.approx(1e-9, rel=1e-6, abs=0)
-    assert (jnp.ones(2) * weights).dtype == rounded(np.ones(2)).dtype == np.float32
+    jitted = jax.jit(make(weights))
+    if is_rounded_first:
+        jax.grad(jitted)(np.ones(2))
+    optimizer = quiet(np.ones(2), jitted)
+    value, gradient = step(optimizer)
+    assert [value, gradient.sum()] == pytest.approx([1e-9] * 2, rel=1e-6, abs=0)
+    assert (jnp.ones(2) * weights).dtype == jitted(np.ones(2)).dtype == np.float32
 
 
 def test_reset_matches_the_keys_of_a_pytree():

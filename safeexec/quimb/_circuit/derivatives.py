@@ -15,12 +15,12 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.duals import Dual, Lenient, as_duals
-from safeexec.quimb._precision import forget_rounded_copies
+from safeexec.quimb._precision import in_64_bits
 
 
 @contextlib.contextmanager
-def _in_64_bits() -> Iterator[None]:
-    """A jit of the user's must not keep 64-bit constants: see `_precision`."""
+def _eagerly_in_64_bits() -> Iterator[None]:
+    """With jit off, no trace is kept that holds a 64-bit copy of the user's arrays. See `_precision`."""
     with jax.enable_x64(True), jax.disable_jit(), np.errstate(all="ignore"):
         yield
 
@@ -33,6 +33,10 @@ class Slopes(NamedTuple):
     values: Array
 
 
+#: Finds the slopes from a point and the function's values there.
+_Way = Callable[[Array, Array], Slopes]
+
+
 class Differentiable:
     """A function from a vector of reals to a list of arrays, whose entries count as one vector.
 
@@ -41,8 +45,7 @@ class Differentiable:
 
     def __init__(self, function: Callable[[Any], list[Any]], example: Array) -> None:
         self._function, self._example = function, example
-        forget_rounded_copies([function])
-        with _in_64_bits():
+        with in_64_bits([function]), _eagerly_in_64_bits():
             self.size = sum(np.size(one) for one in function(example.copy()))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +53,7 @@ class Differentiable:
 
     def __call__(self, point: Array) -> Array:
         """The complex values, which are NaN where the function does not exist."""
-        with _in_64_bits():
+        with _eagerly_in_64_bits():
             try:
                 return np.concatenate(self._function(point.copy()), axis=None).astype(complex)
             except (ArithmeticError, ValueError):
@@ -60,16 +63,19 @@ class Differentiable:
     def has_slopes(self) -> bool:
         return bool(self._ways)
 
-    def slopes(self, point: Array) -> Slopes:
-        """All NaN at a point where the function has none."""
+    def slopes(self, point: Array, values: Array) -> Slopes:
+        """Given the function's `values` at `point`. All NaN where it has no slopes."""
         for way in self._ways:
-            if found := self._tried(way, point):
+            if found := _tried(way, point, values):
                 return found
         return _listed(np.full((self.size, len(point)), np.nan))
 
     @cached_property
-    def _ways(self) -> list[Callable[[Array], Slopes]]:
-        """From the quickest that works on. Without `jit`, JAX also follows a branch on a value."""
+    def _ways(self) -> list[_Way]:
+        """The ways to differentiate, quickest first, less those in front that fail at the example.
+
+        The last is eager JAX, which can follow a branch on a value.
+        """
 
         def flat(point: Any) -> Any:
             return jax.numpy.concatenate([jax.numpy.ravel(one) + 0j for one in self._function(point)])
@@ -83,27 +89,20 @@ class Differentiable:
             with jax.disable_jit(False):
                 return jax.jit(jax.extend.core.jaxpr_as_fun(own)).lower(self._example).compile()
 
-        ways: list[Callable[[Array], Slopes]] = [
+        ways: list[_Way] = [
             *(partial(self._by_duals, blanks=blanks) for blanks in (False, True)),
-            lambda x: _listed(*compiled()(x)),
-            lambda x: _listed(eager(jax.numpy.asarray(x))),
+            lambda x, _: _listed(*compiled()(x)),
+            lambda x, _: _listed(eager(jax.numpy.asarray(x))),
         ]
-        while ways and not self._tried(ways[0], self._example):
+        values = self(self._example)
+        while ways and not _tried(ways[0], self._example, values):
             del ways[0]
         return ways
 
-    @staticmethod
-    def _tried(way: Callable[[Array], Slopes], point: Array) -> Slopes | None:
-        """A function may fail in any way on numbers that are not plain."""
-        with contextlib.suppress(Exception), _in_64_bits():
-            return way(point)
-        return None
-
-    def _by_duals(self, point: Array, *, blanks: bool) -> Slopes:
+    def _by_duals(self, point: Array, expected: Array, *, blanks: bool) -> Slopes:
         duals = as_duals([Dual(value, {at: 1.0}) for at, value in enumerate(point)])
         results = Lenient(blanks=blanks)(self._function)(duals)
         found = [entry for one in results for entry in as_duals(one).flat]
-        expected = self(point)
         if np.abs(np.array([one.value for one in found]) - expected).max() > 1e-13 * np.abs(expected).max():
             raise TypeError("The function treats an array of objects differently from one of numbers.")
         return Slopes(
@@ -111,6 +110,13 @@ class Differentiable:
             np.array([key for one in found for key in one.slopes], int),
             np.array([slope for one in found for slope in one.slopes.values()], complex),
         )
+
+
+def _tried(way: _Way, point: Array, values: Array) -> Slopes | None:
+    """None if it fails, which a function may do in any way on numbers that are not plain."""
+    with contextlib.suppress(Exception), _eagerly_in_64_bits():
+        return way(point, values)
+    return None
 
 
 def _listed(jacobian: Any) -> Slopes:

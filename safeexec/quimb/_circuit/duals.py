@@ -5,13 +5,14 @@ import cmath
 import functools
 import math
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import autoray
 import numpy as np
 
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode
 
 # The partial derivatives of NumPy's functions, by each argument in turn.
 _PARTIALS: dict[str, tuple[Callable[..., Any], ...]] = {
@@ -226,10 +227,8 @@ class Lenient:
         self._copies[id(function)] = function, copy
         for cell, original in zip(cells, function.__closure__ or (), strict=True):
             cell.cell_contents = self(original.cell_contents)
-        codes, known = [function.__code__], function.__globals__
-        for code in codes:
-            codes += (inner for inner in code.co_consts if isinstance(inner, CodeType))
-            scope |= {name: self(known[name]) for name in code.co_names if name in known}
+        known, read = function.__globals__, bytecode.facts(function.__code__).globals
+        scope |= {name: self(known[name]) for name in read if name in known}
         scope |= {kind.__name__: self(kind) for kind in (float, complex) if kind.__name__ not in known}
         return copy
 

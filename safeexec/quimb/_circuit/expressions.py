@@ -11,7 +11,7 @@ import numpy as np
 from safeexec._errors import InputError
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.derivatives import Differentiable, Slopes
-from safeexec.quimb._circuit.duals import Dual
+from safeexec.quimb._circuit.duals import Dual, as_duals
 from safeexec.quimb._circuit.gates import consecutive
 from safeexec.quimb._compat import evaluate_expression
 
@@ -141,23 +141,9 @@ class Expressions:
         """The places of the expressions that cannot be differentiated."""
         return self._places[: 0 if self._others is None or self._others.has_slopes else None]
 
-    def __call__(self, vector: Array) -> Array:
-        values = np.empty(self._size)
-        with np.errstate(all="ignore"):  # A step out of an expression's domain is rejected for its NaN.
-            for text, places, columns in self._forms:
-                operands = {
-                    key: value
-                    for at, column in enumerate(columns)
-                    for key, value in [(f"n{at}", vector[column]) if _is_name(column) else (f"c{at}", column)]
-                }
-                values[places] = evaluate_expression(text, operands)
-        if self._others:
-            found = self._others(vector)
-            values[self._places] = np.where(found.imag, np.nan, found.real)
-        return values
-
-    def slopes(self, vector: Array) -> Slopes:
-        found = [Slopes(np.empty(0, int), np.empty(0, int), np.empty(0))]
+    def linearise(self, vector: Array) -> tuple[Array, Slopes]:
+        """The values, which are NaN outside an expression's domain, and the slopes of those that have any."""
+        values, found = np.empty(self._size), [Slopes(np.empty(0, int), np.empty(0, int), np.empty(0))]
         with np.errstate(all="ignore"):
             for text, places, columns in self._forms:
                 operands = {f"c{at}": Dual(column, {}) for at, column in enumerate(columns)}
@@ -166,12 +152,17 @@ class Expressions:
                     for at, column in enumerate(columns)
                     if _is_name(column)
                 }
-                for at, slope in getattr(evaluate_expression(text, operands), "slopes", {}).items():
+                result = as_duals(evaluate_expression(text, operands)).item()
+                values[places] = result.value
+                for at, slope in result.slopes.items():
                     found.append(Slopes(places, columns[at], np.broadcast_to(slope, places.shape)))
-        if self._others and self._others.has_slopes:
-            outputs, inputs, values = self._others.slopes(vector)
-            found.append(Slopes(self._places[outputs], inputs, values.real))
-        return Slopes(*map(np.concatenate, zip(*found, strict=True)))
+        if self._others:
+            own = self._others(vector)
+            values[self._places] = np.where(own.imag, np.nan, own.real)
+            if self._others.has_slopes:
+                outputs, inputs, slopes = self._others.slopes(vector, own)
+                found.append(Slopes(self._places[outputs], inputs, slopes.real))
+        return values, Slopes(*map(np.concatenate, zip(*found, strict=True)))
 
 
 def _is_name(column: Array) -> bool:

@@ -1,6 +1,6 @@
 """The numbers that are optimised: gates' own angles, then those that tags share, then named parameters."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,26 +60,29 @@ class Variables:
         given += [np.asarray(self._all_names.given[name]) for name in self.names]
         self.dtype = np.dtype(np.float32 if are_single(given) else np.float64)
 
-    def angles(self, point: Array) -> Array:
-        direct: Array = point[self._sources]
+    def linearise(self, point: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """The angles, and a map from a gradient by those to the gradient by the point."""
+        direct = point[self._sources]
         if not self.names:
-            return direct
-        return np.concatenate([direct, self._expressions(self._with_fixed_names(point))])
+            return direct, lambda by_angles: np.bincount(self._sources, by_angles, self._split)
+        tied, (angles, names, slopes) = self._tied(point)
 
-    def gradient(self, point: Array, by_angles: Array) -> Array:
-        direct = np.bincount(self._sources, by_angles[: len(self._sources)], self._split)
-        if not self.names:
-            return direct
-        angles, names, slopes = self._slopes(point)
-        with np.errstate(all="ignore"):
-            by_names = np.bincount(names, slopes * by_angles[angles], len(self._all_names.start))
-        return np.concatenate([direct, by_names[self._free]], dtype=float)
+        def pull_back(by_angles: Array) -> Array:
+            by_own = np.bincount(self._sources, by_angles[: len(self._sources)], self._split)
+            with np.errstate(all="ignore"):
+                by_names = np.bincount(names, slopes * by_angles[angles], len(self._all_names.start))
+            return np.concatenate([by_own, by_names[self._free]], dtype=float)
+
+        return np.concatenate([direct, tied]), pull_back
+
+    def angles(self, point: Array) -> Array:
+        return self.linearise(point)[0]
 
     def speeds(self, point: Array, of_angles: Array) -> Array:
         """For each variable, the greatest speed at which it turns a gate, given those of the angles."""
         direct, by_names = np.zeros(self._split), np.zeros(len(self._all_names.start))
         np.maximum.at(direct, self._sources, of_angles[: len(self._sources)])
-        angles, names, slopes = self._slopes(point)
+        _, (angles, names, slopes) = self._tied(point)
         with np.errstate(all="ignore"):
             np.fmax.at(by_names, names, np.abs(slopes) * of_angles[angles])
         return np.concatenate([direct, by_names[self._free]])
@@ -121,15 +124,12 @@ class Variables:
             values |= {name: self._all_names.value(name, vector) for name in self.names}
         return self.ansatz.rebuilt(values)
 
-    def _with_fixed_names(self, point: Array) -> Array:
+    def _tied(self, point: Array) -> tuple[Array, Slopes]:
+        """The tied gates' angles, and the slopes of all angles by the vector of all names."""
         vector = self._all_names.start.copy()
         vector[self._free] = point[self._split :]
-        return vector
-
-    def _slopes(self, point: Array) -> Slopes:
-        """Of the angles, by the vector of all names."""
-        slopes = self._expressions.slopes(self._with_fixed_names(point))
-        return slopes._replace(outputs=slopes.outputs + len(self._sources))
+        angles, slopes = self._expressions.linearise(vector)
+        return angles, slopes._replace(outputs=slopes.outputs + len(self._sources))
 
 
 def _positions(windows: Sequence[slice]) -> Array:

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import autoray
 import numpy as np
@@ -15,6 +15,9 @@ from safeexec.quimb._arrays import ROUNDING, Array, as_reals, from_reals, isomet
 from safeexec.quimb._circuit.derivatives import Differentiable
 from safeexec.quimb._circuit.gate_table import GATES, Product, Rotation, controlled_product
 from safeexec.quimb._hamiltonian.terms import constant_like
+
+P = TypeVar("P")
+R = TypeVar("R")
 
 #: Maps rows `e` to the gradient of each `Re(e . entries)` by its gate's angles.
 PullBack = Callable[[Array], Array]
@@ -29,7 +32,25 @@ _MOST_FOURIER_ANGLES = 5
 
 
 class NotUnitaryError(Exception):
-    """A user's gate was taken to be unitary and is not. Whoever planned on that must plan again."""
+    """A user's gate was taken to be unitary and is not. `AssumingUnitary` then plans again."""
+
+
+class AssumingUnitary(Generic[P]):
+    """A plan that takes the user's own gates to be unitary, until one turns out not to be.
+
+    `make(assume_unitary)` makes the plan.
+    """
+
+    def __init__(self, make: Callable[[bool], P]) -> None:
+        self._make, self.plan = make, make(True)
+
+    def run(self, work: Callable[[P], R]) -> R:
+        """`work(plan)`, which is called again with a new plan if the assumption fails."""
+        try:
+            return work(self.plan)
+        except NotUnitaryError:
+            self.plan = self._make(False)
+        return work(self.plan)
 
 
 class Family:
@@ -161,7 +182,8 @@ class UserFamily(Family):
         return entries
 
     def linearise(self, points: Array) -> tuple[Array, PullBack]:
-        entries, slopes = self.entries(points), self._slopes(points)
+        entries = self.entries(points)
+        slopes = self._slopes(points, entries)
         if self.is_unitary:
             # Unitary to first order too, or a route's gradient would miss the change of the norm.
             turns = self._square(entries[:, None]).conj().mT @ self._square(slopes)
@@ -171,14 +193,14 @@ class UserFamily(Family):
         return entries, lambda rows: (slopes @ rows[:, :, None])[..., 0].real
 
     def speeds(self, points: Array) -> Array:
-        speeds: Array = 2 * np.abs(self._slopes(points)).max(axis=2)
+        speeds: Array = 2 * np.abs(self._slopes(points, map(self._function, points))).max(axis=2)
         return speeds
 
-    def _slopes(self, points: Array) -> Array:
+    def _slopes(self, points: Array, entries: Iterable[Array]) -> Array:
         """Zero for a function without slopes, whose parameters a gradient then leaves alone."""
         slopes = np.zeros((len(points), self.angles, self.size), complex)
-        for own, point in zip(slopes, points, strict=True) if self.has_slopes else ():
-            outputs, inputs, values = self._function.slopes(point)
+        for own, point, row in zip(slopes, points, entries, strict=True) if self.has_slopes else ():
+            outputs, inputs, values = self._function.slopes(point, row)
             own[inputs, outputs] = values
         return slopes
 

@@ -11,7 +11,7 @@ import quimb.tensor as qtn
 from autoray import do
 
 from safeexec._errors import InputError
-from safeexec.quimb._captures import reachable
+from safeexec.quimb._captures import captured
 from safeexec.quimb._circuit.from_network import sites_of
 from safeexec.quimb._compat import network_in
 from safeexec.quimb._energy.circuit_energies import CircuitEnergies
@@ -123,7 +123,7 @@ def _values(network: Any, observables: Sequence[Sequence[Term]], optimize: Any, 
 def terms_read(*holders: Any) -> dict[Expectation, Any]:
     """For every `Expectation` within these, a copy of its terms. It has the user's form, to be stored."""
     earlier = current_scope().terms
-    return {one: copy.deepcopy(earlier.get(one, one.terms)) for one in reachable(Expectation, holders)}
+    return {one: copy.deepcopy(earlier.get(one, one.terms)) for one in captured(Expectation, holders)}
 
 
 def expectation(terms: Any, optimize: Any = None) -> Expectation:

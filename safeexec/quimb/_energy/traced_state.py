@@ -16,7 +16,7 @@ from safeexec.quimb._circuit.gates import Family, FourierFamily, known_family
 from safeexec.quimb._circuit.sequence import GateSequence
 from safeexec.quimb._hamiltonian.terms import Overlap, constant_like, is_traced
 from safeexec.quimb._network.constant_states import norm_of, operand_of
-from safeexec.quimb._precision import forget_rounded_copies
+from safeexec.quimb._precision import in_64_bits
 
 _MOST_SIMULATED_SITES = 20
 
@@ -85,8 +85,8 @@ def _with_gates_built(network: Any, is_chosen: Callable[[Any], bool]) -> Any:
 
     if any(map(is_fixed, network)):
         network = network.copy()
-        forget_rounded_copies([_function(tensor) for tensor in filter(is_fixed, network)])
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        functions = [_function(tensor) for tensor in filter(is_fixed, network)]
+        with in_64_bits(functions), jax.ensure_compile_time_eval():
             for tensor in filter(is_fixed, network):
                 tensor.fn = _function(tensor)  # The tensor forgets the data that it built before,
                 _ = tensor.data  # and keeps what it builds now.

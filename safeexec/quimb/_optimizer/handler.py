@@ -25,8 +25,10 @@ from safeexec.quimb._memory_limit import memory_limit
 from safeexec.quimb._optimizer import parts, tracer_errors, tracing
 from safeexec.quimb._optimizer.objective import Objective
 from safeexec.quimb._optimizer.parts import Contribution, Part, Quantity
+from safeexec.quimb._optimizer.shortcut import Shortcut
 from safeexec.quimb._optimizer.vectorizer import Vector, to_arrays, to_vector
 from safeexec.quimb._parallel import Runner, map_pure, warn_if_wasted
+from safeexec.quimb._precision import in_64_bits
 
 #: A line search may go back and forth between branches, so a few are kept.
 _MOST_BRANCHES = 3
@@ -69,8 +71,6 @@ class _Branch:
 class Handler:
     """Plans each quantity when it is first asked for, and keeps the plans until the objective changes."""
 
-    #: A quicker way to the loss and gradient, for use where the native engine would run.
-    shortcut: Callable[[Vector], tuple[float, Vector]] | None = None
     to_constant = staticmethod(jax.numpy.asarray)
 
     def __init__(
@@ -92,14 +92,19 @@ class Handler:
         self._lock = threading.RLock()
         self._has_judged_executor = False
 
-    def set_objective(self, objective: Objective) -> None:
-        self._given = objective
+    def set_objective(self, objective: Objective, shortcut: Shortcut | None, holders: Sequence[Any]) -> None:
+        """`holders` are the user's functions and objects, through which the losses reach their constants."""
+        self._given, self._shortcut, self._holders = objective, shortcut, holders
         self._is_wide = any(np.dtype(info.dtype).char in "dD" for info in objective.infos)
         self._forget()
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """Within it, JAX computes in 64 bits on this thread if any parameter has 64 bits."""
         return jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
+
+    def _precision_for_tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """As `precision`, but slower, for wherever JAX may trace the user's code."""
+        return in_64_bits(self._holders) if self._is_wide else contextlib.nullcontext()
 
     @functools.cached_property
     def _objective(self) -> Objective:
@@ -134,13 +139,14 @@ class Handler:
     ) -> tuple[float, Vector]:
         """The loss, and the derivative that `quantity` names."""
         device = jax.default_device(jax.devices(self.device)[0]) if self.device else contextlib.nullcontext()
-        with self._lock, device, self.precision():
+        with self._lock, device:
             self.failure = None
             try:
-                if config.raw_values() != self._settings:
-                    self._forget()
-                if self.shortcut and quantity is not Quantity.HESSP and self._may_take_shortcut():
-                    return self.shortcut(vector)
+                with self.precision():
+                    if config.raw_values() != self._settings:
+                        self._forget()
+                if self._shortcut and quantity is not Quantity.HESSP and self._may_take_shortcut():
+                    return self._shortcut(vector)
                 return self._evaluate(quantity, vector, tangent)
             except Exception as error:
                 self.failure = error
@@ -161,7 +167,8 @@ class Handler:
                     self._branches.insert(0, self._branches.pop(at))
                     break
         else:
-            branch = self._trace(vector)
+            with self._precision_for_tracing():
+                branch = self._trace(vector)
             self._branches = [branch, *self._branches[: _MOST_BRANCHES - 1]]
             # A guard can fail here only where rounding decides the branch, and then either is right.
             loss, derivative, _ = self._run(branch, quantity, vector, tangent)
@@ -170,7 +177,8 @@ class Handler:
             _, derivative, _ = self._run(branch, quantity, vector, tangent, separates=True)
         if _is_checking_numbers() and not (math.isfinite(loss) and np.isfinite(derivative).all()):
             # JAX finds the operation at fault, and raises what it would in quimb.
-            parts.load(None, self._plain_parts(branch, quantity), 1)(vector, tangent)
+            with self._precision_for_tracing():
+                parts.load(None, self._plain_parts(branch, quantity), 1)(vector, tangent)
         return loss, derivative
 
     def _trace(self, vector: Vector) -> _Branch:
@@ -201,7 +209,14 @@ class Handler:
     ) -> tuple[float, Vector, bool]:
         """The loss, the derivative, and whether the losses take this branch here."""
         if program := branch.programs.get((quantity, separates)):
-            return _total(program.run(vector, tangent), vector.size)
+            with self.precision():
+                return _total(program.run(vector, tangent), vector.size)
+        with self._precision_for_tracing():  # JAX traces a custom derivative only when it is needed.
+            return _total(self._plan_and_run(branch, quantity, vector, tangent, separates), vector.size)
+
+    def _plan_and_run(
+        self, branch: _Branch, quantity: Quantity, vector: Vector, tangent: Vector | None, separates: bool
+    ) -> Sequence[Contribution]:
         planned = self._planned(branch, quantity, separates) if self._may_trace() else None
         is_planned = isinstance(planned, list)
         own = planned if isinstance(planned, list) else self._plain_parts(branch, quantity)
@@ -223,7 +238,7 @@ class Handler:
         if parts.plans_of(own) and not self._has_judged_executor:
             self._has_judged_executor = True
             warn_if_wasted(own, self.executor)
-        return _total(contributions, vector.size)
+        return contributions
 
     def _progress(self, label: str, total: int, *, enabled: bool = True) -> Progress:
         return Progress(label, total, enabled=enabled and self._shows_progress())

@@ -27,8 +27,7 @@ from safeexec.quimb._optimizer import targets
 from safeexec.quimb._optimizer.handler import Handler
 from safeexec.quimb._optimizer.objective import Objective, copied
 from safeexec.quimb._optimizer.parts import Quantity
-from safeexec.quimb._optimizer.shortcut import AngleMap, Shortcut
-from safeexec.quimb._precision import forget_rounded_copies
+from safeexec.quimb._optimizer.shortcut import Shortcut, plan_shortcut
 
 Loss = Callable[..., Any]
 
@@ -288,10 +287,10 @@ class TNOptimizer(OptimizerBase):
         scope = Scope(self._terms, self.handler.cache is not None, self.progbar)
         scoped = [ScopedLoss(loss, scope) for loss in losses]
         shortcut, layout = self._shortcut(), self.vectorizer.ref_tree
+        objective = Objective(self._tagged_target, layout, self.norm_fn, scoped, constants, options)
         self.handler.set_objective(
-            Objective(self._tagged_target, layout, self.norm_fn, scoped, constants, options)
+            objective, shortcut, [self._arguments["tn"], losses, options, self._norm_fn]
         )
-        self.handler.shortcut, self._has_traced = shortcut, False
 
     def _shortcut(self) -> Shortcut | None:
         """For a loss that is just an energy, of gates whose slopes are known."""
@@ -300,7 +299,7 @@ class TNOptimizer(OptimizerBase):
             return None
         if loss.is_projector:
             return None
-        angles: AngleMap
+        angles: targets.CircuitVector | targets.NetworkVector
         if self._variables is not None:
             (network, movable), angles = self._variables.tensors(), targets.CircuitVector(self._variables)
         elif isinstance(network, qtn.TensorNetwork):
@@ -317,7 +316,7 @@ class TNOptimizer(OptimizerBase):
         is_blind = self._variables is not None and self._variables.without_slopes().any()
         if is_blind or not all(isinstance(tensor, qtn.PTensor) for tensor in movable):
             return None
-        shortcut = Shortcut(
+        return plan_shortcut(
             network,
             movable,
             angles,
@@ -328,7 +327,6 @@ class TNOptimizer(OptimizerBase):
             cache=self.handler.cache is not None,
             progress=self.progbar,
         )
-        return shortcut if shortcut.prepare() else None
 
     # quimb's own versions of these three unpack the vector and pack the result, which can take longer than a
     # step.
@@ -338,7 +336,7 @@ class TNOptimizer(OptimizerBase):
         with self._step_lock:
             if not isinstance(self.handler, Handler):
                 return super().vectorized_value(x)
-            loss, _ = self._evaluate(Quantity.LOSS, self._moved_to(x))
+            loss, _ = self.handler.evaluate(Quantity.LOSS, self._moved_to(x))
             self._record(loss)
             return loss
 
@@ -348,7 +346,7 @@ class TNOptimizer(OptimizerBase):
             if not isinstance(self.handler, Handler):
                 loss, gradient = super().vectorized_value_and_grad(x)
                 return loss, gradient.copy()  # quimb writes the next one into the same array.
-            loss, gradient = self._evaluate(Quantity.GRADIENT, self._moved_to(x))
+            loss, gradient = self.handler.evaluate(Quantity.GRADIENT, self._moved_to(x))
             self.vectorizer.grad = gradient.copy()
             self._record(loss)
             return loss, gradient
@@ -358,18 +356,10 @@ class TNOptimizer(OptimizerBase):
         with self._step_lock:
             if not isinstance(self.handler, Handler):
                 return super().vectorized_hessp(x, p).copy()
-            _, product = self._evaluate(
-                Quantity.HESSP, *(np.ascontiguousarray(v, np.float64) for v in (x, p))
-            )
+            vectors = (np.ascontiguousarray(one, np.float64) for one in (x, p))
+            _, product = self.handler.evaluate(Quantity.HESSP, *vectors)
             self._record(self.loss, is_new=False)
             return product
-
-    def _evaluate(self, quantity: Quantity, *vectors: Any) -> Any:
-        if not self._has_traced and (self.handler.shortcut is None or quantity is Quantity.HESSP):
-            self._has_traced = True
-            if not are_single(self.vectorizer.infos):
-                forget_rounded_copies([self._arguments, self.loss_kwargs, self._norm_fn])
-        return self.handler.evaluate(quantity, *vectors)
 
     def _moved_to(self, x: Any) -> Any:
         """`x` as the optimiser's own point, unless a run on another thread holds that."""

@@ -13,7 +13,7 @@ from safeexec.quimb._arrays import Array, are_single, own_copy
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.digests import network_digest, problem_digest, ties_digest
 from safeexec.quimb._circuit.free_parameters import Variables
-from safeexec.quimb._circuit.gates import consecutive
+from safeexec.quimb._circuit.gates import PullBack, consecutive
 from safeexec.quimb._compat import network_in
 from safeexec.quimb._optimizer.objective import copied
 
@@ -35,12 +35,10 @@ class CircuitVector:
     def start(self) -> Array:
         return np.roll(self.variables.start, self.variables.named).astype(self.variables.dtype)
 
-    def angles(self, vector: Array) -> Array:
-        return self.variables.angles(self._point(vector))
-
-    def gradient(self, vector: Array, by_angles: Array) -> Array:
-        gradient = self.variables.gradient(self._point(vector), by_angles)
-        return np.roll(gradient, self.variables.named) if self.variables.named else gradient
+    def linearise(self, vector: Array) -> tuple[Array, PullBack]:
+        """As `Variables.linearise`."""
+        (angles, pull_back), named = self.variables.linearise(self._point(vector)), self.variables.named
+        return angles, (lambda by_angles: np.roll(pull_back(by_angles), named)) if named else pull_back
 
     def __call__(self, vector: Any) -> Any:
         return self.norm_fn(self.variables.circuit(self._point(vector)))
@@ -55,12 +53,9 @@ class NetworkVector:
         own = [windows[number] for number in numbers.values()]
         self._sources = np.concatenate([np.arange(window.start, window.stop) for window in own])
 
-    def angles(self, vector: Array) -> Array:
-        angles: Array = vector[self._sources]
-        return angles
-
-    def gradient(self, vector: Array, by_angles: Array) -> Array:
-        return np.bincount(self._sources, by_angles, len(vector))
+    def linearise(self, vector: Array) -> tuple[Array, PullBack]:
+        """As `Variables.linearise`."""
+        return vector[self._sources], lambda by_angles: np.bincount(self._sources, by_angles, len(vector))
 
 
 def _variable_numbers(network: Any) -> dict[int, int]:

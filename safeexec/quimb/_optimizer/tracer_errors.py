@@ -7,17 +7,15 @@ from collections.abc import Iterator
 import jax
 
 from safeexec._errors import InputTypeError
+from safeexec.quimb._captures import is_framework
 
 TRACER_ERRORS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
-_LIBRARIES = frozenset(
-    {"autoray", "contextlib", "cotengra", "jax", "numba", "numpy", "quimb", "safeexec", "scipy", "symmray"}
-)
 
 
 def _place(error: BaseException) -> str:
-    """The innermost line of the traceback that is no library's."""
+    """The innermost line of the traceback that is the user's."""
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        if not is_framework(frame.f_globals.get("__name__")):
             line = traceback.FrameSummary(frame.f_code.co_filename, number, frame.f_code.co_name)
             return f"Line {number} of {line.filename}" + (f", `{line.line}`," if line.line else "")
     return "The loss"

@@ -13,6 +13,7 @@ from safeexec._errors.arguments import whole_number
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.ansatz import Ansatz, Tags
 from safeexec.quimb._circuit.free_parameters import Variables
+from safeexec.quimb._circuit.gates import AssumingUnitary
 from safeexec.quimb._energy.routes import announce
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, read_hamiltonian
 from safeexec.quimb._network.paths import checked_optimize
@@ -23,7 +24,7 @@ from safeexec.quimb._sweep.following import follow
 from safeexec.quimb._sweep.goal import plan_goal
 from safeexec.quimb._sweep.groups import choose_gates, cut
 from safeexec.quimb._sweep.result import SweepResult
-from safeexec.quimb._sweep.search import CheckedSearch, Search
+from safeexec.quimb._sweep.search import Search
 
 
 @one_blas_thread()
@@ -112,7 +113,7 @@ def sweep(
         return Search(goal, variables, passed, wrapped, float(tol))
 
     with _borrowed(executor) as wrapped:
-        search = CheckedSearch(plan)
+        search = AssumingUnitary(plan)
         return follow(
             search, variables, max_sweeps=max_sweeps, callback=callback, checkpoint=saved, progbar=progbar
         )

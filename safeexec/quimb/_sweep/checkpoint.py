@@ -16,7 +16,7 @@ from safeexec.quimb import _migrations
 from safeexec.quimb._circuit.digests import fixed_gates, problem_digest
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._sweep.run_state import State
-from safeexec.quimb._sweep.search import CheckedSearch
+from safeexec.quimb._sweep.search import Search
 
 _FORMAT = "safeexec.sweep"
 _VERSION = 2
@@ -58,7 +58,7 @@ class Checkpoint:
         document = {"format": _FORMAT, "version": _VERSION, "sha256": _digest(run), "run": run}
         write_atomically(self._path, json.dumps(document).encode() + b"\n")
 
-    def load(self, search: CheckedSearch) -> tuple[State, list[float]] | None:
+    def load(self, search: Search) -> tuple[State, list[float]] | None:
         """The stored state and losses, or None if nothing is stored yet."""
         size = self._path.stat().st_size if self._path.exists() else 0
         if not size:  # As left by `mkstemp`. A save never leaves an empty file.

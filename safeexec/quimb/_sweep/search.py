@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,6 @@ from safeexec._serialize.reducers.jits import Resident
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.free_parameters import Variables
-from safeexec.quimb._circuit.gates import NotUnitaryError
 from safeexec.quimb._energy.evaluation import Evaluator
 from safeexec.quimb._parallel import pays
 from safeexec.quimb._sweep.descent import descend, search_without_slopes, units_of
@@ -76,8 +75,9 @@ class Search:
             self._searched[goal.loss.gates.angles[gate]] = False
 
     def objective(self, point: Array) -> tuple[float, Array]:
-        value, gradient = self._evaluator(self._variables.angles(point))
-        return value, np.where(self._blind, 0, self._variables.gradient(point, gradient))
+        angles, pull_back = self._variables.linearise(point)
+        value, by_angles = self._evaluator(angles)
+        return value, np.where(self._blind, 0, pull_back(by_angles))
 
     def _units(self, point: Array) -> Array:
         speeds = self._loss.gates.speeds(self._variables.angles(point))
@@ -198,29 +198,6 @@ class Search:
         if not np.isfinite(entries).all():  # A user's gate or expression need not exist at these angles.
             return self._variables.start
         return _last(self._pass([[segment] for segment in self._segments], point, 0.0), point)
-
-
-class CheckedSearch:
-    """A search that takes the user's own gates to be unitary, and plans again if one turns out not to be."""
-
-    def __init__(self, plan: Callable[[bool], Search]) -> None:
-        self._plan = plan
-        self.current = plan(True)
-
-    def objective(self, point: Array) -> float:
-        try:
-            return self.current.objective(point)[0]
-        except NotUnitaryError:
-            self.current = self._plan(False)
-        return self.current.objective(point)[0]
-
-    def run(self, state: State, max_sweeps: int) -> Iterator[State]:
-        with contextlib.suppress(NotUnitaryError):
-            for state in self.current.run(state, max_sweeps):  # noqa: B020
-                yield state
-            return
-        self.current = self._plan(False)
-        yield from self.current.run(state, max_sweeps)
 
 
 @one_blas_thread()
