@@ -16,7 +16,7 @@ from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 from random_problems import ONE, X, Y, Z, turn, vector_of
 
-from safeexec import SafeExecError, SafeExecWarning
+from safeexec import SafeExecError, SafeExecWarning, dumps, loads
 from safeexec.quimb import TNOptimizer, expectation, sweep
 from safeexec.quimb._circuit.derivatives import Differentiable
 from safeexec.quimb._circuit.duals import _PARTIALS
@@ -210,6 +210,18 @@ def test_a_fixed_circuit_is_freed_and_otherwise_kept(options):
     assert optimizer.res.fun == pytest.approx(energy(best, ISING), abs=1e-13)
     assert not circuit.get_params()
     assert quiet(circuit, ISING, tags=["ROUND_3", "SECOND"]).d == 2
+
+
+def test_the_gates_of_a_freed_circuit_can_be_applied_again():
+    circuit = qtn.Circuit.from_gates([("H", 0), ("H", 1)], N=3)
+    circuit.apply_gate("RY", 0.4, 2, controls=[1, 0])
+    circuit.apply_gate("RXX", 0.3, 0, 1, controls=[2])
+    result = loads(dumps(sweep(circuit, ISING, max_sweeps=1)))
+    gates = result.circuit.gates
+    assert [(gate.label, gate.qubits) for gate in gates[2:]] == [("CCRY", (1, 0, 2)), ("CRXX", (2, 0, 1))]
+    for again in (gates, [gate.copy_with(parametrize=False) for gate in gates]):
+        optimizer = quiet(qtn.Circuit.from_gates(again), ISING)
+        assert (optimizer.d, step(optimizer)[0]) == (2, pytest.approx(result.loss, abs=1e-13))
 
 
 def test_a_fixed_circuit_is_freed_for_any_loss():

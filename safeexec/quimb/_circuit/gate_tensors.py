@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import autoray
 import numpy as np
 import quimb.tensor as qtn
-from quimb.tensor.circuit import PARAM_GATES
+from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 
 from safeexec._errors import InputError
 from safeexec.quimb import _compat
@@ -120,28 +120,53 @@ def describe(number: int, gate: Any) -> str:
     return f"Gate {number} ({gate.tag or 'raw'} on qubits {gate.qubits})"
 
 
+class ControlledGate(qtn.Gate):  # type: ignore[misc]
+    """A gate with angles, whose controls are the first of its `qubits`, as in quimb's CRY and CCX.
+
+    quimb cannot apply a parametrised gate that has `controls`, so `Circuit.from_gates` would fail on that.
+    """
+
+    __slots__ = ()
+
+    @property
+    def label(self) -> str:
+        return "C" * self._control_count + str(super().label)
+
+    @property
+    def _control_count(self) -> int:
+        return len(self.qubits) - int(GATE_SIZE[super().label])
+
+    def build_array(self) -> Any:
+        function = Controlled(PARAM_GATES[super().label], self._control_count)
+        array = qtn.array_ops.PArray(function, self.params, (2,) * 2 * len(self.qubits))
+        return array if self.parametrize else array.data
+
+
+def _freed(gate: Any) -> Any:
+    if not gate.controls:
+        return gate.copy_with(parametrize=True)
+    qubits = (*gate.controls, *gate.qubits)
+    return ControlledGate(gate.label, gate.params, qubits, round=gate.round, parametrize=True)
+
+
 def with_angles_freed(circuit: Any) -> Any:
     """A copy in which every gate that has angles is parametrised, and all else is as it was."""
     circuit = circuit.copy()
     placements, network = Placements(circuit), _compat.network_in(circuit)
     replaced: dict[int, Any] = {}
     for number, gate in enumerate(circuit.gates):
-        if gate.label not in PARAM_GATES:
+        if gate.label not in PARAM_GATES and not isinstance(gate, ControlledGate):
             continue
         tensors, outputs, inputs, is_transposed, is_conjugated = placements.require(number, "freed")
-        function = PARAM_GATES[gate.label]
-        array = qtn.array_ops.PArray(
-            Controlled(function, len(gate.controls)) if gate.controls else function,
-            gate.params,
-            (2,) * 2 * len(outputs),
-        )
+        free = _freed(gate)
+        array = free.build_array()
         if is_conjugated:
             array.add_function(autoray.conj)
         indices = inputs + outputs if is_transposed else outputs + inputs
         tags = [tag for tensor in tensors for tag in tensor.tags]
         replaced |= dict.fromkeys(map(id, tensors))
         replaced[id(tensors[0])] = qtn.PTensor.from_parray(array, indices, tags, inputs)
-        _compat.replace_gate(circuit, number, gate.copy_with(parametrize=True))
+        _compat.replace_gate(circuit, number, free)
     # All tensors are taken out and put back, since quimb and safeexec both rely on their order.
     for old in [network.pop_tensor(key) for key in list(network.tensor_map)]:
         if (new := replaced.get(id(old), old)) is not None:
