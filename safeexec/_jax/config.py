@@ -60,7 +60,15 @@ def _meshes() -> tuple[Any, Any]:
 
 def raw_values() -> list[Any]:
     """A quick reading, equal to an earlier one exactly when `snapshot()` would be."""
-    return [*map(_value_of, _options().values()), *_meshes()]
+    return [*map(*_reader(compat.option_count())), *_meshes()]
+
+
+@functools.lru_cache(1)
+def _reader(count: int) -> tuple[Any, list[Any]]:
+    """What reads an option's value, and the options. A property's own getter takes half the time."""
+    options = list(_carried(count).values())
+    getters = {getattr(getattr(type(each), "value", None), "fget", _value_of) for each in options}
+    return getters.pop() if len(getters) == 1 else _value_of, options
 
 
 def snapshot() -> Snapshot:

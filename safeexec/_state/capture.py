@@ -2,14 +2,18 @@
 
 import contextlib
 import contextvars
+import copy
+import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from safeexec._compat import jax_presence
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import live
+from safeexec._serialize.reducers import live, objects
 from safeexec._state import (
     context_variables,
     environment,
@@ -24,6 +28,7 @@ from safeexec._state import (
 )
 from safeexec._state.variables import initializers, script
 from safeexec._state.variables.plans import planner
+from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot
 
 
@@ -71,12 +76,27 @@ class PoolInitializer:
 class DriverState:
     """What was in force on the submitting thread at one moment."""
 
-    def __init__(self) -> None:
-        self._settings = jax_settings.recorder.current()
-        self._surroundings = surroundings.recorder.blob(surroundings.numpy_errors())
-        self._context = contextvars.copy_context()
-        self._hooks = hooks.capture()
+    def __init__(self, context: contextvars.Context, hooked: hooks.Captured, earlier: Self | None) -> None:
+        self._stamp = list(map(copy.copy, surroundings.stamp()))
+        self._context, self._hooks = context, hooked
+        self._settings: jax_settings.Settings | None = earlier._settings if earlier else None
+        if jax_presence.imported():
+            self._settings = self._settings.renewed() if self._settings else jax_settings.Settings()
+        self._in_context = [*context, *context.values()]
+        self._surroundings = surroundings.recorder.blob()
         self._pickled_hooks: hooks.Pickled | None = None
+        self._is_reusable = hooks.are_comparable(hooked)
+
+    def _is_current(self, context: contextvars.Context, hooked: hooks.Captured) -> bool:
+        in_context = [*context, *context.values()]
+        return (
+            self._is_reusable
+            and hooks.are_equal(hooked, self._hooks)
+            and len(in_context) == len(self._in_context)
+            and all(map(operator.is_, in_context, self._in_context))
+            and surroundings.stamp() == self._stamp
+            and (self._settings.is_current() if self._settings else "jax" not in sys.modules)
+        )
 
     @property
     def jax_snapshot(self) -> Snapshot | None:
@@ -87,12 +107,16 @@ class DriverState:
     ) -> TaskState:
         """For `count` calls of what `pickle` pickles, or with 0 for an initializer."""
         hooked = self._pickled_hooks = self._pickled_hooks or hooks.pickled(self._hooks)
-        for _ in range(2):  # Only now is it known which keys the task splits, and those travel apart.
+        found = pickle()
+        plan = planner.plan(found.mentions, hooked.values)
+        given = self, initializer, objects.registered.version
+        if not (found.sent or found.live) and (known := plan.notes.get("state")) and known[0] == given:
+            return known[1]  # type: ignore[no-any-return]
+        split_keys = random_numbers.split_keys(plan, found.sent, found.call)
+        if split_keys and random_numbers.mark(split_keys):  # Those travel apart, which is known only now.
             found = pickle()
             plan = planner.plan(found.mentions, hooked.values)
             split_keys = random_numbers.split_keys(plan, found.sent, found.call)
-            if not split_keys or not random_numbers.mark(split_keys):
-                break
         context: dict[bytes, Any] = {}
         files: dict[bytes, tuple[mapped_files.Described, Any]] = {}
         held = {**found.live, **plan.live}
@@ -128,7 +152,11 @@ class DriverState:
             context,
             {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
-        return TaskState(header, tuple(filter(None, parts)), list(files.values()))
+        state = TaskState(header, tuple(filter(None, parts)), list(files.values()))
+        is_for_any_task = count and not (found.sent or plan.empty or held or streams or context or files)
+        if is_for_any_task and not random_numbers.may_split(plan):
+            plan.notes["state"] = given, state
+        return state
 
     def _describe_context(
         self, held: dict[bytes, Any], mentions: Mapping[Mention, bool]
@@ -145,7 +173,7 @@ class DriverState:
 
     def for_result(self) -> contextlib.AbstractContextManager[None]:
         """In force while the driver loads a task's result."""
-        return self._settings.applied() if self._settings else contextlib.nullcontext()
+        return self._settings.applied() if self._settings else jax_settings.AS_THEY_ARE
 
     @contextlib.contextmanager
     def for_thread(self, fn: Callable[..., Any], *arguments: Any) -> Iterator[None]:
@@ -159,5 +187,17 @@ class DriverState:
             yield
 
 
+class _Latest(PerProcess):
+    def renew(self) -> None:
+        self.state: DriverState | None = None
+
+
+_latest = _Latest()
+
+
 def current() -> DriverState:
-    return DriverState()
+    """The same object for as long as nothing changes."""
+    state, context, hooked = _latest.state, contextvars.copy_context(), hooks.capture()
+    if state is None or not state._is_current(context, hooked):
+        state = _latest.state = DriverState(context, hooked, state)
+    return state

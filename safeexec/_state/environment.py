@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from safeexec._system import this_process
 
@@ -37,6 +38,11 @@ def _inherited(pid: int | str) -> dict[str, str] | None:
 _AT_START = found if (found := _inherited("self")) is not None else dict(os.environ)
 
 
+def table() -> Any:
+    """The dict behind `os.environ`, which is thirty times quicker to compare."""
+    return getattr(os.environ, "_data", None) or dict(os.environ)
+
+
 @functools.lru_cache(16)
 def is_child_of(driver: str) -> bool:
     """Whether that process started this one, which then began with its directory and environment."""
@@ -54,10 +60,9 @@ class Recorder:
 
     def changes(self) -> Changes:
         """A variable that has once differed is always listed, since a worker may have started meanwhile."""
-        table = getattr(os.environ, "_data", os.environ)  # Comparing that takes a thirtieth of the time.
         seen, changes = self._latest
-        if table != seen:
-            seen, now = dict(table), dict(os.environ)
+        if table() != seen:
+            seen, now = dict(table()), dict(os.environ)
             differing = (name for name in now | _AT_START if now.get(name) != _AT_START.get(name))
             names = (name for name in sorted({*changes, *differing}) if not _OF_THE_WORKER.fullmatch(name))
             changes = {
@@ -79,9 +84,8 @@ class WorkerEnvironment:
         self._own: dict[str, str | None] = {}  # what each variable was before a driver changed it
         self._wanted: Changes = {}
         self._values: dict[str, str | None] = {}
-        self._initialized: dict[
-            str, tuple[str | Gone, str | None]
-        ] = {}  # the driver's then, and the worker's
+        # For each variable that an initializer set: the driver's value at that time, and the worker's.
+        self._initialized: dict[str, tuple[str | Gone, str | None]] = {}
 
     def adopt(self, wanted: Changes, driver: str) -> None:
         if wanted != self._wanted:

@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from safeexec._errors import InputTypeError, SafeExecWarning, SendError
@@ -92,7 +92,7 @@ Captured = list[tuple[_Hook, Any]]
 
 
 class Pickled(NamedTuple):
-    blob: Blob | None  # holds a list with each hook's library, and the pickle of its `apply` and value
+    blob: Blob | None  # holds `Entries`
     values: tuple[Value, ...]  # those that lead to the user's code, or hold live objects
 
 
@@ -110,6 +110,18 @@ def capture() -> Captured:
             if value is not NOTHING:
                 found.append((hook, value))
     return found
+
+
+def are_comparable(captured: Captured) -> bool:
+    """Whether a later capture that is equal would also pickle alike."""
+    return all(hook.library is not None and _is_fixed(value, dict) for hook, value in captured)
+
+
+def are_equal(these: Captured, those: Captured) -> bool:
+    try:
+        return these == those
+    except Exception:  # A setting has become an array.
+        return False
 
 
 _pickled: LRU[tuple[Value, ...], Pickled] = LRU(64)
@@ -155,10 +167,15 @@ def apply_on_this_thread(captured: Captured, stack: contextlib.ExitStack) -> Non
 
 # On a worker
 
+#: Each hook's library, and the pickle of its `apply` and value.
+Entries = Sequence[tuple[str | None, bytes]]
+#: Gives the stack of what is undone after the task.
+Undoing = Callable[[], contextlib.ExitStack]
+
 
 class _Task(threading.local):
     # Those of its hooks whose libraries are not imported yet, and where to enter them.
-    hooks: tuple[tuple[str, bytes, contextlib.ExitStack], ...] = ()
+    hooks: tuple[tuple[str, bytes, Undoing], ...] = ()
     is_alone = False
     left_set: tuple[bytes, ...] = ()  # those of its hooks that have nothing to undo
 
@@ -180,14 +197,12 @@ class WorkerHooks:
         """What was loaded may name functions that have since been replaced."""
         self._loaded.clear()
 
-    def apply(
-        self, entries: list[tuple[str | None, bytes]], stack: contextlib.ExitStack, *, is_alone: bool
-    ) -> None:
+    def apply(self, entries: Entries, stack: Undoing, *, is_alone: bool) -> None:
         waiting, _task.is_alone, _task.left_set = [], is_alone, ()
         for library, data in entries:
             if library is None:
                 apply, value = pickled_values.load(data)  # afresh, since the task may change the value
-                stack.enter_context(apply(value))
+                stack().enter_context(apply(value))
             elif library in sys.modules:
                 self._enter(library, data, stack)
             else:
@@ -197,7 +212,7 @@ class WorkerHooks:
                     imports.when_imported(library, lambda name=library: self._on_import(name))  # type: ignore[misc]
         if waiting:
             _task.hooks = tuple(waiting)
-            stack.callback(setattr, _task, "hooks", ())
+            stack().callback(setattr, _task, "hooks", ())
 
     def _on_import(self, library: str) -> None:
         for each in _task.hooks:
@@ -209,11 +224,11 @@ class WorkerHooks:
         for data in _task.left_set:
             self._call(data)
 
-    def _enter(self, library: str, data: bytes, stack: contextlib.ExitStack) -> None:
+    def _enter(self, library: str, data: bytes, stack: Undoing) -> None:
         if (block := self._call(data)) is DONE:
             _task.left_set += (data,)
         else:
-            stack.enter_context(block)
+            stack().enter_context(block)
 
     def _call(self, data: bytes) -> contextlib.AbstractContextManager[Any]:
         """A value that a task could change is loaded afresh each time."""
@@ -228,7 +243,8 @@ class WorkerHooks:
         return apply(value.copy() if type(value) is dict else value)
 
 
-def _is_fixed(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_fixed, value))
+def _is_fixed(value: Any, *also: type) -> bool:
+    """Whether it is atoms in tuples, or in the containers `also`."""
+    if type(value) in (tuple, *also):
+        return all(_is_fixed(each, *also) for each in (value.values() if type(value) is dict else value))
     return type(value) in (Checked, type(None), bool, int, float, str, bytes)

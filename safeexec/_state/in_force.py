@@ -1,9 +1,11 @@
 """Putting the driver's state in force on a worker, for one request."""
 
 import contextlib
+import contextvars
 import functools
+import operator
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from safeexec._compat import jax_presence
@@ -26,8 +28,8 @@ from safeexec._state.imports import when_imported
 from safeexec._state.random_numbers import Stream
 from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
 from safeexec._state.variables import ProcessVariables, TaskVariables, initializers
+from safeexec._state.variables.own import own
 from safeexec._state.variables.usage import Usage
-from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot
 
@@ -64,25 +66,15 @@ class _Process(PerProcess):
 
 
 process = _Process()
+_is_split_key = operator.methodcaller("startswith", live.SPLIT_KEY)
 
 
 def wanted_blobs(request: messages.Request) -> list[bytes]:
     """The keys of the blobs that this worker needs besides `request.keys`. `Call.spare_blob` makes them."""
+    if not request.state[-1]:
+        return []
     files = map(mapped_files.Described._make, request.state[-1].values())
     return [each.spare for each in files if mapped_files.needs_spare(each)]
-
-
-def _versions(
-    driver: bytes, header: Header, around: Surroundings, hooked: Any, usage: Usage
-) -> dict[Any, Any]:
-    """Of the state besides variables that a task can read, and so may fill a variable from."""
-    found: dict[Any, Any] = {("driver", ""): driver, ("directory", ""): around.directory}
-    found |= {("context", key): described for key, described in header.context.items()}
-    found["hooks", ""] = tuple(data for library, data in hooked if library is None)
-    found |= {("hooks", library): data for library, data in hooked if library == "absl.flags"}
-    if usage.reads_environment:
-        found["environment", ""] = around.environment
-    return found
 
 
 class StateInForce:
@@ -91,31 +83,45 @@ class StateInForce:
     In the driver's own process most of the state is in force already.
     """
 
+    position = 0  # of the present call in its `map`
+    has_split_keys = False
+    #: Whether each call needs `before_call`.
+    prepares_calls = False
+    globals: Sequence[Stream] = ()  # the streams of global generators
+    _streams: Mapping[bytes, Stream] = {}
+    _jax: jax_settings.Wanted | None = None
+    _snapshot: Snapshot | None = None
+    _hooks: hooks.Entries = ()
+    _has_users_hooks = _resets_hooks = _is_exposed = False
+    _stack: contextlib.ExitStack | None = None  # what must be undone
+    _supplying: contextvars.Token[Any] | None = None
+
     def __init__(self, request: messages.Request, entries: Mapping[bytes, Entry], *, is_worker: bool) -> None:
         self._request, self._entries, self._is_worker = request, entries, is_worker
-        self._header = header = Header._make(request.state)
+        self._header = header = tuple.__new__(Header, request.state)
         self._surroundings: Surroundings = entries[header.surroundings].value()
-        jax: Any = entries[header.jax].value() if header.jax else (None, None, None)
-        self._jax_version, self._devices, self._pickled_snapshot = jax
-        self._snapshot: Snapshot | None = None
-        self._hooks = entries[header.hooks].value() if header.hooks else ()
+        self._objects: dict[bytes, Any] = {}  # the live ones that have been supplied
         self.variables = TaskVariables(
             process.variables,
             (header.manifest, entries[header.manifest]) if header.manifest else None,
             header.versions,
-            functools.partial(_versions, request.driver, header, self._surroundings, self._hooks),
+            functools.partial(_versions, request.driver, header, entries),
             has_modules=is_worker,
             is_initializer=request.initializer,
         )
-        self.position = 0
-        self._streams = {key: Stream._make(each) for key, each in header.streams.items()}
-        self.globals = [each for each in self._streams.values() if each.module] if is_worker else []
-        self._objects: dict[bytes, Any] = {}  # the live ones that have been supplied
-        self._has_users_hooks = any(library is None for library, _ in self._hooks)
-        self.has_split_keys = any(key.startswith(live.SPLIT_KEY) for key in self._streams)
+        usage = self.variables.usage
+        if header.jax:
+            self._jax = entries[header.jax].value()
+        if header.hooks:
+            self._hooks = entries[header.hooks].value()
+            self._has_users_hooks = None in map(operator.itemgetter(0), self._hooks)
+            self._resets_hooks = is_worker and bool(usage.assigned or usage.changed or usage.is_dynamic)
+        if header.streams:
+            self._streams = {key: tuple.__new__(Stream, each) for key, each in header.streams.items()}
+            self.globals = [each for each in self._streams.values() if each.module and is_worker]
+            self.has_split_keys = any(map(_is_split_key, self._streams))
         #: Whether a call may leave something behind that only leaving and entering again undoes.
-        self.serves_one_call = self._has_users_hooks or self.variables.usage.configures
-        self._token = this_process.token()
+        self.serves_one_call = self._has_users_hooks or usage.configures
 
     def reducers(self) -> dict[Any, Any]:
         """Those that the driver registered."""
@@ -125,12 +131,12 @@ class StateInForce:
     def enter(self) -> None:
         if self._is_worker:
             with process.lock:
-                while any(map(self._conflicts_with, process.running)):
+                while process.running and any(map(self._conflicts_with, process.running)):
                     process.waiting += 1
                     process.changed.wait()
                 process.running.append(self)
             is_child = environment.is_child_of(self._surroundings.driver)
-            process.jax.enter(self._request, self._devices, is_child=is_child)
+            process.jax.enter(self._request, self._jax and self._jax[1], is_child=is_child)
         elif jax_presence.imported():
             from safeexec._jax import monitor
 
@@ -150,13 +156,13 @@ class StateInForce:
         return self._has_users_hooks or self.variables.conflicts_with(other.variables)
 
     def leave(self) -> None:
-        if self._token is not this_process.token():
-            return
         try:
+            self.put_aside()
             for key, described in self._header.files.items():
                 if key in self._objects:
                     mapped_files.close(mapped_files.Described._make(described), self._objects[key])
             if self._request.initializer:
+                task_settings.keep()
                 process.surroundings.keep_as_initialized()
         finally:
             if self._is_worker:
@@ -167,37 +173,68 @@ class StateInForce:
                         process.changed.notify_all()
                 process.jax.leave()
 
-    def put_in_force(self, stack: contextlib.ExitStack) -> bool:
-        """What must be undone goes on `stack`. True if functions or classes of the user's were replaced."""
+    def _undoing(self) -> contextlib.ExitStack:
+        """Made only when needed, since most tasks have nothing to undo."""
+        if self._stack is None:
+            self._stack = contextlib.ExitStack()
+        return self._stack
+
+    def put_in_force(self) -> bool:
+        """True if functions or classes of the user's were replaced."""
         header = self._header
         self.check()
-        if self._pickled_snapshot:
-            self._snapshot = jax_settings.snapshot(self._pickled_snapshot)
+        if self._jax:
+            self._snapshot = jax_settings.snapshot(self._jax[2])
         if header.streams or header.context or header.files:
-            stack.enter_context(live.supplied_by(self._supply))
+            self._supplying = live.supplier.set(self._supply)
         with process.lock:
             if self._is_worker:
+                if task_settings.changed:
+                    task_settings.undo()
                 process.surroundings.adopt(self._surroundings)
                 if header.initializer and header.initializer != process.initializer:
                     process.initializer = header.initializer
                     initializers.adopt(*self._entries[header.initializer].value())
-            replaced = self._enter_variables()
+            replaced = bool(header.manifest or own.fills) and self._enter_variables()
         if self._hooks:
             wanted = self._hooks if self._is_worker else [each for each in self._hooks if each[0] is None]
-            process.hooks.apply(wanted, stack, is_alone=len(process.running) == 1)
+            process.hooks.apply(wanted, self._undoing, is_alone=len(process.running) == 1)
         if errors := self._surroundings.numpy_errors:
             handler = self._surroundings.numpy_handler
-            stack.enter_context(errstate(errors | {"call": handler and pickled_values.load(handler)}))
+            self._undoing().enter_context(
+                errstate(errors | {"call": handler and pickled_values.load(handler)})
+            )
+        self.apply_jax_settings()
+        self._is_exposed = bool(header.manifest or header.files) and bool(
+            header.files or self.has_split_keys or self.variables.is_exposed()
+        )
+        self.prepares_calls = bool(self._is_exposed or header.streams or header.context)
         return replaced
+
+    def put_aside(self) -> None:
+        """Undo `put_in_force`."""
+        stack, supplying, self._stack, self._supplying = self._stack, self._supplying, None, None
+        try:
+            if stack is not None:
+                stack.close()
+        finally:
+            if supplying is not None:
+                live.supplier.reset(supplying)
 
     def _enter_variables(self) -> bool:
         if self.has_split_keys:
             self.variables.reload_split_keys()
-        replaced = self.variables.enter(is_alone=len(process.running) == 1, settings=self.settings)
+        replaced = self.variables.enter(is_alone=len(process.running) == 1, settings=self._jax_settings)
         if replaced:
             process.hooks.forget()
-        self._objects.update(self.variables.held())
+        if self._supplying:
+            self._objects.update(self.variables.held())
         return replaced
+
+    def is_untouched(self) -> bool:
+        """Whether the next call of a `map` can start from what the last one has left."""
+        needs_more = self.serves_one_call or self.has_split_keys or self._resets_hooks
+        return not (needs_more or task_settings.changed) and self.variables.is_untouched()
 
     def move_to(self, position: int) -> None:
         """Comes before anything is loaded for the call at `position`."""
@@ -208,17 +245,22 @@ class StateInForce:
             }
 
     def between_calls(self) -> None:
-        """Load again those variables of modules that could not be put back."""
+        """Undo what `after_call` of the variables has not."""
         task_settings.undo()
-        usage = self.variables.usage
-        if self._hooks and self._is_worker and (usage.assigned or usage.changed or usage.is_dynamic):
+        if self._resets_hooks:
             process.hooks.apply_again()
         if self.has_split_keys or self.variables.needs_entering():
             with process.lock:
                 self._enter_variables()
+        self._is_exposed = self._is_exposed or self.variables.is_exposed()
+        self.prepares_calls = self.prepares_calls or self._is_exposed
 
-    def before_call(self, function: Any, call: Callable[[], Hashable]) -> Any:
-        """Comes last, since an import may have seeded a generator. Gives what to call."""
+    def before_call(self, function: Any, call: Callable[[], Hashable] | None) -> Any:
+        """Comes last, since an import may have seeded a generator. Gives what to call.
+
+        Args:
+            call: Gives what is equal for equal calls.
+        """
         if self._streams:
             for key, obj in self._objects.items():
                 if key.startswith(live.GENERATOR) and key in self._streams and not self._streams[key].module:
@@ -230,12 +272,12 @@ class StateInForce:
                 or any(each.data for each in self.globals)
             ):
                 random_numbers.seed_globals(self.globals, self.position)
-        if not self.variables.is_idle:
+        if self._is_exposed and not self.variables.is_idle:
             with process.lock:
                 # What a call does with random numbers or a context is not known from an equal one.
                 is_repeatable = not (self._header.context or any(e.data for e in self._streams.values()))
                 keys = [obj for key, obj in self._objects.items() if key.startswith(live.SPLIT_KEY)]
-                self.variables.before_call(call if is_repeatable else lambda: None, keys)
+                self.variables.before_call(call if is_repeatable else None, keys)
         if not self._header.context:
             return function
         described = {
@@ -258,17 +300,34 @@ class StateInForce:
             self._objects[key] = made
         return self._objects[key]
 
-    def settings(self) -> contextlib.AbstractContextManager[None]:
-        """JAX's. Entered before loading, and again if the load imported a module."""
+    def _jax_settings(self) -> contextlib.AbstractContextManager[None]:
         if self._is_worker:
             return process.jax.applied(self._snapshot)
         return jax_settings.on_this_thread(self._snapshot, pinned=True)
 
+    def apply_jax_settings(self) -> None:
+        """Needed again after an import, which may have been JAX's or may have changed them."""
+        if (block := self._jax_settings()) is not jax_settings.AS_THEY_ARE:
+            self._undoing().enter_context(block)
+
     def check(self) -> None:
-        """Raise or warn if this worker's JAX, which the task may have imported, is not the driver's."""
+        """Raise or warn if a mapped file was rewritten, or if this worker's JAX is not the driver's."""
         for described in self._header.files.values():
             mapped_files.check(mapped_files.Described._make(described))
-        if self._jax_version and jax_presence.imported():
-            jax_settings.check_version(self._jax_version)
-            if self._is_worker:
-                process.jax.check_devices(self._devices)
+        if self._jax and self._is_worker and self._jax is not process.jax.accepted:
+            process.jax.check(self._jax)
+
+
+def _versions(driver: bytes, header: Header, entries: Mapping[bytes, Entry], usage: Usage) -> dict[Any, Any]:
+    """Of the state besides variables that a task can read, and so may fill a variable from."""
+    around, hooked = (
+        entries[header.surroundings].value(),
+        entries[header.hooks].value() if header.hooks else (),
+    )
+    found: dict[Any, Any] = {("driver", ""): driver, ("directory", ""): around.directory}
+    found |= {("context", key): described for key, described in header.context.items()}
+    found["hooks", ""] = tuple(data for library, data in hooked if library is None)
+    found |= {("hooks", library): data for library, data in hooked if library == "absl.flags"}
+    if usage.reads_environment:
+        found["environment", ""] = around.environment
+    return found

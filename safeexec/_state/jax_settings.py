@@ -23,6 +23,7 @@ from safeexec._system import this_process
 from safeexec._telemetry.recording import Snapshot
 
 PLATFORMS_VARIABLE = "JAX_PLATFORMS"
+AS_THEY_ARE = contextlib.nullcontext()
 
 
 class Devices(NamedTuple):
@@ -31,6 +32,10 @@ class Devices(NamedTuple):
     platforms: str | None
     cpu_count: int | None
     platforms_variable: str | None  # as the driver's environment has it
+
+
+#: What travels: JAX's version, the devices, and the snapshot, pickled apart since loading it may need them.
+Wanted = tuple[str, Devices, bytes]
 
 
 # On the driver
@@ -43,54 +48,36 @@ class Settings:
         from safeexec._jax import config
 
         self._config = config
-        self._values = config.raw_values()
-        self.chosen_devices = self._read_devices()
+        self._values: list[Any] = config.raw_values()
+        self._chosen_devices, self._flags = config.chosen_devices(), os.environ.get("XLA_FLAGS", "")
         self.snapshot = config.snapshot()
-
-    def _read_devices(self) -> tuple[Any, ...]:
-        return *self._config.chosen_devices(), os.environ.get("XLA_FLAGS", "")
 
     @functools.cached_property
     def blob(self) -> Blob:
-        """Holds JAX's version, the `Devices`, and the snapshot pickled apart, since that may need devices."""
-        platforms, count, flags = self.chosen_devices
-        forced = re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags)
+        """Holds a `Wanted`."""
+        platforms, count = self._chosen_devices
+        forced = re.findall(r"--xla_force_host_platform_device_count=(\d+)", self._flags)
         count = count or (int(forced[-1]) if forced else None)
         devices = Devices(platforms, count, os.environ.get(PLATFORMS_VARIABLE))
         _, snapshot = Serializer(Purpose.RESULT).pickle(self.snapshot)
         data = pickle.dumps((sys.modules["jax"].__version__, devices, snapshot), 5)
         return Blob(blobs.digest(data), data)
 
-    def in_force(self) -> bool:
-        return self._config.raw_values() == self._values
-
     def is_current(self) -> bool:
-        return self.in_force() and self._read_devices() == self.chosen_devices
+        config = self._config
+        return bool(config.raw_values() == self._values and config.chosen_devices() == self._chosen_devices)
 
     def applied(self, *, pinned: bool = False) -> contextlib.AbstractContextManager[None]:
-        if not pinned and self.in_force():
-            return contextlib.nullcontext()
+        if not pinned and self._config.raw_values() == self._values:
+            return AS_THEY_ARE
         return self._config.applied(self.snapshot, pinned=pinned)
 
-
-class Recorder:
-    def __init__(self) -> None:
-        self._latest: Settings | None = None
-
-    def current(self) -> Settings | None:
-        """The settings in force on this thread, or None if JAX is not in use."""
-        settings = self._latest
-        if settings is None or not settings.is_current():
-            settings = self._latest = Settings() if jax_presence.imported() else None
-        return settings
-
-
-recorder = Recorder()
+    def renewed(self) -> "Settings":
+        """These, unless something has changed."""
+        return self if self.is_current() and os.environ.get("XLA_FLAGS", "") == self._flags else Settings()
 
 
 # On a worker
-
-AS_THEY_ARE = contextlib.nullcontext()
 
 
 @functools.lru_cache(64)
@@ -108,7 +95,12 @@ class JaxSettings:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._is_ready = False
+        self._is_ready = False  # whether JAX is imported
+        #: Whether others may run code here too, and so must get the settings back after each task.
+        self.is_shared = True
+        #: The driver's version and devices, once there is nothing more to check about them.
+        self.accepted: object = None
+        self._chosen: tuple[Devices, bool] | None = None
         self._tasks = 0
         self._request: messages.Request | None = None
         self._devices: tuple[Devices, bool] | None = None
@@ -150,17 +142,25 @@ class JaxSettings:
 
     def _configure(self, request: messages.Request) -> None:
         self._shared_cache.point_at(request.scratch, request.disk_cache, request.jax_cache)
-        if self._devices and self._devices[0] not in self._checked and not jax_presence.started():
-            devices, is_child = self._devices
+        if self._devices and self._devices != self._chosen and not jax_presence.started():
+            devices, is_child = self._chosen = self._devices
             # A cluster's workers are often meant to have the accelerators that its driver lacks.
             platforms = devices.platforms if is_child and not _has_own_platforms(devices) else None
             self._config.choose_devices(platforms, devices.cpu_count)
 
-    def check_devices(self, devices: Devices) -> None:
-        """Warn, once, if JAX has started here with other devices than the driver chose."""
-        if devices in self._checked or not jax_presence.started():
+    def check(self, wanted: Wanted) -> None:
+        """Raise if JAX has another version here, and warn once if it has started with other devices."""
+        if not self._is_ready:
             return
-        self._checked.add(devices)
+        version, devices, _ = wanted
+        check_version(version)
+        if not (devices.platforms or devices.cpu_count) or devices in self._checked:
+            self.accepted = wanted
+        elif jax_presence.started():
+            self._checked.add(devices)
+            self._warn_of_other(devices)
+
+    def _warn_of_other(self, devices: Devices) -> None:
         jax, problems = sys.modules["jax"], []
         if devices.platforms and not _has_own_platforms(devices):
             wanted, found = devices.platforms.split(",")[0], jax.default_backend()
@@ -182,7 +182,7 @@ class JaxSettings:
             return  # A driver without JAX has no settings, so those that a task's modules make must last.
         config = self._config
         raw = config.raw_values()
-        if self._original is None:
+        if self._original is None and self.is_shared:
             last = self._matching
             self._original = raw, last[0] if last and last[1] == raw else config.snapshot()
         if self._matching is None or self._matching[0] is not self._adopted or self._matching[1] != raw:

@@ -220,6 +220,10 @@ def _identity(holder: Any, step: Step) -> tuple[Any, ...]:
     return (*_identity(*holder._where), step[1]) if type(holder) is _Replaced else (id(holder), step)
 
 
+def may_split(plan: Plan) -> bool:
+    return bool(_read(plan).advanced)
+
+
 def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
     """Where the keys lie that the task replaces by splitting them, as in `KEY, sub = split(KEY)`."""
     advanced = _read(plan).advanced
@@ -467,7 +471,8 @@ def seed_globals(streams: Iterable[Stream], position: int) -> None:
 
 def _seed_globals(streams: Iterable[Stream], position: int) -> None:
     for stream in streams:
-        if stream.module in sys.modules:
-            position_at(generators.of_module(stream.module), stream, position)
-        elif stream.data is not None and stream.module != _LATE:
+        module, data, root, number = stream
+        if data is None and root is not None and module in sys.modules:
+            generators.seed(generators.of_module(module), root, number + position)
+        elif data is not None and module != _LATE:
             position_at(make(b"", stream, position), stream, position)

@@ -1,6 +1,7 @@
 """The state around a call: the import path, the directory, the environment, and what becomes of warnings."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import os
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from safeexec._errors import SafeExecWarning
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._state import environment, task_settings
+from safeexec._state import environment
 from safeexec._state.pickled_values import Value
 from safeexec._system import this_process
 
@@ -46,6 +47,11 @@ def directory_now() -> str | None:
         return os.getcwd()
     except OSError:  # It has been deleted.
         return None
+
+
+def stamp() -> list[Any]:
+    """Equal to a copy of an earlier one if nothing has changed. NumPy's errors lie in the context."""
+    return [sys.path, warnings.filters, environment.table(), directory_now()]
 
 
 def numpy_errors() -> dict[str, Any] | None:
@@ -82,20 +88,20 @@ def _path() -> tuple[list[str], list[str]]:
 
 
 class Recorder:
-    """Gives the blob of this thread's surroundings, made anew only when they have changed."""
+    """Gives the blob of this thread's surroundings."""
 
     def __init__(self) -> None:
         self._first_directory, self._has_moved = directory_now(), False
         self._latest: tuple[tuple[Any, ...], Blob] | None = None
 
-    def blob(self, errors: dict[str, Any] | None) -> Blob:
-        directory, changes, latest = directory_now(), environment.recorder.changes(), self._latest
-        now = sys.path, warnings.filters, directory, errors, changes, this_process.token()
+    def blob(self) -> Blob:
+        directory, changes, errors = directory_now(), environment.recorder.changes(), numpy_errors()
+        now = list(sys.path), list(warnings.filters), directory, errors, changes, this_process.token()
+        latest = self._latest
         if latest is None or latest[0] != now:
-            seen = list(sys.path), list(warnings.filters), *now[2:]
             self._has_moved = self._has_moved or directory != self._first_directory
-            data = pickle.dumps(self._describe(seen[1], directory, errors, changes), 5)
-            latest = self._latest = seen, Blob(blobs.digest(data), data)
+            data = pickle.dumps(self._describe(now[1], directory, errors, changes), 5)
+            latest = self._latest = now, Blob(blobs.digest(data), data)
         return latest[1]
 
     def _describe(
@@ -154,9 +160,11 @@ class WorkerSurroundings:
         self._own_directory: str | None = None
         self._directory: str | None = None
         self._missing: set[str] = set()
+        self._stamp: list[Any] = []  # as it was after the last change here
 
     def adopt(self, wanted: Surroundings) -> None:
-        task_settings.undo()
+        if wanted is self._adopted and stamp() == self._stamp:
+            return
         previous, self._adopted = self._adopted, wanted
         if wanted.environment or (previous and previous.environment):
             self._environment.adopt(wanted.environment, wanted.driver)
@@ -170,9 +178,10 @@ class WorkerSurroundings:
             self._choose_directory(wanted)
         if self._directory is not None and self._directory != directory_now():
             self._enter(self._directory)
+        self._stamp = list(map(copy.copy, stamp()))
 
     def keep_as_initialized(self) -> None:
-        task_settings.keep()
+        self._stamp = []
         self._environment.keep_as_initialized()
         self._keep_directory()
 

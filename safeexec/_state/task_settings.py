@@ -21,7 +21,7 @@ from safeexec._telemetry.recording import active, activities
 _SERVING = "safeexec._worker.serving"  # the module that calls a task's function
 
 # For each setting, the request that first changed it, and what puts it back.
-_changed: dict[object, tuple[object, Callable[[], object]]] = {}
+changed: dict[object, tuple[object, Callable[[], object]]] = {}
 
 
 def _is_one_time_setup(frame: types.FrameType) -> bool:
@@ -58,9 +58,9 @@ def _wrap(owner: Any, name: str, remember: Callable[..., tuple[object, Callable[
         setting, put_back = remember(*args, **kwargs)
         setter(*args, **kwargs)
         if (activity := active()) and _is_for_this_task(sys._getframe(1)):
-            _changed.setdefault(setting, (activity, put_back))
+            changed.setdefault(setting, (activity, put_back))
         else:
-            _changed.pop(setting, None)
+            changed.pop(setting, None)
 
     noting.__module__ = getattr(owner, "__module__", owner.__name__)  # Pickle finds it there.
     setattr(owner, name, noting)
@@ -96,12 +96,12 @@ def install() -> None:
 
 def undo() -> None:
     """Comes before each call. What a task on another thread has set stays while that one runs."""
-    if _changed:
-        for activity, put_back in list(_changed.values()):
+    if changed:
+        for activity, put_back in list(changed.values()):
             if activity is activities.thread.activity or not any(activity is a for a in activities.running):
                 put_back()
 
 
 def keep() -> None:
     """Comes after an initializer."""
-    _changed.clear()
+    changed.clear()

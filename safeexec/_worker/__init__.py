@@ -2,15 +2,21 @@
 
 from safeexec._serialize.loading import blob_cache
 from safeexec._serialize.pickling import blobs
+from safeexec._state import in_force
 from safeexec._worker import running_task
 from safeexec._worker.serving import Hooks, LoadedCall, serve
 
-__all__ = ["Hooks", "LoadedCall", "forget", "release", "run", "serve"]
+__all__ = ["Hooks", "LoadedCall", "dedicate", "forget", "release", "run", "serve"]
 
 
 def run(request: bytes, blobs: bytes = b"") -> bytes:
     """Run a task, or a batch of them. Whatever goes wrong is in the reply."""
     return b"".join(serve(request, blobs))
+
+
+def dedicate() -> None:
+    """Say that this process runs only these tasks, so that JAX's settings need no putting back after each."""
+    in_force.process.jax.is_shared = False
 
 
 def forget(keys: bytes) -> None:

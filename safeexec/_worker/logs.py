@@ -181,7 +181,8 @@ class _Collector(PerProcess):
         self._lock = threading.Lock()
 
     def install(self, levels: LogLevels) -> None:
-        task_settings.undo()
+        if task_settings.changed:
+            task_settings.undo()
         if warnings.showwarning is not self._show:
             self._show_here, warnings.showwarning = warnings.showwarning, self._show
         if levels is not self._levels:

@@ -1,7 +1,7 @@
 """One request on a worker: the driver's state in force, and a fresh function for each of its calls."""
 
-import contextlib
 import multiprocessing
+import os
 import pickle
 import sys
 from collections.abc import Hashable, Mapping
@@ -15,7 +15,6 @@ from safeexec._serialize.pickling import blobs
 from safeexec._state import in_force
 from safeexec._state.imports import when_imported
 from safeexec._state.in_force import wanted_blobs
-from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
 from safeexec._system.locks import Lock
@@ -53,6 +52,13 @@ _host = _Host()
 class RunningTask:
     """Used as a context manager, with `begin` before each call and `check` after the last."""
 
+    loaded: LoadedTask | None = None
+    _call: Any = None
+    _watch: Watch | None = None  # on the call, if it holds anything that can change
+    _is_entered = _has_called = False
+    _may_reuse = True  # until a load has turned out not to serve several calls
+    _retained = 0
+
     def __init__(
         self,
         request: messages.Request,
@@ -64,17 +70,11 @@ class RunningTask:
     ) -> None:
         if is_worker and not _host.is_prepared:
             _host.prepare()
-        self.loaded: LoadedTask | None = None
         self.changes: list[bytes] = []  # the nnx variables whose updates are lost
         self._request, self._entries, self._stream, self._activity = request, entries, stream, activity
         self._state = in_force.StateInForce(request, entries, is_worker=is_worker)
         self.check = self._state.check
-        self._stack = contextlib.ExitStack()
-        self._call: Any = None
-        self._is_entered = self._has_called = False
-        self._watch: Watch | None = None
-        self._may_reuse = True  # until a load has turned out not to serve several calls
-        self._retained, self._process = 0, this_process.token()
+        self._process = os.getpid()
 
     def result_reducers(self) -> loky.Reducers:
         """Those that the driver registered, and those of the pool that this worker belongs to."""
@@ -85,11 +85,10 @@ class RunningTask:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._process is not this_process.token():  # This is a child that the task forked.
+        if self._process != os.getpid():  # This is a child that the task forked.
             return
         try:
-            with self._stack:
-                self._end_call(is_last=True)
+            self._end_call(is_last=True)
         finally:
             self._state.leave()
 
@@ -99,21 +98,26 @@ class RunningTask:
         With no position it is a call of its own, whose arguments are in the stream.
         """
         state = self._state
-        if self._has_called:
-            self._end_call(is_last=False)
-        state.move_to(position or 0)
-        if self._is_entered:
-            state.between_calls()
+        is_changed = self._request.mutable and not (self._watch is not None and self._watch.holds())
+        if self._has_called and not is_changed and state.is_untouched():
+            state.position = position or 0
         else:
-            if state.put_in_force(self._stack):
+            if self._has_called:
+                self._end_call(is_last=False, is_changed=is_changed)
+            if position:
+                state.move_to(position)
+            if self._is_entered:
+                state.between_calls()
+            elif state.put_in_force():
                 forget()
-            self._stack.enter_context(state.settings())
             self._is_entered = True
-        if self._call is None:
-            self._load(following)
+            if self._call is None:
+                self._load(following)
+            self._has_called = True
+        if not state.prepares_calls:
+            return self._call  # type: ignore[no-any-return]
         function, args, kwargs = self._call
-        self._has_called = True
-        return state.before_call(function, self._identity if position is None else lambda: None), args, kwargs
+        return state.before_call(function, self._identity if position is None else None), args, kwargs
 
     def _identity(self) -> Hashable:
         """Equal for requests that make the same call."""
@@ -135,7 +139,7 @@ class RunningTask:
             self._call = self.loaded.load(self._stream, buffers, state.variables)
         if len(sys.modules) != modules:  # One of them may be JAX, or may have changed its settings.
             self.check()
-            self._stack.enter_context(state.settings())
+            state.apply_jax_settings()
         if request.mutable and self._may_reuse and following > 1:
             watch = Watch.of(self._call, set(map(id, state.variables.own_values())))
             self._watch = watch and watch.start()
@@ -145,14 +149,11 @@ class RunningTask:
         if self.loaded:
             self.loaded.before_trace(name)
 
-    def _end_call(self, *, is_last: bool) -> None:
+    def _end_call(self, *, is_last: bool, is_changed: bool = False) -> None:
         state, variables = self._state, self._state.variables
-        is_changed = self._request.mutable and not (
-            is_last or (self._watch is not None and self._watch.holds())
-        )
         is_spent = is_last or is_changed or state.has_split_keys or state.serves_one_call
         try:
-            if self._has_called and not variables.is_idle:
+            if self._has_called and not variables.is_idle and not variables.is_untouched():
                 with in_force.process.lock:
                     is_spent = variables.after_call(is_unloading=is_spent)
         finally:
@@ -162,7 +163,7 @@ class RunningTask:
         if is_changed and not variables.has_just_filled:
             self._may_reuse = False
         if state.serves_one_call and not is_last:
-            self._stack.close()
+            state.put_aside()
             self._is_entered = False
 
     def _unload(self) -> None:

@@ -10,7 +10,7 @@ import sys
 from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel, ProgressFile
 from safeexec._protocol import messages
 from safeexec._system.framing import Chunk
-from safeexec._worker import serve
+from safeexec._worker import dedicate, serve
 
 
 def main(descriptor: int, progress_file: int) -> None:
@@ -18,6 +18,7 @@ def main(descriptor: int, progress_file: int) -> None:
     connection = socket.socket(fileno=descriptor)
     channel, progress = Channel(connection), ProgressFile(progress_file)
     os.set_inheritable(progress_file, False)
+    dedicate()
     with connection, contextlib.suppress(EOFError, ConnectionError):
         # Without the driver's key, the proxies of its `multiprocessing.Manager` would be refused.
         multiprocessing.current_process().authkey = bytes(channel.receive()[1])  # type: ignore[arg-type]

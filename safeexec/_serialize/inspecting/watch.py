@@ -144,7 +144,8 @@ class Watch:
         return any((self._readers, self._holders, self._views, self._arrays, self._probes))
 
     def start(self, *, restorable: bool = False) -> Self:
-        self._seen, self._measured = self._references(), self._measure()
+        self._seen = self._references()
+        self._measured = [*map(operator.call, self._probes), *map(_checksum, self._arrays)]
         if restorable:
             small = (each for each in self._arrays if not blobs.is_large(each))
             self._undo = [*map(_saved, self._holders), *map(_saved_array, small)]
@@ -156,11 +157,13 @@ class Watch:
         found += itertools.chain.from_iterable(self._views)
         return found
 
-    def _measure(self) -> list[Any]:
-        return [*map(operator.call, self._probes), *map(_checksum, self._arrays)]
-
     def holds(self) -> bool:
-        return _identical(self._references(), self._seen) and self._measure() == self._measured
+        found = self._references()
+        return (
+            len(found) == len(self._seen)
+            and all(map(operator.is_, found, self._seen))
+            and [*map(operator.call, self._probes), *map(_checksum, self._arrays)] == self._measured
+        )
 
     def restore(self) -> bool:
         """Put back what was there at the `start`. False if something cannot be, such as a large array."""

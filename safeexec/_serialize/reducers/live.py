@@ -24,7 +24,8 @@ GENERATOR, SPLIT_KEY, VARIABLE, FILE = b"generator ", b"key ", b"variable ", b"f
 #: The JAX keys that tasks split. Each has the same key here as those that it has replaced.
 split_keys: IdentityTable[bytes] = IdentityTable(4096)
 
-_supplier: contextvars.ContextVar[Callable[[bytes], Any]] = contextvars.ContextVar("supplier")
+#: Whoever loads a stream sets this to what gives the object for a key.
+supplier: contextvars.ContextVar[Callable[[bytes], Any]] = contextvars.ContextVar("supplier")
 _GENERATORS = (
     ("numpy.random", "BitGenerator"),
     ("numpy.random", "RandomState"),
@@ -96,20 +97,16 @@ def is_stream(key: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def supplied_by(supplier: Callable[[bytes], Any]) -> Iterator[None]:
-    outer = _supplier.set(supplier)
+def supplied_by(supply: Callable[[bytes], Any]) -> Iterator[None]:
+    outer = supplier.set(supply)
     try:
         yield
     finally:
-        _supplier.reset(outer)
-
-
-def supplier() -> Callable[[bytes], Any]:
-    return _supplier.get(dict[bytes, Any]().__getitem__)
+        supplier.reset(outer)
 
 
 def fetch(key: bytes) -> Any:
-    return _supplier.get()(key)
+    return supplier.get()(key)
 
 
 def is_nnx_variable(obj: object) -> bool:

@@ -16,11 +16,12 @@
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import bytecode
+from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.reducers import live, objects
@@ -94,7 +95,7 @@ class ProcessVariables:
         # For each `functools.cache`, the versions of the other state that its entries may come from.
         self.cache_guards: weakref.WeakKeyDictionary[Any, Versions] = weakref.WeakKeyDictionary()
         self.harmless: LRU[Hashable, bool] = LRU(1024)  # the calls that might have overridden, but did not
-        self.overriders: LRU[bytes, set[str]] = LRU(1024)  # by manifest, what its tasks were seen to override
+        self.overriders: dict[bytes, set[str]] = {}  # by manifest, what its tasks were seen to override
         self.checked: Any = None  # what the fills were last found to hold for
 
     def forget_traces(self) -> None:
@@ -105,6 +106,18 @@ class ProcessVariables:
 
 class TaskVariables:
     """The variables of one request: `enter`, then for each call `before_call` and `after_call`."""
+
+    has_imported = has_just_filled = False
+    _view: View | None = None
+    _script: script.ScriptVariables | None = None
+    _outlines: Mapping[Place, Any] = {}
+    _is_first, _has_traced = True, False
+    # These are of the present call.
+    _call: Hashable = None  # equal for equal calls
+    _at_risk: Set[str] = frozenset()  # what it may override
+    _split: Set[str] = frozenset()  # the variables in which it only splits a key
+    _is_contested = False  # whether it may override what a jit reads
+    _has_dropped = False  # whether fills were dropped for it, so that its load cannot serve another
 
     def __init__(
         self,
@@ -126,16 +139,6 @@ class TaskVariables:
         self.usage = self._manifest.usage if self._manifest else NOTHING
         self._has_modules = has_modules and bool(self._manifest and self._manifest.sources)
         self._is_initializer = is_initializer
-        self._view: View | None = None
-        self._script: script.ScriptVariables | None = None
-        self._outlines: dict[Place, Any] = {}
-        self._has_traced, self._is_first = False, True
-        self._call: Hashable = None
-        self._split: set[str] = set()
-        self._is_contested = False  # whether the present call may override what a jit reads
-        self._has_dropped = False  # fills, so that the load is no longer as it was watched
-        self._at_risk: set[str] = set()  # what the present call may override
-        self.has_imported = self.has_just_filled = False
         self.is_idle = self._manifest is None and captured is None  # unless `loaded` finds otherwise
 
     def conflicts_with(self, other: "TaskVariables") -> bool:
@@ -183,7 +186,15 @@ class TaskVariables:
         return outdated.definitions
 
     def needs_entering(self) -> bool:
-        return self._view is not None and not self._process.modules.is_current(self._view)
+        return self._view is not None and not self._view.is_current
+
+    def is_untouched(self) -> bool:
+        """Whether the last call has left nothing for `after_call` to do."""
+        view = self._view
+        is_followed_up = self._has_traced or self._call is not None or self._at_risk or self.usage.cached
+        if is_followed_up or self._has_dropped or self._script or self._is_initializer:
+            return False
+        return view is None or (view.is_current and view.watch.holds() and all(map(Watch.holds, view.large)))
 
     def held(self) -> dict[bytes, Any]:
         """The live objects that the modules' variables hold."""
@@ -239,11 +250,19 @@ class TaskVariables:
             is_key[root] = is_key.get(root, True) and id(obj) in ids
         return {root for root, each in is_key.items() if each}
 
-    def before_call(self, call: Callable[[], Hashable], keys: list[Any]) -> None:
+    def is_exposed(self) -> bool:
+        """Whether its calls need `before_call`, unless they have mapped files or keys to split."""
+        usage = self.usage
+        may_override = usage.writes or (self._entry and self._entry[0] in self._process.overriders)
+        return bool(
+            self._is_initializer or usage.cached or (may_override and (usage.traced or usage.made_from))
+        )
+
+    def before_call(self, call: Callable[[], Hashable] | None, keys: list[Any]) -> None:
         """Drop the traces, fills and cached results that would hide what the call sets.
 
         Args:
-            call: Gives what is equal for equal calls, or None if that is not known.
+            call: Gives what is equal for equal calls. None if that is not known.
             keys: The JAX keys that it splits.
         """
         usage, view, process = self.usage, self._view, self._process
@@ -253,9 +272,8 @@ class TaskVariables:
         if not (usage.traced or usage.cached or usage.made_from):
             return
         at_risk = self._may_override()
-        self._call = (
-            call() if at_risk and usage.restored.isdisjoint(p[-1] for p, _ in self._variables()) else None
-        )
+        shows_overrides = at_risk and usage.restored.isdisjoint(p[-1] for p, _ in self._variables())
+        self._call = call() if call and shows_overrides else None
         if self._call is not None and process.harmless.get(self._call):
             at_risk = set()
         self._at_risk = set(at_risk)
@@ -263,6 +281,7 @@ class TaskVariables:
         if self._is_contested:
             process.forget_traces()
         if self._is_first:  # Nothing shows whether the file has been written to since the last request.
+            self._is_first = False
             at_risk.update(place[-1] for place, obj in self._variables() if _is_writable_file(obj))
         if usage.cached:
             around = self._around(usage)
@@ -302,7 +321,7 @@ class TaskVariables:
             return True
         written = view.undo() if view else None
         caches = self._caches() if usage.cached else []
-        is_unloading, self._is_first, self._has_dropped = is_unloading or self._has_dropped, False, False
+        is_unloading, self._has_dropped = is_unloading or self._has_dropped, False
         overwritten, filled = written or (set(), [])
         if not usage.restored.isdisjoint(place[-1] for place, _ in self._variables()):
             overwritten |= self._at_risk  # It may have been put back, which leaves nothing to see.
@@ -311,14 +330,16 @@ class TaskVariables:
         if is_unloading and self._script:
             script_variables, self._script = self._script, None
             self.has_just_filled = script_variables.has_filled()
-            rebound |= script_variables.finish(self._versions, overwritten, self._split | usage.counters)
+            rebound |= script_variables.finish(self._versions, overwritten, usage.counters.union(self._split))
         overridden = overwritten - usage.counters
         if view and written:
             process.modules.keep(view, filled, self._versions(), is_spoilt=bool(overridden - self._split))
         if self._call is not None:
             process.harmless.put(self._call, not overridden)
         if overridden and self._entry:
-            process.overriders.put(self._entry[0], overridden)
+            if len(process.overriders) > 1024:
+                del process.overriders[next(iter(process.overriders))]
+            process.overriders[self._entry[0]] = overridden
         if rebound:
             self._forget_what_rests_on(rebound)
         process.cached |= usage.cached

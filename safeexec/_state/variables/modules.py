@@ -9,7 +9,7 @@ import importlib
 import sys
 import types
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._errors import SafeExecError, SafeExecWarning
@@ -71,8 +71,9 @@ class ModuleVariables:
         view = self._views.get(key)
         return view if view is not None and view.watch.holds() else None
 
-    def is_current(self, view: View) -> bool:
-        return self._views.get(view.key) is view
+    def _drop_views(self) -> None:
+        while self._views:
+            self._views.popitem()[1].is_current = False
 
     def adopt(self, key: bytes, entry: Entry, *, is_alone: bool) -> tuple[View, Outdated]:
         """Put a manifest in force. `is_alone` says that no other task is running."""
@@ -80,15 +81,18 @@ class ModuleVariables:
         epoch, self._entry, self._problems = self._epoch, entry, {}
         keys = {key for each in wanted.variables for key in each.live if key.startswith(live.GENERATOR)}
         held = {key: each.live[key] for each in self._records.values() for key in keys & each.live.keys()}
-        supply = live.supplier()  # Variables that share a generator on the driver must do so here.
+        # Variables that share a generator on the driver must do so here.
+        supply = live.supplier.get(held.__getitem__)
         try:
             if is_alone:
                 self._review(wanted)
             with live.supplied_by(lambda key: held[key] if key in held else supply(key)):
                 self._update(wanted, entry)
             if len(self._views) > 1024:
-                self._views.clear()
-            view = self._views[key] = View(key, wanted, self._records_of(wanted), self._added)
+                self._drop_views()
+            if key in self._views:
+                self._views[key].is_current = False
+            view = self._views[key] = View(wanted, self._records_of(wanted), self._added)
         finally:
             self._entry, changed, self._changed = None, self._changed, set()
         if not changed.isdisjoint(self._memoised):
@@ -112,7 +116,7 @@ class ModuleVariables:
     def _spoil(self, records: Iterable[Record]) -> None:
         for record in records:
             record.is_spoilt = True
-            self._views.clear()
+            self._drop_views()
 
     def _records_of(self, manifest: Manifest) -> list[Record]:
         return [self._records[each.place] for each in manifest.variables if each.place in self._records]
@@ -125,7 +129,7 @@ class ModuleVariables:
             for place in record.slots.keys() & expired:
                 empty(record.slots[place])
                 record.accept()
-        self._views.clear()
+        self._drop_views()
         self._forget_imports()
 
     def clear_caches(self) -> None:
@@ -140,7 +144,7 @@ class ModuleVariables:
         if spoilt:
             self._spoil(record for record in self._records.values() if id(record.sent) in spoilt)
         if any(slot.place in self._added for slot, _ in filled):
-            self._views.clear()
+            self._drop_views()
         if self._has_new_effects and is_spoilt:
             self._forget_imports()
         self._has_new_effects = False
@@ -154,7 +158,7 @@ class ModuleVariables:
             if module is not None and read((parent, last)) is module:
                 places.write(sys.modules[parent], last, ABSENT)
 
-    def keep_as_initialized(self, view: View, before: dict[Place, Any]) -> None:
+    def keep_as_initialized(self, view: View, before: Mapping[Place, Any]) -> None:
         for record in view.records:
             place = record.variable.place
             if record.variable.key is None:  # Its parts are variables of their own.
@@ -165,7 +169,7 @@ class ModuleVariables:
                 own.edits[place] = edit
             if edit or record.variable.key is None:
                 self._record(record.variable, record.sent, read(place), record.live)
-        self._views.clear()
+        self._drop_views()
 
     def _review(self, wanted: Manifest) -> None:
         """Deal with what has been written since the last task that could reach it."""
@@ -194,7 +198,7 @@ class ModuleVariables:
             self._sources_key = None
             given, known = entry.needs[wanted.sources].value(), self._importer.sources
             if any(known.get(source.name, source).edition != source.edition for source in given):
-                self._views.clear()
+                self._drop_views()
             for source in self._importer.outdated(given):
                 self._run_again(source)
             self._sources_key = wanted.sources
@@ -222,7 +226,7 @@ class ModuleVariables:
             del self._records[place]
         self._changed.update(mine)
         self._epoch += 1
-        self._views.clear()
+        self._drop_views()
         self._importer.run_again(source)
 
     @contextlib.contextmanager
@@ -291,7 +295,7 @@ class ModuleVariables:
 
     def _record(self, variable: Variable, sent: Any, obj: Any, held: dict[bytes, Any]) -> Record:
         record = self._records[variable.place] = Record(variable, sent, obj, self._epoch, held)
-        self._views.clear()
+        self._drop_views()
         return record
 
     def _load(self, variable: Variable) -> tuple[Any, dict[bytes, Any]]:

@@ -90,7 +90,7 @@ class _Planner(PerProcess):
     def plan(self, mentions: Mapping[Mention, bool], extra: tuple[Value, ...] = ()) -> Plan:
         """For a task that mentions these, each under a jit or not, and that may call `extra`."""
         # Equal code may come from different files, and is slow to hash. The plan keeps it alive.
-        key = *((m, w if type(w) is str else id(w), under) for (m, w), under in mentions.items()), extra
+        key = *[(m, w if type(w) is str else id(w), under) for (m, w), under in mentions.items()], extra
         plan = self._plans.get(key)
         if (
             plan is None

@@ -127,10 +127,9 @@ class View:
         added: The names that tasks have added to modules and classes. Those that this one adds go there too.
     """
 
-    def __init__(
-        self, key: bytes, manifest: Manifest, records: list[Record], added: dict[Place, Slot]
-    ) -> None:
-        self.key, self.records, self._added = key, records, added
+    def __init__(self, manifest: Manifest, records: list[Record], added: dict[Place, Slot]) -> None:
+        self.records, self._added = records, added
+        self.is_current = True  # until any record changes
         self._lazy_parts = manifest.usage.lazy_parts
         self.live = {name: obj for record in records for name, obj in record.live.items()}
         self._scopes = {record.place[:1]: read(record.place[:1]) for record in records}
@@ -139,7 +138,7 @@ class View:
             record.lay_fills(manifest.usage, manifest.versions)
         self.slots = [slot for place, slot in added.items() if place[:1] in self._scopes]
         self.slots += (slot for record in records for slot in record.slots.values())
-        self._large: list[Watch] = []  # on large values, which are read after each call and not before it too
+        self.large: list[Watch] = []  # on large values, which are read after each call and not before it too
         self.watch = watch = Watch()
         for record in records:
             record.accept()
@@ -149,7 +148,7 @@ class View:
             is_large = variable.key is not None and variable.data is None
             is_quiet = is_large and not (record.was_spoilt or record.place in manifest.written)
             watch.include(record.watch, only_references=is_quiet)
-            self._large += [record.watch] * is_quiet
+            self.large += [record.watch] * is_quiet
         for slot in self.slots:
             watch.entry(_reader(slot.holder), slot.step)
             watch.probe(slot.size)
@@ -173,7 +172,7 @@ class View:
 
         None if it wrote nothing.
         """
-        if self.watch.holds() and all(watch.holds() for watch in self._large):
+        if self.watch.holds() and all(watch.holds() for watch in self.large):
             return None
         filled = [(slot, slot.read()) for slot in self.slots if slot.has_changed()]
         tested = (places.name_of(slot.step) for slot, _ in filled if slot.is_tested)

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import bytecode
@@ -260,7 +260,7 @@ class ScriptVariables:
                 self._lent.append((each, places.read(each.holder, each.step)))
                 places.write(each.holder, each.step, mine[each.place])
 
-    def finish(self, versions: Callable[[], Versions], overwritten: set[str], harmless: set[str]) -> set[str]:
+    def finish(self, versions: Callable[[], Versions], overwritten: set[str], harmless: Set[str]) -> set[str]:
         """Keep what the task has filled. Gives the names of what it has bound anew there.
 
         Args:
