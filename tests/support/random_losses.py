@@ -15,6 +15,7 @@ SHAPES = [(), (3,), (3, 1), (2, 3), (3, 3), (2, 3, 3)]
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 #: Added before a decomposition, so that the matrix is far from singular or degenerate.
 SPREAD = np.diag([9.0, 6.0, 3.0]).astype("float32") + np.float32(0.3)
+UNEQUAL = np.sqrt(np.arange(2, 11, dtype="float32")).reshape(3, 3) / 7
 
 
 def shaped(x, *shape):
@@ -183,7 +184,9 @@ NATIVE = {
     "split": lambda a, b: jnp.split(square(a), [1], 1)[0] * jnp.unstack(square(b))[2],
     "roll": lambda a, b: jnp.roll(square(a), 1, 0),
     "sum": lambda a, b: shaped(a, 2, 3, 3).sum((0, 2)) + b.mean(),
-    "largest": lambda a, b: square(a).real.max(0) + b.real.min(),
+    # Values that are equal only up to rounding make a kink, where either slope is right.
+    "largest": lambda a, b: (square(a).real + UNEQUAL).max(0) + (square(b).real + UNEQUAL).min(),
+    "largest tied": lambda a, b: jnp.stack([a.real, a.real - 1, a.real]).max(0),
     "norm": lambda a, b: a / jnp.linalg.norm(positive(b)),
     "matmul": lambda a, b: square(a) @ square(b).T,
     "mixed matmul": lambda a, b: square(a).real @ shaped(b, 3),
@@ -313,7 +316,8 @@ def assert_same_as_jax(loss, arrays, *, tolerance=1e-9, hessp=False, transform=j
 
 
 def check(seed):
-    check_recipe(*draw(seed))
+    # JAX is quicker without a jit here, since the operations recur and the losses do not.
+    check_recipe(*draw(seed), transform=lambda function: function)
 
 
 if __name__ == "__main__":
