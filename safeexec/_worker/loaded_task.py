@@ -87,7 +87,7 @@ class LoadedTask:
 
     def _digests(self, untouched_arrays: Mapping[int, tuple[Any, bytes]]) -> dict[bytes, bytes]:
         digests = Digests(InThisProcess(untouched_arrays))
-        for value in self._own_values:
+        for value in (*self._own_values, *self._load.wrappers.values()):
             digests.assume(value, b"%x" % id(value))
         try:
             found = {key: digests.of(obj).value for key, obj in self._load.keyed.items()}
