@@ -1,6 +1,6 @@
 """The array types and tolerances that the package shares."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,15 +41,22 @@ class Operand(NamedTuple):
             return self._replace(array=self.array.conj()).renamed(indices)
         return self._replace(conjugated=not self.conjugated).renamed(indices)
 
+    def fixed_at(self, values: Mapping[Any, int]) -> "Operand":
+        """The slice in which these indices have these values."""
+        array = self.array[(*(values.get(index, slice(None)) for index in self.indices), ...)]
+        return self._replace(
+            indices=tuple(index for index in self.indices if index not in values), array=array
+        )
+
     def values(self, entries: Any) -> Any:
         if self.gate < 0:
             return self.array
         return entries[self.array].conj() if self.conjugated else entries[self.array]
 
 
-def as_complex(value: Any) -> Array:
-    """A dense double-precision copy of a NumPy, JAX or sparse array."""
-    return np.array(value.toarray() if hasattr(value, "toarray") else value, dtype=complex)
+def as_complex(value: Any, *, copy: bool = True) -> Array:
+    """A NumPy, JAX or sparse array as a dense one of complex128. Without `copy` it may share its memory."""
+    return np.array(value.toarray() if hasattr(value, "toarray") else value, complex, copy=copy or None)
 
 
 def as_reals(params: Any) -> Array:

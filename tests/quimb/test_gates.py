@@ -185,6 +185,23 @@ def test_a_nearly_unitary_gate_in_a_wide_circuit_is_named():
         quiet(circuit, [("Z", [0], 1.0)])
 
 
+@pytest.mark.parametrize("contract", [False, "split-gate"])
+def test_gates_given_in_32_bits_keep_the_light_cones(contract, capsys):
+    def circuit(dtype):
+        circuit = qtn.Circuit(40, gate_contract=contract)
+        for qubit in range(40):
+            circuit.ry(0.1 * qubit, qubit, parametrize=True)
+        for qubit in range(0, 40, 2):
+            circuit.apply_gate_raw(np.array(quimb.rand_uni(4, seed=qubit), dtype), [qubit, qubit + 1])
+        return circuit
+
+    loss = expectation([("ZZ", (5, 6), 1.0)])
+    optimizer = TNOptimizer(circuit(np.complex64), loss, progbar=True)
+    value, _ = optimizer.vectorized_value_and_grad(optimizer.vectorizer.vector.copy())
+    assert "1 state vector of 4 qubits" in capsys.readouterr().err
+    assert value == pytest.approx(loss(circuit(complex)), abs=1e-6)
+
+
 def fixed(**options):
     circuit = qtn.Circuit(**options)
     circuit.ry(1, 0, tags="FIRST", gate_round=3)

@@ -166,3 +166,26 @@ def test_a_network_that_cannot_fit_is_refused_with_its_size():
     ring = quiet(qtn.MPS_rand_state(4, 300, cyclic=True, seed=1, normalize=False), [("Z", [0], 1)])
     with pytest.raises(SafeExecError, match=r"MPS of 4 sites needs \S+ GiB"):
         ring.vectorized_hessp(ring.vectorizer.vector, ring.vectorizer.vector)
+
+
+@pytest.mark.parametrize(("bits", "sites", "factor"), [(64, 8, 1e60), (32, 30, 30.0), (64, 30, 1e-20)])
+@pytest.mark.slow
+def test_a_fidelity_of_states_whose_norms_overflow(bits, sites, factor):
+    dtype = f"complex{2 * bits}"
+    state = qtn.MPS_rand_state(sites, 2, dtype=dtype, seed=1)
+    other = (state + 0.5 * qtn.MPS_rand_state(sites, 2, dtype=dtype, seed=2)).astype(dtype)
+    expected = abs(other.H @ state) ** 2 / abs(other.H @ other)
+    scaled = [one.copy() for one in (state, other)]
+    for one in scaled:
+        one.apply_to_arrays(lambda array: array * factor)
+    tolerance = 1e-11 if bits == 64 else 1e-4
+    assert expectation(scaled[1])(scaled[0]) == pytest.approx(expected, rel=tolerance)
+
+    def step(state, other):
+        optimizer = TNOptimizer(state, expectation(other), progbar=False)
+        value, gradient = optimizer.vectorized_value_and_grad(point := optimizer.vectorizer.vector.copy())
+        return value, gradient * point
+
+    value, gradient = step(*scaled)
+    assert value == pytest.approx(expected, rel=tolerance)
+    assert gradient == pytest.approx(step(state, other)[1], abs=tolerance)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import quimb
 import quimb.tensor as qtn
+import scipy.sparse
 from circuit_samples import ANGLES, dense_string
 from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
@@ -18,9 +19,10 @@ from safeexec.quimb._circuit.cones import Cone
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.from_network import sequence_of
 from safeexec.quimb._circuit.gates import MovableGates
+from safeexec.quimb._energy.traced_state import overlap_with
 from safeexec.quimb._hamiltonian.paulis import X, Y, Z
-from safeexec.quimb._hamiltonian.terms import MatrixTerm, Overlap, PauliTerm
-from safeexec.quimb._statevector import fusion, passes, statevector
+from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm
+from safeexec.quimb._statevector import fusion, passes, statevector, wide_operators
 from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
@@ -35,6 +37,7 @@ ALPHABETS = {
     "cliffords": ["U3", "RY", "FSIM", "SU4", "H", "H", "SX", "T", "ladder", *PERMUTING],
     "all": [*sorted(PARAM_GATES), *PERMUTING, "H", "CCX", "CSWAP", *["fixed", "users", "controlled"] * 3],
 }
+TARGETS = ["vector", "mps", "ring", "circuit"]
 
 
 class Builder:
@@ -114,10 +117,31 @@ class Builder:
                 terms.append(PauliTerm(tuple(dict(string)), {string: self.random.normal()}))
         return terms
 
-    def target(self):
-        qubits = tuple(range(self.circuit.N))
-        vector = np.asarray(quimb.rand_ket(2 ** len(qubits), seed=2))
-        return Overlap(qubits, [Operand(qubits, vector.reshape((2,) * len(qubits)))])
+    def target(self, kind="vector"):
+        count = self.circuit.N
+        if kind == "circuit":
+            other = Builder(count, 2).draw(["U3", "U3", "CX", "H", "fixed"], 3 * count)
+            return overlap_with(other.circuit.psi, count)
+        if kind != "vector":
+            cyclic = kind == "ring" and count > 2
+            return overlap_with(qtn.MPS_rand_state(count, 4, dtype=complex, cyclic=cyclic, seed=2), count)
+        qubits = tuple(range(count))
+        vector = np.asarray(quimb.rand_ket(2**count, seed=2))
+        return Overlap(qubits, [Operand(qubits, vector.reshape((2,) * count))])
+
+    def sparse(self, count):
+        where = tuple(self.some(count))
+        side = 2 ** len(where)
+        places = self.random.integers(side, size=(2, side))
+        matrix = scipy.sparse.csr_array((np.exp(6j * self.random.random(side)), places), shape=(side, side))
+        return MatrixTerm(where, matrix).hermitian_part()
+
+    def chain(self, count, bond=3):
+        where = tuple(self.some(count))
+        bonds = [1, *[bond] * (len(where) - 1), 1]
+        shapes = [(left, right, 2, 2) for left, right in itertools.pairwise(bonds)]
+        arrays = [np.exp(6j * self.random.random(shape)) / (2 * shape[0]) ** 0.5 for shape in shapes]
+        return ChainTerm(where, [(array + array.conj().mT) / 2 for array in arrays])
 
     def matrix(self):
         where = tuple(self.some(3))
@@ -127,7 +151,7 @@ class Builder:
 def times(matrix, qubits, state):
     rows = np.moveaxis(state, qubits, range(len(qubits)))
     return np.moveaxis(
-        (matrix @ rows.reshape(len(matrix), -1)).reshape(rows.shape), range(len(qubits)), qubits
+        (matrix @ rows.reshape(matrix.shape[0], -1)).reshape(rows.shape), range(len(qubits)), qubits
     )
 
 
@@ -199,7 +223,15 @@ class Problem:
 
 def bra_of(term, state):
     if isinstance(term, Overlap):
-        return term.state[0].array
+        tensors = [qtn.Tensor(one.array, list(map(str, one.indices))) for one in term.state]
+        return qtn.tensor_contract(*tensors, output_inds=list(map(str, term.qubits)), optimize="greedy").data
+    if isinstance(term, ChainTerm):
+        matrix = np.ones((1, 1, 1))
+        for array in term.arrays:
+            matrix = np.einsum("lab,lrcd->racbd", matrix, array).reshape(
+                array.shape[1], 2 * len(matrix[0]), -1
+            )
+        return times(matrix[0], term.qubits, state)
     if isinstance(term, MatrixTerm):
         return times(term.matrix, term.qubits, state)
     ((string, value),) = term.strings.items()
@@ -217,6 +249,7 @@ def check_random_problem(seed, monkeypatch, dtype=np.complex128, tolerance=1e-12
     random = np.random.default_rng(seed)
     monkeypatch.setattr(passes, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 17])))
     monkeypatch.setattr(statevector, "_BYTES_FOR_A_THREAD", 1)
+    monkeypatch.setattr(wide_operators, "SPARE_ENTRIES", int(random.choice([16, 256, 1 << 16])))
     monkeypatch.setattr(fusion, "_STRETCH_GATES", int(random.choice([7, 2048, 2048])))
     qubits, alphabet = (
         int(random.choice([1, 2, 3, 5, 7, 8, 9, 10, 11])),
@@ -228,7 +261,13 @@ def check_random_problem(seed, monkeypatch, dtype=np.complex128, tolerance=1e-12
         builder.gate("H" if alphabet == "diagonal" else "RY", qubit)
     builder.draw(ALPHABETS[alphabet], 8 if alphabet == "ladders" else 40)
     strings = builder.strings(12)
-    terms = [strings, strings, strings, [*strings, builder.matrix()], [builder.target()]][random.integers(5)]
+    wide = [
+        *strings,
+        builder.matrix(),
+        builder.sparse(random.integers(1, 12)),
+        builder.chain(random.integers(1, 12)),
+    ]
+    terms = [strings, strings, wide, [builder.target(random.choice(TARGETS))]][random.integers(4)]
     Problem(builder.circuit, terms, dtype=dtype).check(tolerance)
 
 
@@ -255,21 +294,22 @@ def test_other_precisions_and_vector_widths(dtype, vector_bytes, monkeypatch):
         check_random_problem(seed, monkeypatch, dtype, 2e-5 if dtype is np.complex64 else 1e-12)
 
 
-def test_several_observables_share_the_forward_pass(small_blocks, monkeypatch):
+@pytest.mark.parametrize("spare", [32, 1 << 16])
+def test_several_observables_share_the_forward_pass(spare, small_blocks, monkeypatch):
+    monkeypatch.setattr(wide_operators, "SPARE_ENTRIES", spare)
     builder = Builder(8, 0).draw(ALPHABETS["cliffords"], 40)
-    terms = [*builder.strings(4), builder.matrix(), builder.target()]
-    numbers = [at % 3 for at in range(len(terms) - 1)] + [7]
-    problem, weights = Problem(builder.circuit, terms, numbers), {0: 0.5, 1: -2.0, 2: 0.0, 7: 0.3 - 1j}
+    terms = [*builder.strings(4), builder.matrix(), builder.target("circuit"), builder.target("mps")]
+    numbers = [at % 3 for at in range(len(terms) - 2)] + [7, 8]
+    problem, weights = Problem(builder.circuit, terms, numbers), {0: 0.5, 1: -2.0, 2: 0.0, 7: 0.3 - 1j, 8: 2j}
     values, slopes = problem.dense([weights[number] for number in numbers])
     expected = [values[np.equal(numbers, number)].sum() for number in problem.simulation.observables]
     simulation, starts = problem.simulation, []
-    monkeypatch.setattr(
-        simulation, "_start", lambda vector: starts.append(Simulation._start(simulation, vector))
-    )
+    start = statevector.StateVector.start
+    monkeypatch.setattr(statevector.StateVector, "start", lambda vector: starts.append(start(vector)))
     for measured, runs in ((problem.entries, 1), (problem.entries.conj(), 3), (None, 4)):
         if measured is not None:
             assert np.allclose(simulation.measure(measured, problem.code), expected) == (runs == 1)
-        _, found = simulation.differentiate(problem.entries, problem.code, list(weights.values()))
+        found = simulation.weighted_slopes(problem.entries, problem.code, list(weights.values()))
         assert problem.gradient(found) == pytest.approx(problem.pull_back(slopes), abs=1e-12)
         assert len(starts) == runs
 
@@ -313,16 +353,48 @@ def test_cnots_cost_nothing_and_a_diagonal_layer_a_few_operations():
     assert Problem(builder.circuit, builder.strings(3)).program.count <= 14 + 4
 
 
-@pytest.mark.parametrize(("dtype", "most"), [(np.complex128, 40), (np.complex64, 20)])
-def test_the_memory_for_each_amplitude(dtype, most):
-    builder = Builder(19, 0, psi0=qtn.MPS_rand_state(19, 1, seed=1)).draw(["U3", "CX", "RZZ"], 30)
-    problem = Problem(builder.circuit, builder.strings(3), dtype=dtype)
-    problem.simulation.differentiate(problem.entries, NativeCode(cache=True))
+def starting_from(bond, **options):
+    return {"psi0": qtn.MPS_rand_state(WIDTH, bond, dtype=complex, seed=1, **options)}
+
+
+WIDTH = 20
+#: The circuit's options, its gates beside a few narrow ones, and its terms.
+MEMORY_CASES = {
+    "strings": (lambda: starting_from(1), [], lambda builder: builder.strings(3)),
+    "entangled start": (lambda: starting_from(32), [], lambda builder: builder.strings(3)),
+    "start from a ring": (lambda: starting_from(4, cyclic=True), [], lambda builder: builder.strings(3)),
+    "wide gates": (dict, ["fixed", "users"] * 2, lambda builder: builder.strings(3)),
+    "small matrix": (dict, [], lambda builder: [builder.matrix()]),
+    "sparse matrix": (dict, [], lambda builder: [builder.sparse(WIDTH)]),
+    "MPO": (dict, [], lambda builder: [builder.chain(WIDTH, 6), builder.chain(13, 12)]),
+    **{f"target {kind}": (dict, [], lambda builder, kind=kind: [builder.target(kind)]) for kind in TARGETS},
+    "all": (lambda: starting_from(8), ["fixed", "users"] * 2, lambda builder: [builder.target("circuit")]),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "most"),
+    [
+        pytest.param(case, dtype, most, marks=() if (case, most) == ("all", 20) else pytest.mark.slow)
+        for case in MEMORY_CASES
+        for dtype, most in [(np.complex128, 40), (np.complex64, 20)]
+    ],
+)
+def test_the_memory_for_each_amplitude(case, dtype, most, monkeypatch):
+    """All that is allocated from the problem's data on counts, whether it is kept or not."""
+    monkeypatch.setattr(_threads, "available", lambda: 2)  # Each thread has a block of its own.
+    options, gates, terms_of = MEMORY_CASES[case]
+    builder = Builder(WIDTH, 0, **options())
+    for qubit in range(WIDTH):
+        builder.gate("RY", qubit)
+    terms = terms_of(builder.draw(["U3", "CX", "RZZ", *gates], 14))
+    problem = Problem(builder.circuit, terms, dtype=dtype)
+    Problem(Builder(2, 0).draw(["U3"], 1).circuit, [], dtype=dtype).program  # noqa: B018 It loads the kernels.
     tracemalloc.start()
     try:
         problem.simulation.differentiate(problem.entries, problem.code)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    scratch = 3 * passes.BLOCK_BYTES * min(_threads.available(), 32)
-    assert 0.8 * most * 2**19 <= peak <= most * 2**19 + scratch
+    assert problem.code.programs[problem.simulation].has_wide_gates or not gates
+    assert 0.8 * most <= peak / 2**WIDTH <= most

@@ -31,8 +31,8 @@ def array_digest(array: Any) -> str:
     """Of the exact numbers, whatever their dtype."""
     if not hasattr(array, "__array__") and hasattr(array, "get_params"):  # A block-sparse array.
         return fingerprint(array)
-    numbers = as_complex(array) + 0j  # Adding turns -0 into 0.
-    return f"{numbers.shape}{hashlib.sha256(numbers.tobytes()).hexdigest()}"
+    numbers = np.add(as_complex(array, copy=False), 0j, order="C")  # Adding turns -0 into 0.
+    return f"{numbers.shape}{hashlib.sha256(numbers.data).hexdigest()}"
 
 
 def _function_digest(function: Any, known: dict[int, Any]) -> Any:

@@ -34,7 +34,7 @@ def sites_of(network: Any) -> tuple[Hashable, ...]:
     return sites
 
 
-def entries_of(tensor: Any) -> Array:
+def entries_of(tensor: Any, *, copy: bool = True) -> Array:
     """A constant tensor's data. quimb remembers a gate's, which JAX may have computed in 32 bits."""
     if (
         isinstance(tensor, qtn.PTensor)
@@ -43,15 +43,21 @@ def entries_of(tensor: Any) -> Array:
     ):
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
             return as_complex(tensor.fn(tensor.params))
-    return as_complex(to_numpy(tensor.data))
+    return as_complex(to_numpy(tensor.data), copy=copy)
 
 
 def sequence_of(
-    network: Any, movable: Sequence[Any], families: Sequence[Family | None], dtype: Any = None
+    network: Any,
+    movable: Sequence[Any],
+    families: Sequence[Family | None],
+    dtype: Any = None,
+    *,
+    copy: bool = False,
 ) -> GateSequence:
     """The entries of the `movable` tensors follow each other in one vector. All others are constant.
 
-    Without a `dtype`, the precision is that of the movable tensors' parameters.
+    Without a `dtype`, the precision is that of the movable tensors' parameters. Ask for a `copy` if the user
+    could still change the network's arrays: a dense state is otherwise shared, since it may be large.
     """
     dtype = dtype or (np.complex64 if are_single(t.get_params() for t in movable) else np.complex128)
     slots = consecutive([math.prod(tensor.shape) for tensor in movable])
@@ -59,7 +65,12 @@ def sequence_of(
     operands = []
     for tensor in network:
         gate = gate_of.get(id(tensor), -1)
-        array = entries_of(tensor) if gate < 0 else positions[slots[gate]].reshape(tensor.shape)
+        array = entries_of(tensor, copy=copy) if gate < 0 else positions[slots[gate]].reshape(tensor.shape)
         operands.append(operand_of(tensor.inds, array, gate))
     outputs = list(map(network.site_ind, network.sites))
-    return read_sequence(operands + scale_operands(network), outputs, families, dtype)
+    single = {
+        number
+        for number, tensor in enumerate(network)
+        if id(tensor) not in gate_of and tensor.get_params().dtype in (np.float32, np.complex64)
+    }
+    return read_sequence(operands + scale_operands(network), outputs, families, dtype, single=single)

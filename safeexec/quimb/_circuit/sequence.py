@@ -9,17 +9,17 @@ merged beyond recognition stays in the initial state, which costs time but chang
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeexec._errors import InputError
 from safeexec.quimb._arrays import ROUNDING, SINGLE_ROUNDING, Array, Operand, isometry_defect
 from safeexec.quimb._circuit.gates import Family
 from safeexec.quimb._hamiltonian.paulis import ALL_AXES, axes_of
-from safeexec.quimb._network.constant_states import norm_of
+from safeexec.quimb._hamiltonian.terms import Overlap
+from safeexec.quimb._network.constant_states import normalised
 
 _MOST_GATE_QUBITS = 8
 _NEARLY = 1e-4
@@ -64,12 +64,27 @@ class GateSequence(NamedTuple):
     #: The qubits of a gate that is left in the initial state although it is nearly unitary, if there is one.
     near_miss: tuple[int, ...] = ()
 
+    @property
+    def initial_operands(self) -> list[Operand]:
+        """The network of the whole initial state."""
+        factors = {id(factor): factor for factor in self.factors}.values()
+        return [operand for factor in factors for operand in factor.operands]
+
 
 def read_sequence(
-    operands: Sequence[Operand], outputs: Sequence[Hashable], families: Sequence[Family | None], dtype: Any
+    operands: Sequence[Operand],
+    outputs: Sequence[Hashable],
+    families: Sequence[Family | None],
+    dtype: Any,
+    *,
+    single: Container[int] = (),
+    name: str = "the initial state",
 ) -> GateSequence:
-    """`families[g]` is the family of movable tensor `g`, or None if it can take any values."""
-    peeler = _Peeler(operands, outputs, families, SINGLE_ROUNDING if dtype == np.complex64 else ROUNDING)
+    """`families[g]` is the family of movable tensor `g`, or None if it can take any values.
+
+    The operands numbered in `single` were given in 32 bits, and need be unitary only to that rounding.
+    """
+    peeler = _Peeler(operands, outputs, families, range(len(operands)) if dtype == np.complex64 else single)
     gates = peeler.peel()
     ends = peeler.frontier
     rest = [one.renamed(ends.get(i, ("start", i)) for i in one.indices) for one in peeler.remaining.values()]
@@ -81,14 +96,17 @@ def read_sequence(
     factors, total = {}, peeler.scale
     for members in _connected(rest):
         qubits = tuple(sorted({index for one in members for index in one.indices if isinstance(index, int)}))
-        norm = norm_of(members, qubits, "the initial state")
-        if not 0 < norm < np.inf:
-            raise InputError(f"The initial state has the norm {norm}: give finite entries, not all zero.")
-        if norm != 1:
-            members[0] = members[0]._replace(array=members[0].array / norm)
+        members, norm = normalised(members, qubits, name)
         factors.update(dict.fromkeys(qubits, Factor(qubits, members)))
         total *= norm
     return GateSequence([factors[qubit] for qubit in range(len(outputs))], gates, total, dtype)
+
+
+def overlap_with_state(operands: Sequence[Operand], width: int, name: str) -> Overlap:
+    """The overlap with a constant state, normalised. A circuit's norm is known without contracting it."""
+    qubits = tuple(range(width))
+    norm = read_sequence(operands, qubits, [], np.complex128, name=name).norm
+    return Overlap(qubits, normalised(operands, qubits, name, norm)[0])
 
 
 def _connected(operands: Sequence[Operand]) -> list[list[Operand]]:
@@ -131,9 +149,9 @@ class _Peeler:
         operands: Sequence[Operand],
         outputs: Sequence[Hashable],
         families: Sequence[Family | None],
-        rounding: float,
+        single: Container[int],
     ) -> None:
-        self.scale, self._rounding = 1.0, rounding
+        self.scale, self._single = 1.0, single
         self.near_miss: tuple[int, ...] = ()
         self.remaining = dict(enumerate(operands))
         #: The open indices of the remaining tensors, with their wires.
@@ -188,9 +206,10 @@ class _Peeler:
         pattern = tuple(tuple(map(labels.__getitem__, piece.indices)) for piece in pieces)
         movable = pieces[0].gate
         content = self._families[movable] if movable >= 0 else tuple(one.array.tobytes() for one in pieces)
-        key = content, pattern, tuple(piece.array.shape for piece in pieces), len(outputs)
+        rounding = SINGLE_ROUNDING if any(number in self._single for number in block) else ROUNDING
+        key = content, pattern, tuple(piece.array.shape for piece in pieces), len(outputs), rounding
         if key not in self._forms:
-            self._forms[key] = self._form(pieces, pattern, len(outputs), self._rounding)
+            self._forms[key] = self._form(pieces, pattern, len(outputs), rounding)
             if not self._forms[key] and movable < 0 and self._form(pieces, pattern, len(outputs), _NEARLY):
                 self.near_miss = tuple(self.frontier[index] for index in outputs)
         if (form := self._forms[key]) is None:

@@ -115,7 +115,7 @@ class CircuitEnergies(Energies):
             np.add.at(environment, self._slots, slopes * weights[self._slot_owners])
             for part in self._shared:
                 with needing(part.bytes, part.name):
-                    _, own = part.differentiate(entries, self._code, weights[list(part.observables)].tolist())
+                    own = part.weighted_slopes(entries, self._code, weights[list(part.observables)].tolist())
                 np.add.at(environment, part.slots, own)
             return by_angles(environment)
 

@@ -66,9 +66,8 @@ class CircuitLoss:
         if sequence.near_miss and len(sequence.factors) > _FEW_QUBITS:
             warnings.warn(
                 f"A gate on the qubits {sequence.near_miss} is nearly unitary, but not to rounding, as "
-                "with complex64 or with printed digits. The result is exact, but the gates before it get no "
-                "light cones, which can be far slower. Replace its matrix by scipy.linalg.polar(matrix)[0], "
-                "computed in complex128.",
+                "with printed digits. The result is exact, but the gates before it get no light cones, which "
+                "can be far slower. Replace its matrix by scipy.linalg.polar(matrix)[0].",
                 SafeExecWarning,
                 stacklevel=2,
             )

@@ -62,7 +62,9 @@ class Expectation:
             )
         given = scope.terms.get(self, self.terms)
         if self.is_projector:
-            return _values(network, [[overlap_with(network_in(given), len(sites))]], self.optimize, scope)[0]
+            # An optimiser has its own copy already.
+            overlap = overlap_with(network_in(given), len(sites), copy=given is self.terms)
+            return _values(network, [[overlap]], self.optimize, scope)[0]
         hamiltonian, traced = read_with_traced(given, sites)
         if (energy := mps_energy(network, sites, hamiltonian, traced, scope)) is not None:
             return energy

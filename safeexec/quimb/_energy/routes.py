@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from safeexec._errors import InputError
-from safeexec.quimb._arrays import Operand
 from safeexec.quimb._circuit.cones import Cone, light_cones
 from safeexec.quimb._circuit.sequence import GateSequence
 from safeexec.quimb._hamiltonian.terms import MatrixTerm, Overlap, Term
@@ -109,7 +108,7 @@ class _Chooser:
     ) -> None:
         self._sequence, self._terms, self._observables, self._search = sequence, terms, observables, search
         self._limit, self._cost_of = memory_limit(), CostModel(sequence, traced=traced)
-        self._networks: dict[int, tuple[list[Operand], Shape]] = {}
+        self._shapes: dict[int, Shape] = {}
         self._slice_count = 0
         cones = light_cones(sequence, terms)
         self._alone = [self._batch([at], cones[at], Load.of(term)) for at, term in enumerate(terms)]
@@ -218,10 +217,10 @@ class _Chooser:
 
     def _hoped_for(self, one: _Batch) -> float:
         """The time that a thorough search might bring the term's contraction down to."""
-        network = self._network(one)
-        return gradient_nanoseconds(self._search.first(network[1])) / _SEARCH_GAIN if network else math.inf
+        shape = self._shape(one)
+        return gradient_nanoseconds(self._search.first(shape)) / _SEARCH_GAIN if shape else math.inf
 
-    def _network(self, one: _Batch) -> tuple[list[Operand], Shape] | None:
+    def _shape(self, one: _Batch) -> Shape | None:
         """None for a large sparse matrix that a state vector can take: in a network it would be dense."""
         (number,) = one.terms
         term = self._terms[number]
@@ -229,16 +228,16 @@ class _Chooser:
             if one.nanoseconds < math.inf and len(term.qubits) > _MOST_DENSIFIED_QUBITS:
                 return None
             require_memory(BYTES_PER_ENTRY * 4 ** len(term.qubits), _name(term))
-        if number not in self._networks:
-            network = network_of(self._sequence, one.cone, term)
-            self._networks[number] = network, shape_of(network)[0]
-        return self._networks[number]
+        if number not in self._shapes:  # The network is not kept: it holds a copy of the initial state.
+            self._shapes[number] = shape_of(network_of(self._sequence, one.cone, term))[0]
+        return self._shapes[number]
 
     def _slices(self, one: _Batch) -> list[Contraction]:
         """The term's contraction, or nothing if only its state vector fits."""
-        if (found := self._network(one)) is None:
+        if (shape := self._shape(one)) is None:
             return []
-        tree, name = self._search.best(found[1]), _name(self._terms[one.terms[0]])
+        term = self._terms[one.terms[0]]
+        tree, name = self._search.best(shape), _name(term)
         self._slice_count += tree.slices * (tree.slices > 1)
         if self._search.optimize is not None and self._slice_count > _MOST_ASKED_SLICES:
             raise InputError(
@@ -247,7 +246,7 @@ class _Chooser:
                 "that does not fit in memory is sliced anyway."
             )
         if gradient_bytes(tree) <= self._limit:
-            slices = Contraction.slices(name, tree, found[0])
+            slices = Contraction.slices(name, tree, network_of(self._sequence, one.cone, term))
             for part in slices:
                 part.observables = (self._observables[one.terms[0]],)
             return slices

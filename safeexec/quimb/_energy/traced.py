@@ -12,7 +12,6 @@ import numpy as np
 from autoray import do
 
 from safeexec._errors import InputError
-from safeexec.quimb._arrays import Operand
 from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
 from safeexec.quimb._energy.routes import Part, choose_route
 from safeexec.quimb._hamiltonian.paulis import MATRIX_OF, String, X, Z
@@ -117,16 +116,11 @@ def _cheapest_route(sequence: GateSequence, observables: Observables, optimize: 
     )
 
 
-def _initial_operands(sequence: GateSequence) -> list[Operand]:
-    factors = {id(factor): factor for factor in sequence.factors}.values()
-    return [operand for factor in factors for operand in factor.operands]
-
-
 def _by_shared_tree(sequence: GateSequence, observables: Observables, optimize: Any) -> _Route | None:
     """For a network without gates, such as a PEPS, of which every term must contract the whole."""
     if sequence.gates:
         return None
-    ket, listed = _initial_operands(sequence), [strings_in(terms) for terms in observables]
+    ket, listed = sequence.initial_operands, [strings_in(terms) for terms in observables]
     strings = [own for own in listed if own is not None]
     holders = sum(isinstance(index, int) for operand in ket for index in operand.indices)
     if len(strings) < len(listed) or holders != len(sequence.factors):
@@ -143,7 +137,7 @@ def _by_shared_tree(sequence: GateSequence, observables: Observables, optimize: 
 def _by_whole_state(sequence: GateSequence, observables: Observables) -> _Route:
     """The initial state is contracted into a vector, which the gates act on and all observables measure."""
     gates, width = sequence.gates, len(sequence.factors)
-    operands = _initial_operands(sequence)
+    operands = sequence.initial_operands
     initial = DenseState(operands, range(width))
     strings = [
         strings_in([one for one in terms if isinstance(one, PauliTerm)]) or {} for terms in observables

@@ -1,5 +1,6 @@
 """A state as a sequence of gates, and the numbers in it that may be traced."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from autoray import do, get_dtype_name, to_numpy
 from safeexec._errors import InputError
 from safeexec.quimb._arrays import are_single, as_complex
 from safeexec.quimb._circuit.from_network import sequence_of, sites_of
-from safeexec.quimb._circuit.gates import Family, FourierFamily, known_family
-from safeexec.quimb._circuit.sequence import GateSequence
+from safeexec.quimb._circuit.gates import Family, FourierFamily, consecutive, known_family
+from safeexec.quimb._circuit.sequence import GateSequence, overlap_with_state
 from safeexec.quimb._hamiltonian.terms import Overlap, constant_like, is_traced
-from safeexec.quimb._network.constant_states import norm_of, operand_of
+from safeexec.quimb._network.constant_states import operand_of
+from safeexec.quimb._network.mps import site_arrays, with_norm_near_one
 from safeexec.quimb._precision import in_64_bits
 
 _MOST_SIMULATED_SITES = 20
@@ -41,12 +43,13 @@ class State(NamedTuple):
     def is_circuit(self) -> bool:
         """Whether the native routes serve it. A large network without gates has a better one of its own."""
         factors = () if self.sequence.gates else self.sequence.factors
-        is_network = any(len(one.qubits) > _MOST_SIMULATED_SITES and len(one.operands) > 1 for one in factors)
+        large = (one for one in factors if len(one.qubits) > _MOST_SIMULATED_SITES)
+        is_network = any(sum(bool(operand.indices) for operand in one.operands) > 1 for one in large)
         return not (self.arrays or self.sequence.norm is None or is_network)
 
 
 def read_state(network: Any) -> State:
-    network = _with_gates_built(network, lambda tensor: not _family(tensor))
+    network = _rescaled(_with_gates_built(network, lambda tensor: not _family(tensor)))
     by_family: dict[Family, list[Any]] = defaultdict(list)
     others = []
     for tensor in network:
@@ -60,11 +63,29 @@ def read_state(network: Any) -> State:
     moving = list(filter(is_traced, numbers))
     dtype = np.complex64 if are_single(moving or numbers) else np.complex128
     return State(
-        sequence_of(network, known + others, [*families, *[None] * len(others)], dtype),
+        sequence_of(network, known + others, [*families, *[None] * len(others)], dtype, copy=True),
         [Gates(family, _function(tensors[0]), len(tensors)) for family, tensors in by_family.items()],
         joined([tensor.params for tensor in known]),
         [tensor.data for tensor in others],
     )
+
+
+def _rescaled(network: Any) -> Any:
+    """A traced MPS with a norm near 1, since that of a long one overflows. Any other network as it is."""
+    sites = tuple(network.sites)
+    if network.num_tensors != len(sites) or len(sites) < 3 or any(map(_family, network)):
+        return network
+    arrays = any(is_traced(tensor.data) for tensor in network) and site_arrays(network, sites)
+    if not arrays:
+        return network
+    vector, windows = joined(arrays), consecutive([math.prod(array.shape) for array in arrays])
+    arrays = [do("reshape", vector[window], one.shape) for window, one in zip(windows, arrays, strict=True)]
+    bonds = [qtn.rand_uuid() for _ in sites]
+    tensors = [
+        qtn.Tensor(array, (bonds[at - 1], network.site_ind(sites[at]), bonds[at]))
+        for at, array in enumerate(with_norm_near_one(arrays))
+    ]
+    return qtn.TensorNetwork(tensors).view_as(qtn.TensorNetworkGenVector, like=network)
 
 
 def _function(tensor: Any) -> Any:
@@ -93,7 +114,7 @@ def _with_gates_built(network: Any, is_chosen: Callable[[Any], bool]) -> Any:
     return network
 
 
-def overlap_with(network: Any, qubits: int) -> Overlap:
+def overlap_with(network: Any, qubits: int, *, copy: bool = True) -> Overlap:
     """The term whose value is the overlap with this state, normalised."""
     network = _with_gates_built(network, lambda _: True)
     qubit_at = {network.site_ind(site): qubit for qubit, site in enumerate(sites_of(network))}
@@ -102,12 +123,10 @@ def overlap_with(network: Any, qubits: int) -> Overlap:
     if any(is_traced(tensor.data) for tensor in network):
         raise InputError("The state in terms is traced. Give a fixed one, or contract the two with quimb.")
     state = [
-        operand_of([qubit_at.get(i, str(i)) for i in t.inds], as_complex(to_numpy(t.data))) for t in network
+        operand_of([qubit_at.get(i, str(i)) for i in t.inds], as_complex(to_numpy(t.data), copy=copy))
+        for t in network
     ]
-    norm = norm_of(state, range(qubits), "the state in terms")
-    if not 0 < norm < np.inf:
-        raise InputError(f"The state in terms has the norm {norm}: give finite entries, not all zero.")
-    return Overlap(tuple(range(qubits)), [state[0]._replace(array=state[0].array / norm), *state[1:]])
+    return overlap_with_state(state, qubits, "the state in terms")
 
 
 def identity_of(network: Any) -> Hashable:

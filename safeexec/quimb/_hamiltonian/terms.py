@@ -163,12 +163,13 @@ class ChainTerm:
         return operands
 
     def apply(self, columns: Any) -> Any:
+        """As `MatrixTerm.apply`. If the first array has a left bond, the rows of `columns` run over that."""
         state = columns
         for at, array in enumerate(self.arrays):
             left, right = array.shape[:2]
             matrix = constant_like(array.transpose(2, 1, 0, 3).reshape(2 * right, 2 * left), columns)
             state = matrix @ do("reshape", state, (2**at, 2 * left, -1))
-        return do("reshape", state, columns.shape)
+        return do("reshape", state, (2 ** len(self.arrays), -1))
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,14 +46,16 @@ def _target_machine() -> Any:
 
 
 @functools.cache
-def _source_digest(write: Callable[..., None]) -> str:
-    files = inspect.getfile(write), language.__file__, __file__
-    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
+def _source_digest(folder: str) -> str:
+    """Of all the code that a kernel may be written with: its own folder's, and this one's."""
+    files = [file for one in (Path(folder), Path(__file__).parent) for file in sorted(one.glob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _key(name: KernelName) -> str:
     write, *variant = name
-    identity = write.__name__, variant, _source_digest(write), llvmlite.__version__, _processor()
+    source = _source_digest(os.path.dirname(inspect.getfile(write)))
+    identity = write.__name__, variant, source, llvmlite.__version__, _processor()
     return "kernel_" + hashlib.sha256(repr(identity).encode()).hexdigest()
 
 

@@ -8,12 +8,16 @@ import cotengra
 import numpy as np
 from autoray import do
 
+from safeexec._errors import InputError
 from safeexec.quimb._arrays import Array, Operand, as_complex
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, needing
-from safeexec.quimb._network.paths import TreeSearch, shape_of
+from safeexec.quimb._network.paths import TreeSearch, path_in_order, shape_of
+from safeexec.quimb._network.tree import Path
 
 _MOST_DENSE_QUBITS = 16
+# A factor up to this can be divided out of one tensor, and its square is still far from overflowing 32 bits.
+_MODERATE_NORM = 2.0**20
 
 
 def operand_of(indices: Iterable[Hashable], array: Array, gate: int = -1) -> Operand:
@@ -28,29 +32,70 @@ def scale_operands(network: Any) -> list[Operand]:
 
 
 class DenseState:
-    """The contraction of a network into a vector over `qubits`, and what it costs."""
+    """The contraction of a network into a vector over `qubits`, and what it costs.
 
-    def __init__(self, operands: Sequence[Operand], qubits: Sequence[int]) -> None:
+    With `most_entries`, it is sliced until no intermediate is larger than that, or than one of the operands.
+    """
+
+    def __init__(self, operands: Sequence[Operand], qubits: Sequence[int], most_entries: int = 0) -> None:
         shape, names = shape_of(operands)
-        self._indices = shape.inputs, tuple(map(names.index, qubits))
-        network, count = (*self._indices, dict(enumerate(shape.sizes))), len(operands)
-        in_order = [(count + leaf - 2 if leaf > 1 else 0, leaf) for leaf in range(1, count)]
-        trees = [cotengra.ContractionTree.from_path(*network, ssa_path=in_order)]
+        symbols = list(map(cotengra.get_symbol, range(len(names))))
+        self._names = dict(zip(symbols, names, strict=True))
+        inputs = [tuple(symbols[index] for index in tensor) for tensor in shape.inputs]
+        output = tuple(symbols[names.index(qubit)] for qubit in qubits)
+        network, count = (inputs, output, dict(zip(symbols, shape.sizes, strict=True))), len(operands)
+        trees = [cotengra.ContractionTree.from_path(*network, ssa_path=path_in_order(count))]
         if count > 2 and trees[0].total_flops() > 10_000 * count:
-            trees.append(cotengra.array_contract_tree(*network, optimize="greedy"))
-        self._tree = min(trees, key=lambda tree: tree.total_flops())
-        self.multiplications = self._tree.total_flops()
-        self.peak_bytes = BYTES_PER_ENTRY * self._tree.peak_size()
-        self.total_bytes = BYTES_PER_ENTRY * self._tree.total_write()
+            trees.append(cotengra.ContractionTree.from_path(*network, ssa_path=_by_halves(count)))
+            trees.append(cotengra.array_contract_tree(*network, optimize="greedy", canonicalize=False))
+        self._tree = tree = min(trees, key=lambda tree: tree.total_flops())
+        if most_entries and count > 2:
+            size = max(most_entries, *(operand.array.size for operand in operands))
+            if tree.max_size() > size:
+                tree.slice_(target_size=size, allow_outer=False, seed=0)
+        self.multiplications = tree.total_flops()
+        self.peak_bytes = BYTES_PER_ENTRY * tree.peak_size()
+        self.total_bytes = BYTES_PER_ENTRY * tree.total_write()
 
     def contract(self, arrays: Sequence[Any]) -> Any:
         """From arrays of any back end."""
-        path = self._tree.get_path()
-        return do(
-            "reshape",
-            cotengra.array_contract(arrays, *self._indices, optimize=path, cache_expression=False),
-            (-1,),
-        )
+        return do("reshape", self._tree.contract(arrays), (-1,))
+
+    def partly_contracted(self, operands: Sequence[Operand], most_entries: int) -> list[Operand]:
+        """The same network in fewer tensors. The new ones have at most `most_entries` entries in all.
+
+        They may have more if the network's own tensors do, but none holds the whole state.
+        """
+        tree = self._tree
+        held = dict(zip(tree.gen_leaves(), operands, strict=True))
+        largest = max(tree.get_size(tree.root) // 2, 1)
+        room, made = max(most_entries, 2 * sum(one.array.size for one in operands)), dict[Any, int]()
+        for node, *children in tree.traverse() if len(operands) > 1 else ():
+            size, freed = tree.get_size(node), sum(made.get(child, 0) for child in children)
+            if all(child in held for child in children) and size <= min(room + freed, largest):
+                pair, indices = (
+                    list(map(held.pop, children)),
+                    [self._names[one] for one in tree.get_legs(node)],
+                )
+                arrays, inputs = [one.array for one in pair], [one.indices for one in pair]
+                array = cotengra.array_contract(
+                    arrays, inputs, indices, optimize=[(0, 1)], cache_expression=False
+                )
+                held[node], made[node] = Operand(tuple(indices), np.asarray(array, order="C")), size
+                room += freed - size
+        return list(held.values())
+
+
+def _by_halves(count: int) -> Path:
+    """From each end to the middle, which is the best order for an MPS."""
+    path: list[tuple[int, int]] = []
+    ends = []
+    for node, *leaves in (range(count // 2), range(count - 1, count // 2 - 1, -1)):
+        for leaf in leaves:
+            path.append((node, leaf))
+            node = count + len(path) - 1
+        ends.append(node)
+    return [*path, ends]
 
 
 def dense_state(operands: Sequence[Operand], qubits: Sequence[int], name: str) -> Array:
@@ -61,15 +106,67 @@ def dense_state(operands: Sequence[Operand], qubits: Sequence[int], name: str) -
         return np.asarray(state.contract([operand.array for operand in operands]))
 
 
-def norm_of(operands: Sequence[Operand], qubits: Sequence[int], name: str) -> float:
+def with_bra(ket: Sequence[Operand]) -> list[Operand]:
+    """The closed network of the square of the norm."""
+    bra = [one.mirrored(i if isinstance(i, int) else ("bra", i) for i in one.indices) for one in ket]
+    return [*ket, *reversed(bra)]
+
+
+def normalised(
+    operands: Sequence[Operand], qubits: Sequence[int], name: str, norm: float | None = None
+) -> tuple[list[Operand], float]:
+    """The state divided by its norm, and that norm, which may have overflowed. Give `norm` if it is known."""
+    norm, exponent = _norm(operands, qubits, name) if norm is None else norm, 0
+    if not 1 / _MODERATE_NORM < norm < _MODERATE_NORM and all(np.isfinite(o.array).all() for o in operands):
+        operands, exponent = _balanced(operands)
+        norm = _norm(operands, qubits, name)
+    if not 0 < norm < np.inf:
+        subject = name.replace("the ", "The ", 1)
+        raise InputError(f"{subject} has the norm {norm}: give a state with finite entries, not all zero.")
+    first, *others = operands
+    if first.array.size > 2**_MOST_DENSE_QUBITS:  # It is too large to copy.
+        others.append(Operand((), as_complex(1 / norm)))
+    else:
+        first = first._replace(array=first.array / norm)
+    with np.errstate(all="ignore"):
+        return [first, *others], float(np.ldexp(norm, exponent))
+
+
+def _norm(operands: Sequence[Operand], qubits: Sequence[int], name: str) -> float:
     if len(operands) == 1 and operands[0].array.size == 2:  # One qubit, for which setting BLAS would be slow.
         return math.hypot(*abs(operands[0].array).flat)
     with np.errstate(all="ignore"), one_blas_thread():
         if len(qubits) <= _MOST_DENSE_QUBITS or len(operands) == 1:
             return float(np.linalg.norm(dense_state(operands, qubits, name)))
-        bra = [one.mirrored(i if isinstance(i, int) else ("bra", i) for i in one.indices) for one in operands]
-        network = [*operands, *reversed(bra)]
+        network = with_bra(operands)
         tree = TreeSearch().first(shape_of(network)[0])
-        size = 3 * BYTES_PER_ENTRY * max(tree.entries)
-        with needing(size, f"Contracting {name}"):
+        with needing(3 * BYTES_PER_ENTRY * max(tree.entries), f"Contracting {name}"):
             return float(abs(tree.contract([operand.array for operand in network]).item()) ** 0.5)
+
+
+def _balanced(operands: Sequence[Operand]) -> tuple[list[Operand], int]:
+    """The state over `2**exponent`, whose norm is near 1, and that exponent.
+
+    Every tensor takes a share of the factor, so that no part of a contraction overflows either.
+    """
+
+    def exponent_of(array: Array) -> int:
+        return math.frexp(np.abs(array).max())[1]
+
+    def halved(array: Array, times: int) -> Array:
+        return np.asarray(array * 2.0 ** -(times // 2) * 2.0 ** -(times - times // 2))
+
+    exponents = [exponent_of(one.array) for one in operands]
+    operands = [one._replace(array=halved(one.array, e)) for one, e in zip(operands, exponents, strict=True)]
+    stripped = []
+
+    def strip(array: Array) -> Array:
+        stripped.append(exponent_of(array))
+        return halved(array, stripped[-1])
+
+    network = with_bra(operands)
+    with one_blas_thread():
+        TreeSearch().first(shape_of(network)[0]).contract([one.array for one in network], strip)
+    shares = np.diff(np.linspace(0, sum(stripped) // 2, len(operands) + 1).round().astype(int)).tolist()
+    operands = [one._replace(array=halved(one.array, e)) for one, e in zip(operands, shares, strict=True)]
+    return operands, sum(exponents) + sum(shares)

@@ -77,12 +77,7 @@ class Contraction:
 
     @property
     def operands(self) -> Sequence[Operand]:
-        def cut(operand: Operand) -> Operand:
-            array = operand.array[(*(self._fixed.get(index, slice(None)) for index in operand.indices), ...)]
-            indices = tuple(index for index in operand.indices if index not in self._fixed)
-            return operand._replace(indices=indices, array=array)
-
-        return list(map(cut, self._network)) if self._fixed else self._network
+        return [one.fixed_at(self._fixed) for one in self._network] if self._fixed else self._network
 
     @cached_property
     def places(self) -> dict[int, list[int]]:

@@ -106,15 +106,20 @@ _NODES = _Algebra(
 )
 
 
-def _scaled_kets(algebra: _Algebra, arrays: Sequence[Any], bras: Sequence[Any]) -> list[Any]:
-    """Each site times a factor that keeps the norm near 1 all along the chain, so that nothing overflows."""
-    density, kets = algebra.constant_like(np.eye(arrays[0].shape[0]), arrays[0]), []
+def _norm_factors(algebra: _Algebra, arrays: Sequence[Any], bras: Sequence[Any]) -> Iterator[Any]:
+    """For each site, a factor that keeps the squared norm near 1 along the chain, against overflow."""
+    density = algebra.constant_like(np.eye(arrays[0].shape[0]), arrays[0])
     for array, bra in zip(arrays, bras, strict=True):
         half = algebra.contract(density, "ba", array, "asr", "bsr")
         factor = 1 / algebra.contract(bra, "bsr", half, "bsr", "")
         density = algebra.contract(bra, "bsq", half, "bsr", "qr") * factor
-        kets.append(array * factor)
-    return kets
+        yield factor
+
+
+def with_norm_near_one(arrays: Sequence[Any]) -> list[Any]:
+    """The same state but for a factor, in arrays of any back end."""
+    factors = _norm_factors(_ARRAYS, arrays, list(map(_ARRAYS.conj, arrays)))
+    return [array * do("sqrt", do("real", factor)) for array, factor in zip(arrays, factors, strict=True)]
 
 
 def _from_the_left(algebra: _Algebra, environment: Any, sites: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
@@ -208,7 +213,9 @@ class Sweep:
             operators: list[Any] = self._operators
         else:
             operators = [algebra.constant_like(operator.toarray(), entries) for operator in self._operators]
-        return list(zip(_scaled_kets(algebra, arrays, bras), operators, bras, strict=True))
+        factors = _norm_factors(algebra, arrays, bras)
+        kets = [array * factor for array, factor in zip(arrays, factors, strict=True)]
+        return list(zip(kets, operators, bras, strict=True))
 
     def _boundaries(self, start: int, height: int) -> list[Array]:
         """The environments at both ends, for the pairs from `start` on."""

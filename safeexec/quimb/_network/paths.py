@@ -147,11 +147,15 @@ def _unused_copy(optimizer: Any) -> Any:
     return optimizer
 
 
+def path_in_order(count: int) -> Path:
+    """Each tensor in turn joins all those before it."""
+    return [(count + leaf - 2 if leaf > 1 else 0, leaf) for leaf in range(1, count)]
+
+
 def _first_tree(shape: Shape) -> Tree:
     # Taking the tensors as listed is a state-vector simulation, which wins on deep, narrow circuits.
-    count = len(shape.inputs)
-    in_order = [(count + leaf - 2 if leaf > 1 else 0, leaf) for leaf in range(1, count)]
-    return min((Tree(*shape, path) for path in (in_order, _by_elimination(shape))), key=_work)
+    paths = path_in_order(len(shape.inputs)), _by_elimination(shape)
+    return min((Tree(*shape, path) for path in paths), key=_work)
 
 
 def _by_elimination(shape: Shape, seed: int = 0) -> Path:

@@ -18,6 +18,7 @@ from safeexec.quimb._arrays import Array, Operand
 from safeexec.quimb._hamiltonian.paulis import MATRIX_OF, String, X, Y
 from safeexec.quimb._hamiltonian.terms import constant_like
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
+from safeexec.quimb._network.constant_states import with_bra
 from safeexec.quimb._network.paths import TreeSearch, shape_of
 
 #: The part of a string below a node, which for the plain network is empty; or an observable's number.
@@ -30,8 +31,7 @@ class SharedTree:
     def __init__(
         self, ket: Sequence[Operand], observables: Sequence[Mapping[String, float]], optimize: Any
     ) -> None:
-        bra = [one.mirrored(i if isinstance(i, int) else ("bra", i) for i in one.indices) for one in ket]
-        self._operands = [*ket, *reversed(bra)]
+        self._operands = with_bra(ket)
         self.tree = tree = TreeSearch(optimize).best(shape_of(self._operands)[0])
         strings = [(string, number, c) for number, own in enumerate(observables) for string, c in own.items()]
         self._constants = [own.get((), 0.0) for own in observables]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -82,7 +82,7 @@ class Tree:
             )
         return layouts
 
-    def contract(self, leaves: Sequence[Any]) -> Any:
+    def contract(self, leaves: Sequence[Any], after_product: Callable[[Any], Any] = lambda x: x) -> Any:
         """The value of each network in a stack, from arrays of any back end."""
 
         def as_factor(node: int, value: Any) -> Any:
@@ -93,7 +93,7 @@ class Tree:
 
         values = {node: as_factor(node, leaf) for node, leaf in enumerate(leaves)}
         for node, (left, right) in self.children.items():
-            values[node] = as_factor(node, values.pop(left) @ values.pop(right))
+            values[node] = as_factor(node, after_product(values.pop(left) @ values.pop(right)))
         return do("reshape", values[self.root], (-1,))
 
     def as_factor(self, node: int, value: Array) -> Array:

@@ -14,7 +14,7 @@ import scipy.linalg
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._hamiltonian.paulis import String, X, Y, Z
-from safeexec.quimb._statevector.kernels import MOST_MASKS, Kind
+from safeexec.quimb._statevector.kernels.records import MOST_MASKS, Kind
 from safeexec.quimb._statevector.subspace import Subspace, set_bits
 
 #: `(flip, mask, turns)` stands for `i**turns * Z**mask * X**flip`, with a bit of each for each qubit.
@@ -141,6 +141,16 @@ def _images(matrix: Array) -> tuple[Pauli, ...] | None:
 
 def fixed_gate(bits: tuple[int, ...], matrix: Array) -> Gate:
     return Gate(bits, form_of(matrix, is_fixed=True), matrix)
+
+
+def inverse_of(gates: Sequence[Gate]) -> list[Gate]:
+    """The fixed gates that undo these."""
+    return [fixed_gate(gate.bits, np.asarray(gate.matrix).conj().T) for gate in reversed(gates)]
+
+
+def index_bits(qubits: Sequence[int], width: int) -> tuple[int, ...]:
+    """The `bits` of a gate on these qubits, and the other way round. Qubit 0 is the highest bit."""
+    return tuple([width - 1 - qubit for qubit in qubits[::-1]])
 
 
 class Frame:

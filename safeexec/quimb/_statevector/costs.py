@@ -7,7 +7,7 @@ import numpy as np
 from safeexec.quimb._circuit.cones import Cone
 from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
 from safeexec.quimb._hamiltonian.paulis import Z
-from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm, Term
+from safeexec.quimb._hamiltonian.terms import Overlap, PauliTerm, Term
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
 from safeexec.quimb._statevector.cliffords import Form, form_of, general_form
 from safeexec.quimb._statevector.fusion import multiplications
@@ -52,25 +52,18 @@ def _term_multiplications(term: Term) -> float:
     return 1 if is_diagonal else STRING_MULTIPLICATIONS * len(term.strings)
 
 
-def _numpy_vectors(term: Term) -> int:
-    """How many double-precision vectors NumPy holds to measure the term."""
-    if isinstance(term, MatrixTerm | ChainTerm):
-        return 5 + (2 * term.bond if isinstance(term, ChainTerm) else 0)
-    return int(isinstance(term, Overlap))
-
-
 class Load(NamedTuple):
-    """What some terms add for each amplitude: multiplications, and vectors that NumPy holds."""
+    """What some terms add for each amplitude, and whether NumPy applies any of them."""
 
     multiplications: float
-    vectors: int
+    uses_numpy: bool
 
     @classmethod
     def of(cls, term: Term) -> "Load":
-        return cls(_term_multiplications(term), _numpy_vectors(term))
+        return cls(_term_multiplications(term), not isinstance(term, PauliTerm))
 
     def plus(self, other: "Load") -> "Load":
-        return Load(self.multiplications + other.multiplications, max(self.vectors, other.vectors))
+        return Load(self.multiplications + other.multiplications, self.uses_numpy or other.uses_numpy)
 
 
 class CostModel:
@@ -90,13 +83,15 @@ class CostModel:
 
     def __call__(self, cone: Cone, load: Load) -> Cost:
         width, gates = len(cone.qubits), 0
-        total, vectors = load
+        total, uses_numpy = load
         for price, bits in self._priced.items():
             if count := (bits & cone.gate_bits).bit_count():
                 gates, total = gates + count, total + price * count
-                vectors = max(vectors, 4 * (price > NUMPY_MULTIPLICATIONS))
-        vectors += not self._entangled.isdisjoint(cone.qubits)
-        vectors += self._traced * (gates + int(load.multiplications) // STRING_MULTIPLICATIONS)
+                uses_numpy |= price > NUMPY_MULTIPLICATIONS
+        uses_numpy |= not self._entangled.isdisjoint(cone.qubits)
+        # The state and the costate, and at most half a vector for NumPy's temporary arrays.
+        size = 2 * self._itemsize + uses_numpy * self._itemsize // 2
+        size += self._traced * BYTES_PER_ENTRY * (gates + int(load.multiplications) // STRING_MULTIPLICATIONS)
         total *= 2.0 ** min(width, 900)
         time = _CALL_NANOSECONDS + _GATE_NANOSECONDS * gates + _MULTIPLICATION_NANOSECONDS * total
-        return Cost(time, total, 2 * self._itemsize + BYTES_PER_ENTRY * vectors << width)
+        return Cost(time, total, size << width)

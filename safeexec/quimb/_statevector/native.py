@@ -48,6 +48,8 @@ class NativeCode:
         self._idle: dict[int, Workspace] = {}
         #: By simulation, and by what a program is made from, so that light cones of one shape share theirs.
         self.programs: dict[Hashable, Program] = {}
+        #: By simulation, its initial state and its targets.
+        self.fixed_states: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeCode, (self._cache,)

@@ -8,9 +8,16 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._llvm.linker import vector_bytes
-from safeexec.quimb._statevector import kernels
 from safeexec.quimb._statevector.fusion import Operation
-from safeexec.quimb._statevector.kernels import MOST_MASKS, TILE_BITS
+from safeexec.quimb._statevector.kernels.records import (
+    LOOKAHEAD,
+    MOST_BUNDLED,
+    MOST_MASKS,
+    OPERATION,
+    STRINGS,
+    TERM,
+    TILE_BITS,
+)
 from safeexec.quimb._statevector.subspace import Subspace
 
 #: A block of the state and one of the costate should together fill about half of a core's own cache.
@@ -77,7 +84,7 @@ class Blocks:
         runs = [0]
         for vector in basis[in_a_row:]:
             runs += [run ^ vector * layout.packet_bytes for run in runs]
-        self.runs = np.array(runs + runs[-1:] * kernels.LOOKAHEAD)
+        self.runs = np.array(runs + runs[-1:] * LOOKAHEAD)
         outer = (1 << self.covered) - 1 - sum(1 << vector.bit_length() - 1 for vector in basis)
         self.arguments = {
             "run_count": 0 if layout.is_one_block else len(runs),
@@ -189,7 +196,7 @@ class GateTables:
     def skip(self, start: int) -> int:
         """Give a number to a gate that the kernels do not apply."""
         self.positions[start] = self.count
-        self._records.append(np.zeros(1, kernels.OPERATION))
+        self._records.append(np.zeros(1, OPERATION))
         self.count += 1
         return self.count - 1
 
@@ -213,7 +220,7 @@ class GateTables:
     def _pass(self, held: _Bin) -> GatePass:
         layout, first, filled = self._layout, self.count, self._layout.packet_bytes << self._covered
         blocks = Blocks(layout, held.flips, self._covered)
-        self._covered, records = blocks.covered, np.zeros(len(held.members), kernels.OPERATION)
+        self._covered, records = blocks.covered, np.zeros(len(held.members), OPERATION)
         *columns, reached, low, high = np.array([self._row(*member) for member in held.members]).T
         for name, column in zip(_ROW_FIELDS, columns, strict=True):
             records[name] = column
@@ -270,7 +277,7 @@ class GateTables:
         return *head, self._reached, *[*flips, 0, 0][:2]
 
     def arrays(self) -> dict[str, Array]:
-        terms = np.array(self._terms, np.int64).reshape(-1, kernels.TERM.itemsize // 8)
+        terms = np.array(self._terms, np.int64).reshape(-1, TERM.itemsize // 8)
         terms[:, -1] = self._numbering.masks(terms[:, -1]) % self._layout.lanes
         operations = np.concatenate([np.empty(0, np.int64), *(one.view(np.int64) for one in self._records)])
         signs = self._layout.lane_signs()
@@ -290,7 +297,7 @@ def _bundled(layout: Layout, flips: Sequence[list[int]], used_bits: Sequence[int
             rows.append(((first, first + 1), units, [False] * len(units)))
             continue
         piece, stop = Subspace(units[:row_bits]), first
-        for own in flips[first : first + kernels.MOST_BUNDLED]:
+        for own in flips[first : first + MOST_BUNDLED]:
             if len(piece.basis) + piece.growth(own) > layout.piece_bits:
                 break
             piece.fill(own, layout.piece_bits)
@@ -343,7 +350,7 @@ def string_passes(
 
 def _string_pass(layout: Layout, held: _Bin) -> StringPass:
     groups: list[_Group] = sorted(held.members, key=lambda group: group[:2])
-    blocks, records = Blocks(layout, held.flips, layout.bits), np.zeros(len(groups), kernels.STRINGS)
+    blocks, records = Blocks(layout, held.flips, layout.bits), np.zeros(len(groups), STRINGS)
     row_bytes = layout.packet_bytes // 2
     records["packet_flip"] = blocks.within(np.array([group.flip for group in groups])) * layout.packet_bytes
     records["mask_count"] = counts = np.array([len(group.masks.basis) for group in groups])

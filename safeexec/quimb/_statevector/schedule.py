@@ -48,8 +48,7 @@ class _Draft(NamedTuple):
 class Program:
     """Gates on the bits of an index of `width` bits, and for each observable its strings.
 
-    The Clifford gates are applied only if it `catches_up`. Otherwise the strings are rewritten for their
-    lack, and `frame` has them.
+    Unless it `applies_cliffords`, the Clifford gates are left in `frame`, and the strings are rewritten.
 
     If it `is_dense`, the state is also read or written as a NumPy vector. Otherwise it starts as the first
     basis state, and holds only those that the gates reach: half of them for each parity that is conserved.
@@ -63,9 +62,9 @@ class Program:
         dtype: np.dtype[Any],
         *,
         is_dense: bool,
-        catches_up: bool,
+        applies_cliffords: bool,
     ) -> None:
-        self.width, self.is_dense, self._catches_up = width, is_dense, catches_up
+        self.width, self.is_dense, self._applies_cliffords = width, is_dense, applies_cliffords
         draft = self._best_draft(gates, observables)
         self.frame = draft.frame
         self.has_wide_gates = any(isinstance(stretch, Gate) for stretch in draft.stretches)
@@ -113,7 +112,7 @@ class Program:
         """It is left unfinished once its cost passes `budget`."""
         frame, flips, cost, stretches = Frame(self.width), Subspace(), 0.0, []
         rewritten = itertools.chain(
-            frame.rewritten(gates, applied), frame.caught_up() if self._catches_up else ()
+            frame.rewritten(gates, applied), frame.caught_up() if self._applies_cliffords else ()
         )
 
         def size() -> float:

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -19,11 +19,13 @@ from safeexec.quimb._circuit.sequence import Factor, GateSequence, UnitaryGate
 from safeexec.quimb._hamiltonian.paulis import String
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm, Term
 from safeexec.quimb._network.constant_states import dense_state
-from safeexec.quimb._statevector.cliffords import Gate, fixed_gate
+from safeexec.quimb._statevector.cliffords import Gate, fixed_gate, index_bits
 from safeexec.quimb._statevector.costs import Cost, gate_form
+from safeexec.quimb._statevector.fixed_states import NetworkState, Target
 from safeexec.quimb._statevector.native import NativeCode, Workspace
 from safeexec.quimb._statevector.schedule import Program
-from safeexec.quimb._statevector.statevector import StateVector, applied
+from safeexec.quimb._statevector.statevector import StateVector
+from safeexec.quimb._statevector.wide_operators import add_term
 
 _NO_LIMIT = contextlib.nullcontext()
 
@@ -34,6 +36,25 @@ class _Observable(NamedTuple):
     strings: dict[String, float]
     wide: list[tuple[MatrixTerm | ChainTerm, list[int]]]
     overlaps: list[Overlap]
+
+
+class _Run(NamedTuple):
+    """What one call of a simulation works with. If `is_held`, the memory still has the final state."""
+
+    vector: StateVector
+    workspace: Workspace
+    initial: NetworkState | None
+    targets: dict[Overlap, Target]
+    is_held: bool
+
+    def start(self) -> None:
+        self.initial.write(self.vector.state) if self.initial else self.vector.start()
+
+    def simulated(self) -> StateVector:
+        if not self.is_held:
+            self.start()
+            self.vector.forward()
+        return self.vector
 
 
 class Simulation:
@@ -78,7 +99,6 @@ class Simulation:
         self.observables, self._observables = tuple(by_number), list(by_number.values())
         self.wide = [pair for one in self._observables for pair in one.wide]
         self._overlaps = [term for one in self._observables for term in one.overlaps]
-        self._targets: dict[Overlap, Array] = {}
         self._is_entangled = any(len(factor.qubits) > 1 for factor in self._factors)
 
     @cached_property
@@ -91,7 +111,7 @@ class Simulation:
 
     @cached_property
     def initial(self) -> Array | None:
-        """The amplitudes that the gates start from, or None for the first basis state."""
+        """For tracing: the amplitudes that the gates start from, or None for the first basis state."""
         vectors = list(map(_amplitudes_of, self._factors))
         if all(vector[0] == 1 and not vector[1:].any() for vector in vectors):
             return None
@@ -120,7 +140,7 @@ class Simulation:
                 matrix = np.array([[a, -b.conjugate()], [b, a.conjugate()]], complex)
                 gates.append(fixed_gate((top - self._local[factor.qubits[0]],), matrix))
         for gate in self.gates:
-            bits, form = tuple([top - qubit for qubit in gate.qubits[::-1]]), gate_form(gate)
+            bits, form = index_bits(gate.qubits, self.width), gate_form(gate)
             if gate.movable < 0:
                 gates.append(Gate(bits, form, gate.matrix.astype(complex, copy=False)))
             else:
@@ -134,94 +154,94 @@ class Simulation:
         )
         if key not in code.programs:
             code.programs[key] = Program(
-                self.width, gates, strings, self._dtype, is_dense=is_dense, catches_up=bool(self.wide)
+                self.width, gates, strings, self._dtype, is_dense=is_dense, applies_cliffords=bool(self.wide)
             )
         code.programs[self] = code.programs[key]
         return code.programs[key]
 
-    def _target(self, term: Overlap, program: Program, code: NativeCode, workspace: Workspace) -> Array:
-        """The Clifford gates that the state is spared are taken back from the target instead, once."""
-        target = dense_state(term.state, term.qubits, "target")
-        if not (owed := program.frame.owed()):
-            return target
-        inverse = [fixed_gate(gate.bits, np.conj(gate.matrix).T) for gate in reversed(owed)]  # type: ignore[arg-type]
-        vector = code.vector(
-            Program(self.width, inverse, [], self._dtype, is_dense=True, catches_up=True), workspace
-        )
-        vector.start(target)
-        with one_blas_thread():
-            vector.forward()
-        return vector.amplitudes()
+    @contextlib.contextmanager
+    def _running(self, entries: Array, code: NativeCode) -> Iterator["_Run"]:
+        """Borrows the working memory, and gives it the gates' entries."""
+        program, workspace = code.programs.get(self) or self._program(code), code.borrow()
+        try:
+            held, workspace.holds = workspace.holds, None
+            with one_blas_thread() if program.is_dense else _NO_LIMIT:
+                initial, targets = code.fixed_states.get(self) or self._fixed_states(program, code)
+                vector = code.vector(program, workspace)
+                vector.entries[:] = entries[self.slots]
+                is_held = held is not None and held == (self, vector.entries.tobytes())
+                yield _Run(vector, workspace, initial, targets, is_held)
+        finally:
+            code.give_back(workspace)
 
-    def _vector(self, entries: Array, code: NativeCode, workspace: Workspace) -> StateVector:
-        workspace.holds, program = None, code.programs.get(self) or self._program(code)
-        for term in self._overlaps:
-            if term not in self._targets:
-                self._targets[term] = self._target(term, program, code, workspace)
-        vector = code.vector(program, workspace)
-        vector.entries[:] = entries[self.slots]
-        return vector
+    def _fixed_states(
+        self, program: Program, code: NativeCode
+    ) -> tuple[NetworkState | None, dict[Overlap, Target]]:
+        operands = [operand for factor in self._factors for operand in factor.operands]
+        initial = NetworkState(operands, list(self._local), self._dtype) if self._is_entangled else None
+        targets = {term: Target(term, program.frame.owed(), self._dtype) for term in self._overlaps}
+        code.fixed_states[self] = initial, targets
+        return initial, targets
 
-    def _start(self, vector: StateVector) -> None:
-        vector.start(self.initial if self._is_entangled else None)
-
-    def _measure(self, vector: StateVector, weights: Sequence[complex]) -> list[complex]:
-        """Each observable's value. The costate becomes the weighted sum of what each makes of the state."""
-        vector.clear_costate()
-        values = []
-        for number, (_, wide, overlaps) in enumerate(self._observables):
-            weight = weights[number]
-            value: complex = vector.add_strings(number, weight.real)
-            state = vector.amplitudes() if wide else None
-            for term, qubits in wide:
-                value += vector.add_vector(applied(term.apply, state, qubits), weight.real).real  # type: ignore[arg-type]
-            for overlap in overlaps:
-                value += vector.add_vector(self._targets[overlap], weight.conjugate())
-            values.append(value)
-        return values
+    def _add_energy(self, vector: StateVector, number: int, weight: float) -> float:
+        """Add `weight` times a Hamiltonian times the state to the costate. Returns its energy."""
+        value = vector.add_strings(number, weight)
+        for term, qubits in self._observables[number].wide:
+            value += add_term(term, qubits, weight, vector.state.amplitudes(), vector.costate.amplitudes())
+        return value
 
     def measure(self, entries: Array, code: NativeCode) -> Array:
         """The value of each of `observables`."""
-        workspace = code.borrow()
-        try:
-            vector = self._vector(entries, code, workspace)
-            with one_blas_thread() if self.wide or vector.program.has_wide_gates else _NO_LIMIT:
-                self._start(vector)
-                vector.forward()
-                values = self._measure(vector, [0.0] * len(self.observables))
-            workspace.holds = self, vector.entries.tobytes()
-            return np.array(values, complex)
-        finally:
-            code.give_back(workspace)
+        with self._running(entries, code) as run:
+            vector, values = run.simulated(), np.zeros(len(self.observables), complex)
+            for number in range(len(values)):
+                vector.costate.clear()
+                values[number] = self._add_energy(vector, number, 0.0)
+            for number, observable in enumerate(self._observables):
+                for term in observable.overlaps:
+                    run.targets[term].write(vector)
+                    values[number] += vector.overlap()
+            run.workspace.holds = self, vector.entries.tobytes()
+            return values
 
-    def differentiate(
-        self, entries: Array, code: NativeCode, weights: Sequence[complex] | None = None
-    ) -> tuple[complex, Array]:
-        """The weighted sum of the observables, and a derivative `e` by the ket's entry in each of `slots`.
+    def differentiate(self, entries: Array, code: NativeCode) -> tuple[complex, Array]:
+        """The one observable's value, and a derivative `e` by the ket's entry in each of `slots`.
 
-        `Re(e . d entries)` is right for each change that the gates' angles can make. For an overlap without
-        `weights`, `Re(e . d entries / value)` is right instead, which is what its modulus needs.
+        `Re(e . d entries)` is right for each change that the gates' angles can make. For an overlap,
+        `Re(e . d entries / value)` is right instead, which is what its modulus needs.
         """
-        workspace = code.borrow()
-        try:
-            held, vector = workspace.holds, self._vector(entries, code, workspace)
-            if weights is None and vector.is_scripted:
-                return vector.run_script()
-            with one_blas_thread() if self.wide or vector.program.has_wide_gates else _NO_LIMIT:
-                if held is None or held != (self, vector.entries.tobytes()):
-                    self._start(vector)
-                    vector.forward()
-                if weights is not None:
-                    values = self._measure(vector, weights)
-                    return sum(w * value for w, value in zip(weights, values, strict=True)), vector.adjoint()
-                value = sum(self._measure(vector, [1.0] * len(self.observables)))
-                if not self._overlaps or not value:
-                    return value, vector.adjoint()
-                phase = value / abs(value)
-                self._measure(vector, [phase.conjugate()] * len(self.observables))
-                return value, vector.adjoint() * phase
-        finally:
-            code.give_back(workspace)
+        with self._running(entries, code) as run:
+            if run.vector.is_scripted:
+                return run.vector.run_script()
+            vector = run.simulated()
+            if not run.targets:
+                vector.costate.clear()
+                return self._add_energy(vector, 0, 1.0), vector.adjoint()
+            (target,) = run.targets.values()
+            target.write(vector)
+            value = vector.overlap()
+            phase = value / abs(value) if value else 1
+            vector.costate.amplitudes()[:] *= phase
+            return value, vector.adjoint() * phase
+
+    def weighted_slopes(self, entries: Array, code: NativeCode, weights: Sequence[complex]) -> Array:
+        """The derivative `e`, as in `differentiate`, of the real part of the observables' weighted sum."""
+        with self._running(entries, code) as run:
+            vector = run.simulated()
+            overlaps = [
+                (term, weights[n]) for n, one in enumerate(self._observables) for term in one.overlaps
+            ]
+            if run.is_held and overlaps:  # `measure` has left the last target in the costate.
+                vector.costate.amplitudes()[:] *= overlaps.pop()[1].conjugate()
+            else:
+                vector.costate.clear()
+            for term, weight in overlaps:
+                if weight:
+                    run.targets[term].add(vector, weight.conjugate())
+            for number, weight in enumerate(weights):
+                if weight:
+                    self._add_energy(vector, number, weight.real)
+            return vector.adjoint()
 
     def environments(self, entries: Array, gates: MovableGates, code: NativeCode) -> "StateEnvironments":
         return StateEnvironments(functools.partial(self._environment, entries, gates, code))
@@ -248,23 +268,28 @@ class Simulation:
         self, entries: Array, gates: MovableGates, code: NativeCode, held: Sequence[int]
     ) -> Array:
         """The state is linear in each gate, so the circuit is run once for each matrix of its basis."""
-        windows, workspace = [self.places[gate] for gate in held], code.borrow()
-        try:
-            vector, kets, bras = self._vector(entries, code, workspace), [], []
+        windows, kets, bras = [self.places[gate] for gate in held], list[Any](), []
+        with self._running(entries, code) as run:
+            vector = run.vector
             first = min(vector.program.positions[window.start] for window in windows)
-            self._start(vector)
+            run.start()
             vector.forward(0, first)
-            before = vector.state.copy()
+            before = vector.state.packets().copy()
+            for target in run.targets.values():
+                target.write(vector)
             for matrices in itertools.product(*(self._bases[gate][0] for gate in held)):
                 for window, matrix in zip(windows, matrices, strict=True):
                     vector.entries[window] = matrix
-                vector.state[:] = before
+                vector.state.clear()
+                vector.state.packets()[:] = before
                 vector.forward(first)
-                (value,) = self._measure(vector, [1.0])
-                kets.append(value if self._overlaps else vector.amplitudes())
-                bras += [] if self._overlaps else [vector.costate_amplitudes()]
-        finally:
-            code.give_back(workspace)
+                if run.targets:
+                    kets.append(vector.overlap())
+                    continue
+                vector.costate.clear()
+                self._add_energy(vector, 0, 1.0)
+                kets.append(vector.state.amplitudes().astype(complex))
+                bras.append(vector.costate.amplitudes().astype(complex))
         # From the bases back to the gates' entries, in the order in which their families list them.
         maps = [
             self._bases[gate][1][np.argsort(self.slots[window])]

@@ -9,8 +9,10 @@ import numpy as np
 
 from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
-from safeexec.quimb._statevector import kernels
-from safeexec.quimb._statevector.passes import Blocks, GatePass, StringPass
+from safeexec.quimb._statevector import kernels, wide_operators
+from safeexec.quimb._statevector.cliffords import index_bits
+from safeexec.quimb._statevector.kernels.records import Arguments
+from safeexec.quimb._statevector.passes import Blocks, GatePass, StringPass, aligned
 from safeexec.quimb._statevector.schedule import Program, WideGate
 
 # The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
@@ -18,6 +20,7 @@ _GAP = 17 * 128
 _ALL = 2**62
 # Going through less than this takes less time than waking a thread for it.
 _BYTES_FOR_A_THREAD = 4 << 20
+_SUMMED_AT_ONCE = 1 << 14
 
 
 class Kernels(NamedTuple):
@@ -30,7 +33,7 @@ class Kernels(NamedTuple):
 class _Instruction(ctypes.Structure):
     """A call of a kernel, as the engine's `interpreter` reads it."""
 
-    _fields_ = (("words", ctypes.c_int64), ("kernel", ctypes.c_int64), ("arguments", kernels.Arguments))
+    _fields_ = (("words", ctypes.c_int64), ("kernel", ctypes.c_int64), ("arguments", Arguments))
 
 
 class _Script:
@@ -55,14 +58,67 @@ class _Call(_Script):
             fields |= blocks.arguments | {"runs": blocks.runs.ctypes.data}
             work = (sweeps + 2) * blocks.chunks * fields["blocks_per_chunk"] * fields["block_bytes"]
             self.most_threads = min(max(work // _BYTES_FOR_A_THREAD, 1), blocks.chunks)
-        super().__init__(_Instruction(ctypes.sizeof(_Instruction) // 8, 0, kernels.Arguments(**fields)))
+        super().__init__(_Instruction(ctypes.sizeof(_Instruction) // 8, 0, Arguments(**fields)))
         self.arguments = self.instructions.arguments
 
 
-class StateVector:
-    """The working memory of one program. All but the gates' entries may be shared with other programs."""
+class Buffer:
+    """The memory of one vector. It holds packets or NumPy's complex numbers, whichever was last asked for."""
 
-    def __init__(self, program: Program, memory_of: Callable[[int], Array], loaded: Kernels) -> None:
+    def __init__(self, memory: Array, program: Program, loaded: Kernels) -> None:
+        layout, self._kernels = program.layout, loaded
+        self._packets = memory.view(layout.real).reshape(-1, 2, layout.lanes)
+        self._numbers = memory.view(np.result_type(layout.real, np.complex64))
+        self._amplitudes = self._numbers[: 1 << program.width]
+        self._conversion = _Call(None, 1, state=memory.ctypes.data, block_bytes=layout.state_bytes)
+        self.address: int = memory.ctypes.data
+        self._is_interleaved = False
+        #: Whether it stands for zero, whatever the memory holds.
+        self.is_zero = False
+
+    def _convert(self, kernel: Callable[..., None]) -> None:
+        self._conversion.instructions.kernel = self._kernels.addresses[kernel]
+        self._kernels.interpret(self._conversion.address)
+
+    def clear(self) -> None:
+        self.is_zero, self._is_interleaved = True, False
+
+    def packets(self) -> Array:
+        """For a kernel, which must itself see to a vector that `is_zero`."""
+        if self._is_interleaved:
+            self._convert(kernels.deinterleave)
+        self.is_zero = self._is_interleaved = False
+        return self._packets
+
+    def amplitudes(self) -> Array:
+        """A view that holds until `packets` is next called."""
+        if self.is_zero:
+            self._numbers.fill(0)
+        elif not self._is_interleaved:
+            self._convert(kernels.interleave)
+        self.is_zero, self._is_interleaved = False, True
+        return self._amplitudes
+
+    def overwritten(self) -> Array:
+        """As `amplitudes`, for a caller that sets them all."""
+        self._numbers[len(self._amplitudes) :] = 0
+        self.is_zero, self._is_interleaved = False, True
+        return self._amplitudes
+
+
+class StateVector:
+    """The working memory of one program. All but the gates' entries may be shared with other programs.
+
+    If it is given a `state`, it only runs forwards, on that.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        memory_of: Callable[[int], Array],
+        loaded: Kernels,
+        state: Buffer | None = None,
+    ) -> None:
         self.program, self._kernels, layout = program, loaded, program.layout
         passes = [step for step in program.steps if isinstance(step, GatePass)]
         self._threads = 1 if layout.is_one_block else _threads.available()
@@ -71,8 +127,8 @@ class StateVector:
         sums_bytes = max((one.sums_bytes for one in passes), default=0) + 1024
         scratch_bytes = 2 * ((layout.packet_bytes << layout.block_bits) + _GAP + sums_bytes)
         sizes = {
-            "state": layout.state_bytes,
-            "costate": layout.state_bytes,
+            "state": 0 if state else layout.state_bytes,
+            "costate": 0 if state else layout.state_bytes,
             "tables": program.table_bytes,
             "sums": sums_bytes * chunks,
             "scratch": scratch_bytes * min(self._threads, chunks),
@@ -80,10 +136,9 @@ class StateVector:
         memory, arrays = memory_of(sum(sizes.values()) + _GAP * len(sizes)), {}
         for name, size in sizes.items():
             arrays[name], memory = memory[:size], memory[size + _GAP :]
-        self.state, self._costate = (
-            arrays[name].view(layout.real).reshape(-1, 2, layout.lanes) for name in ("state", "costate")
-        )
-        self._first_run = np.zeros_like(self.state[: 1 << layout.run_bits])
+        self.state = state or Buffer(arrays["state"], program, loaded)
+        self.costate = Buffer(arrays["costate"], program, loaded)
+        self._first_run = np.zeros((1 << layout.run_bits, 2, layout.lanes), layout.real)
         self._first_run[0, 0, 0] = 1
         self.entries = np.append(program.constants, np.zeros(program.entry_count))[len(program.constants) :]
         self._slopes = np.zeros(program.entry_count, complex)
@@ -91,14 +146,13 @@ class StateVector:
         shared = {name: array.ctypes.data for name, array in arrays.items()}
         # An empty slice need not point at its place.
         shared["entries"] = np.asarray(self.entries.base).ctypes.data + program.constants.nbytes
-        shared["scratch_bytes"] = scratch_bytes
+        shared |= {"state": self.state.address, "scratch_bytes": scratch_bytes}
         self._steps: list[tuple[Any, Any]] = [
             (one, _Call(one.blocks, one.stop - one.first, **shared) if isinstance(one, GatePass) else None)
             for one in program.steps
         ]
         self._measurements = [self._measurement(own, shared) for own in program.measurements]
-        self._whole = _Call(None, 1, **shared, block_bytes=layout.state_bytes)
-        self._costate_filled = 0
+        self._on_costate: dict[Program, StateVector] = {}
         self._recorded: list[bytes] | None = None
 
     def _measurement(self, passes: Sequence[StringPass], shared: dict[str, int]) -> tuple[list[_Call], Any]:
@@ -135,13 +189,19 @@ class StateVector:
         else:
             _threads.run_all([functools.partial(self._kernels.interpret, call.address)] * threads, threads)
 
-    def start(self, amplitudes: Array | None) -> None:
-        """None stands for the first basis state."""
-        if amplitudes is not None:
-            return self._write(self.state, amplitudes)
+    def on_costate(self, program: Program) -> "StateVector":
+        """Another program, whose state is this one's costate."""
+        if program not in self._on_costate:
+            self._on_costate[program] = StateVector(program, aligned, self._kernels, self.costate)
+        return self._on_costate[program]
+
+    def start(self) -> None:
+        """Make the state the first basis state."""
+        self.state.clear()
+        packets = self.state.packets()
         if self.program.is_dense or not self._steps:
-            self.state.fill(0)
-        self.state[: len(self._first_run)] = self._first_run
+            packets.fill(0)
+        packets[: len(self._first_run)] = self._first_run
 
     def forward(self, first: int = 0, stop: int = _ALL) -> None:
         """Apply the operations from number `first` up to `stop`."""
@@ -150,49 +210,57 @@ class StateVector:
                 break
             if call is None:
                 if step.first >= first:
-                    self._apply(self.state, step, self._matrix(step))
+                    wide_operators.apply_gate(*self._wide_gate(step), self.state.amplitudes())
             elif step.stop > first:
                 call.arguments.first, call.arguments.stop = max(first, step.first), min(stop, step.stop)
                 call.arguments.sums_bytes = 0
+                self.state.packets()
                 self._run(call, kernels.fuse)
                 self._run(call, kernels.forward, step.filled if step.first >= first else _ALL)
-
-    def clear_costate(self) -> None:
-        self._costate_filled = 0
 
     def add_strings(self, observable: int, weight: float) -> float:
         """Add `weight` times its strings times the state to the costate. Returns their expectation value."""
         calls, values = self._measurements[observable]
         for call in calls:
-            call.arguments.weight_real = weight
-            self._run(call, kernels.apply_strings, self._costate_filled)
-            self._costate_filled = _ALL
+            call.arguments.weight, filled = weight, 0 if self.costate.is_zero else _ALL
+            self._as_packets()
+            self._run(call, kernels.apply_strings, filled)
         return float(sum(values))
 
-    def add_vector(self, amplitudes: Array, weight: complex) -> complex:
-        """Add `weight` times a vector to the costate. Returns the vector's overlap with the state."""
-        arguments, missing = self._whole.arguments, self.state.size // 2 - len(amplitudes)
-        padded = np.append(amplitudes, np.zeros(missing)) if missing else amplitudes
-        vector = np.ascontiguousarray(padded, complex)
-        arguments.vector = vector.ctypes.data
-        arguments.weight_real, arguments.weight_imag = weight.real, weight.imag
-        self._run(self._whole, kernels.add_vector, self._costate_filled)
-        self._costate_filled = _ALL
-        return complex(arguments.value_real, arguments.value_imag)
+    def overlap(self) -> complex:
+        """<costate|state>, summed in parts so that 32 bits lose no digits."""
+        bra, ket = self.costate.amplitudes(), self.state.amplitudes()
+        parts = (slice(start, start + _SUMMED_AT_ONCE) for start in range(0, len(ket), _SUMMED_AT_ONCE))
+        return sum(complex(np.vdot(bra[part], ket[part])) for part in parts)
 
     def adjoint(self) -> Array:
         """Take the gates back. Returns `e`: the overlap's real part changes by `Re(e . d entries)`."""
         self._slopes.fill(0)
         first = self.program.first_movable
-        for step, call in reversed(self._steps) if self._costate_filled else ():
+        for step, call in () if self.costate.is_zero else reversed(self._steps):
             if call is None and step.first >= first:
-                self._take_back(step)
+                vectors = self.state.amplitudes(), self.costate.amplitudes()
+                slopes = wide_operators.undo_gate(*self._wide_gate(step), *vectors)
+                if step.gate.matrix is None:
+                    self._slopes[step.gate.start :][: slopes.size] = slopes.ravel()
             elif call is not None and step.stop > first:
                 call.arguments.first, call.arguments.stop = max(first, step.first), step.stop
                 call.arguments.sums_bytes = step.sums_bytes
+                self._as_packets()
                 self._run(call, kernels.adjoint, _ALL)
                 self._run(call, kernels.add_slopes)
         return self._slopes.copy()
+
+    def _as_packets(self) -> None:
+        self.state.packets()
+        self.costate.packets()
+
+    def _wide_gate(self, step: WideGate) -> tuple[Array, Sequence[int]]:
+        """Its matrix and its qubits."""
+        bits, _, matrix, start = step.gate
+        if matrix is None:
+            matrix = self.entries[start : start + 4 ** len(bits)].reshape(2 ** len(bits), -1)
+        return matrix, index_bits(bits, self.program.width)
 
     @functools.cached_property
     def is_scripted(self) -> bool:
@@ -205,7 +273,7 @@ class StateVector:
         recorded = self._recorded = []
         try:
             self.forward()
-            self.clear_costate()
+            self.costate.clear()
             self.add_strings(0, 1.0)
             self.adjoint()
         finally:
@@ -219,66 +287,9 @@ class StateVector:
 
     def run_script(self) -> tuple[float, Array]:
         """The value and `adjoint` in a single call, during which other threads can run Python."""
+        self.start()
         script, content, original = self._script
         content[:] = original  # The kernels count in their arguments.
-        self.start(None)
         self._slopes.fill(0)
         self._kernels.interpret(script.address)
         return sum(self._measurements[0][1]), self._slopes.copy()
-
-    def amplitudes(self) -> Array:
-        return self._read(self.state)
-
-    def costate_amplitudes(self) -> Array:
-        if not self._costate_filled:
-            self._costate.fill(0)
-        return self._read(self._costate)
-
-    def _read(self, packets: Array) -> Array:
-        amplitudes = np.empty((len(packets), packets.shape[2]), complex)
-        amplitudes.real, amplitudes.imag = packets[:, 0], packets[:, 1]
-        return amplitudes.ravel()[: 1 << self.program.width]
-
-    def _write(self, packets: Array, amplitudes: Array) -> None:
-        rows = amplitudes.reshape(-1, min(packets.shape[2], len(amplitudes)))
-        if 2 * rows.size < packets.size:
-            packets.fill(0)
-        used = packets[: len(rows), :, : rows.shape[1]]
-        used[:, 0], used[:, 1] = rows.real, rows.imag
-
-    def _matrix(self, step: WideGate) -> Array:
-        bits, _, matrix, start = step.gate
-        return (
-            self.entries[start : start + 4 ** len(bits)].reshape(2 ** len(bits), -1)
-            if matrix is None
-            else matrix
-        )
-
-    def _qubits(self, step: WideGate) -> list[int]:
-        return [self.program.width - 1 - bit for bit in reversed(step.gate.bits)]
-
-    def _apply(self, packets: Array, step: WideGate, matrix: Array) -> None:
-        self._write(
-            packets, applied(functools.partial(np.matmul, matrix), self._read(packets), self._qubits(step))
-        )
-
-    def _take_back(self, step: WideGate) -> None:
-        inverse = self._matrix(step).conj().T
-        self._apply(self.state, step, inverse)
-        if step.gate.matrix is None:
-            ket, bra = (
-                _by_qubits(self._read(one), self._qubits(step)) for one in (self.state, self._costate)
-            )
-            self._slopes[step.gate.start :][: inverse.size] = (bra.conj() @ ket.T).ravel()
-        self._apply(self._costate, step, inverse)
-
-
-def _by_qubits(amplitudes: Array, qubits: Sequence[int]) -> Array:
-    """A state as a matrix whose rows run over these qubits."""
-    tensor = amplitudes.reshape((2,) * (len(amplitudes).bit_length() - 1))
-    return np.moveaxis(tensor, qubits, range(len(qubits))).reshape(2 ** len(qubits), -1)
-
-
-def applied(operator: Callable[[Array], Array], amplitudes: Array, qubits: Sequence[int]) -> Array:
-    tensor = operator(_by_qubits(amplitudes, qubits)).reshape((2,) * (len(amplitudes).bit_length() - 1))
-    return np.moveaxis(tensor, range(len(qubits)), qubits).ravel()

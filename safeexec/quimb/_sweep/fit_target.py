@@ -11,9 +11,10 @@ from safeexec.quimb._arrays import Operand, as_complex, is_isometry
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.digests import array_digest, fixed_gates, network_digest
 from safeexec.quimb._circuit.gate_tensors import Placements
+from safeexec.quimb._circuit.sequence import overlap_with_state
 from safeexec.quimb._compat import network_in
 from safeexec.quimb._hamiltonian.terms import Overlap
-from safeexec.quimb._network.constant_states import dense_state, norm_of, operand_of, scale_operands
+from safeexec.quimb._network.constant_states import dense_state, operand_of, scale_operands
 
 _MOST_CHECKED_QUBITS = 8
 
@@ -27,15 +28,14 @@ def read_target(target: Any, outputs: Sequence[str]) -> Overlap:
     state, width = (
         _network(target, outputs) if isinstance(target, qtn.TensorNetwork) else _array(target, len(outputs))
     )
-    qubits = tuple(range(width))
-    norm = norm_of(state, qubits, "target")
-    if not 0 < norm < np.inf:
-        raise InputError(f"target has the norm {norm}: give a state with finite entries, not all zero.")
+    overlap = overlap_with_state(state, width, "target")
     if width > len(outputs) and (len(state) == 1 or len(outputs) <= _MOST_CHECKED_QUBITS):
         side = 2 ** len(outputs)
-        if not is_isometry(dense_state(state, qubits, "target").reshape(side, side) * (side**0.5 / norm)):
+        if not is_isometry(
+            dense_state(overlap.state, overlap.qubits, "target").reshape(side, side) * side**0.5
+        ):
             raise InputError("target is not unitary, so no circuit can equal it. Give a unitary or a state.")
-    return Overlap(qubits, [state[0]._replace(array=state[0].array / norm), *state[1:]])
+    return overlap
 
 
 def target_digest(target: Any) -> str:
@@ -45,7 +45,7 @@ def target_digest(target: Any) -> str:
     if isinstance(target, qtn.circuit.CircuitBase | qtn.Tensor):
         target = target.as_network() if isinstance(target, qtn.Tensor) else target.psi
     if not isinstance(target, qtn.TensorNetwork):
-        return array_digest(as_complex(target).ravel())
+        return array_digest(as_complex(target, copy=False).ravel())
     # The same tensors are another target if other indices count as its rows.
     ends = (getattr(target, name, ()) for name in ("site_inds", "upper_inds", "lower_inds"))
     return f"{network_digest(target, {})}{list(map(tuple, ends))}"
@@ -92,13 +92,15 @@ def _network(network: Any, outputs: Sequence[str]) -> tuple[list[Operand], int]:
             f"target must be a state or an operator of {len(outputs)} qubits, with the open indices "
             f"{outputs[0]} to {outputs[-1]} of size 2. It has {network.outer_dims_inds()}."
         )
-    operands = [operand_of([qubit_at.get(i, str(i)) for i in t.inds], as_complex(t.data)) for t in network]
+    operands = [
+        operand_of([qubit_at.get(i, str(i)) for i in t.inds], as_complex(t.data, copy=False)) for t in network
+    ]
     return operands + scale_operands(network), len(physical)
 
 
 def _array(target: Any, qubits: int) -> tuple[list[Operand], int]:
     try:
-        array = as_complex(target)
+        array = as_complex(target, copy=False)
     except (TypeError, ValueError):
         raise InputTypeError(
             f"target must be a vector, a matrix, a tensor network or a Circuit, not {type(target).__name__}."

@@ -1,0 +1,34 @@
+"""The machine code that works on a state vector. Each kernel is a function that writes it for LLVM.
+
+A state is a row of *packets*: the real parts of one vector register of amplitudes, then their imaginary
+parts. The lowest bits of an amplitude's index are thus its *lane*.
+
+Every gate is an *operation* of one form. It has 1, 2 or 4 *flips* `f[g]`, which are closed under xor, and
+
+    new[p] = sum over g of table[sector(p)][g] * old[p ^ f[g]]
+
+where each bit of `sector(p)` is the parity of `p` under one of the operation's masks. A table has a packet
+for each sector of a packet's first amplitude and each flip, so its lanes line up with the state's.
+
+A *pass* copies one *block* of the state at a time into the cache, and applies many operations to it there.
+A *bundle* of a few operations goes through the block in *pieces*, which fit in the nearest cache.
+The blocks are dealt to threads in fixed *chunks*, each with sums of its own, so no result depends on threads.
+"""
+
+from safeexec.quimb._statevector.kernels.gates import adjoint, forward
+from safeexec.quimb._statevector.kernels.interleaving import deinterleave, interleave
+from safeexec.quimb._statevector.kernels.strings import apply_strings
+from safeexec.quimb._statevector.kernels.tables import add_slopes, fuse
+
+__all__ = [
+    "KERNELS",
+    "add_slopes",
+    "adjoint",
+    "apply_strings",
+    "deinterleave",
+    "forward",
+    "fuse",
+    "interleave",
+]
+
+KERNELS = fuse, forward, apply_strings, adjoint, add_slopes, interleave, deinterleave
