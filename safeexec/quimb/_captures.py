@@ -11,6 +11,7 @@ import quimb.tensor as qtn
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, walk
+from safeexec._serialize.pickling.classification import ATOMS
 from safeexec._serialize.reducers import functions
 from safeexec.quimb._compat import network_in
 
@@ -36,7 +37,8 @@ def captured(kind: type[T], holders: Iterable[Any]) -> Iterator[T]:
 def _held_by(value: Any) -> Iterable[Any]:
     """Of a framework's objects, only those that wrap the user's code or arrays are looked into."""
     if isinstance(value, dict | list | tuple):
-        return value.values() if isinstance(value, dict) else value
+        items = value.values() if isinstance(value, dict) else value
+        return [item for item in items if type(item) not in ATOMS]
     if isinstance(value, FunctionType):
         return *functions.captures(value).values(), *_globals_read(value)
     if isinstance(value, type):
