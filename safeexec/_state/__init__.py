@@ -4,11 +4,11 @@ Each has the part that reads it on the driver, and below that the part that puts
 `capture` calls the first and `in_force` the second.
 
     variables           of scripts and modules; `sources` has the modules' text
-    random_numbers      generators and JAX keys; `late_generators` has those that workers make
+    random_numbers      generators and JAX keys; `worker_generators` has those that workers make
     mapped_files        `np.memmap`
     context_variables
     surroundings        the path, the directory and the warning filters; `environment` has its variables
-    task_settings       undoes the environment variables and log levels that a task set
+    task_settings       undoes the environment variables and logging settings that a task set
     jax_settings        and `jax_on_threads` for a thread pool
     hooks               `register_state`, which `libraries` uses, and which is the way to add a kind
     registered_reducers those of `register_reducer`, for results

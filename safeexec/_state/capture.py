@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from safeexec._compat import jax_presence
+from safeexec._compat.initializers import of_pool
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Purpose
@@ -42,6 +43,7 @@ class Header(NamedTuple):
     reducers: bytes | None
     initializer: bytes | None  # that of a wrapped pool
     versions: Any  # see `variables.Captured`
+    numbers: Any  # see `worker_generators.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
     streams: Mapping[bytes, Any]
     context: Mapping[bytes, Any]
@@ -65,12 +67,21 @@ class TaskState(NamedTuple):
 
 
 class PoolInitializer:
-    """What the initializer of a pool that is being wrapped may set."""
+    """What the initializer of an executor's workers may set.
 
-    def __init__(self, pool: object) -> None:
-        # Its workers may have started with values that are gone by the first task.
-        environment.recorder.changes()
-        self.blob = initializers.describe(pool)
+    Args:
+        pool: One that is being wrapped has run its initializer, or will, unseen by safeexec.
+        sent: The initializer and its arguments, if safeexec sends them itself.
+    """
+
+    def __init__(self, pool: object, sent: tuple[Callable[..., object], Any] | None) -> None:
+        environment.recorder.changes()  # Its workers may have started with values that are gone by a task.
+        self.blob: Blob | None = None
+        self.generators = random_numbers.Initialized()
+        functions = [sent[0]] if sent else of_pool(pool)
+        if found := functions and initializers.read(functions):
+            self.blob = None if sent else initializers.describe(*found[:2])
+            self.generators.read(*found)
 
 
 class DriverState:
@@ -131,7 +142,10 @@ class DriverState:
                 k: (mapped_files.describe(k, obj), obj) for k, obj in held.items() if k.startswith(live.FILE)
             }
             held = {key: obj for key, obj in held.items() if live.is_stream(key)}
-        streams = random_numbers.describe(held, split_keys, plan, found.sent, count)
+        initialized = initializer.generators if initializer else None
+        streams, numbers = random_numbers.describe(
+            held, split_keys, plan, found.sent, found.call, initialized, count
+        )
         versions = None
         if found.sent or plan.empty:
             versions = variables.capture(
@@ -148,12 +162,15 @@ class DriverState:
         header = (
             *[part and part.key for part in parts],
             versions,
+            numbers,
             {key: tuple(each) for key, each in streams.items()} if streams else {},
             context,
             {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
         state = TaskState(header, tuple(filter(None, parts)), list(files.values()))
-        is_for_any_task = count and not (found.sent or plan.empty or held or streams or context or files)
+        is_for_any_task = count and not (
+            found.sent or plan.empty or held or streams or numbers or context or files
+        )
         if is_for_any_task and not random_numbers.may_split(plan):
             plan.notes["state"] = given, state
         return state

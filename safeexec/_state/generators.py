@@ -4,13 +4,14 @@ import hashlib
 import pickle
 import random
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import live
-from safeexec._state import pickled_values
+from safeexec._state import imports, pickled_values
 
 NUMPY, PYTHON, TORCH = "numpy.random", "random", "torch"  # the modules that have a global generator
 
@@ -27,6 +28,11 @@ def _entropy(root: bytes, number: int, size: int = 16) -> bytes:
 def of_module(module: str) -> Any:
     found = sys.modules[module]
     return found.default_generator if module == TORCH else found.random.__self__
+
+
+def of_modules() -> dict[str, Any]:
+    """The global generators of those that are imported."""
+    return {module: of_module(module) for module in (PYTHON, NUMPY, TORCH) if imports.has_finished(module)}
 
 
 # The generators: `random.Random`, NumPy's `RandomState`, `BitGenerator` and `SeedSequence`, torch's, and
@@ -145,3 +151,14 @@ class Positioner:
 
     def __call__(self, number: int) -> None:
         position(self._generator, self._data, self.root, 0, number)
+
+
+def positioners() -> dict[str, Positioner]:
+    """For the global generators."""
+    return {module: Positioner(each) for module, each in of_modules().items()}
+
+
+def rewinder(count: Any) -> Callable[[int], object]:
+    """Like a `Positioner`, for the `nnx.RngCount` that lies beside each key of an `nnx.Rngs`."""
+    start = count[...]
+    return lambda _: count.set_value(start)

@@ -30,6 +30,7 @@ from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errst
 from safeexec._state.variables import ProcessVariables, TaskVariables, initializers
 from safeexec._state.variables.own import own
 from safeexec._state.variables.usage import Usage
+from safeexec._state.worker_generators import OwnGenerators
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot
 
@@ -94,6 +95,7 @@ class StateInForce:
     _hooks: hooks.Entries = ()
     _has_users_hooks = _resets_hooks = _is_exposed = False
     _stack: contextlib.ExitStack | None = None  # what must be undone
+    _own_generators: OwnGenerators | None = None
     _supplying: contextvars.Token[Any] | None = None
 
     def __init__(self, request: messages.Request, entries: Mapping[bytes, Entry], *, is_worker: bool) -> None:
@@ -120,6 +122,8 @@ class StateInForce:
             self._streams = {key: tuple.__new__(Stream, each) for key, each in header.streams.items()}
             self.globals = [each for each in self._streams.values() if each.module and is_worker]
             self.has_split_keys = any(map(_is_split_key, self._streams))
+        if header.numbers and is_worker:
+            self._own_generators = OwnGenerators(header.numbers, self.variables, self._objects, self._seed)
         #: Whether a call may leave something behind that only leaving and entering again undoes.
         self.serves_one_call = self._has_users_hooks or usage.configures
 
@@ -153,6 +157,8 @@ class StateInForce:
             return True
         if self.globals and other.globals and any(each.data for each in (*self.globals, *other.globals)):
             return True  # One draws from a global generator by name, and the other may.
+        if any(each._own_generators and not each._own_generators.is_idle() for each in (self, other)):
+            return True
         return self._has_users_hooks or self.variables.conflicts_with(other.variables)
 
     def leave(self) -> None:
@@ -163,6 +169,7 @@ class StateInForce:
                     mapped_files.close(mapped_files.Described._make(described), self._objects[key])
             if self._request.initializer:
                 task_settings.keep()
+                random_numbers.keep_as_initialized()
                 process.surroundings.keep_as_initialized()
         finally:
             if self._is_worker:
@@ -194,6 +201,7 @@ class StateInForce:
                 process.surroundings.adopt(self._surroundings)
                 if header.initializer and header.initializer != process.initializer:
                     process.initializer = header.initializer
+                    random_numbers.keep_as_initialized()
                     initializers.adopt(*self._entries[header.initializer].value())
             replaced = bool(header.manifest or own.fills) and self._enter_variables()
         if self._hooks:
@@ -208,13 +216,15 @@ class StateInForce:
         self._is_exposed = bool(header.manifest or header.files) and bool(
             header.files or self.has_split_keys or self.variables.is_exposed()
         )
-        self.prepares_calls = bool(self._is_exposed or header.streams or header.context)
+        self.prepares_calls = bool(self._is_exposed or header.streams or header.context or header.numbers)
         return replaced
 
     def put_aside(self) -> None:
         """Undo `put_in_force`."""
         stack, supplying, self._stack, self._supplying = self._stack, self._supplying, None, None
         try:
+            if self._own_generators:
+                self._own_generators.close()
             if stack is not None:
                 stack.close()
         finally:
@@ -240,13 +250,14 @@ class StateInForce:
         """Comes before anything is loaded for the call at `position`."""
         self.position = position
         if self.has_split_keys:
-            self._objects = {
-                key: obj for key, obj in self._objects.items() if not key.startswith(live.SPLIT_KEY)
-            }
+            for key in list(filter(_is_split_key, self._objects)):
+                del self._objects[key]
 
     def between_calls(self) -> None:
         """Undo what `after_call` of the variables has not."""
         task_settings.undo()
+        if self._own_generators:
+            self._own_generators.close()
         if self._resets_hooks:
             process.hooks.apply_again()
         if self.has_split_keys or self.variables.needs_entering():
@@ -255,12 +266,17 @@ class StateInForce:
         self._is_exposed = self._is_exposed or self.variables.is_exposed()
         self.prepares_calls = self.prepares_calls or self._is_exposed
 
-    def before_call(self, function: Any, call: Callable[[], Hashable] | None) -> Any:
-        """Comes last, since an import may have seeded a generator. Gives what to call.
+    def _seed(self) -> None:
+        random_numbers.seed_globals(self.globals, self.position)
+
+    def before_call(self, call: Any, identity: Callable[[], Hashable] | None) -> Any:
+        """Comes last, since an import may have seeded a generator. Gives the function to call.
 
         Args:
-            call: Gives what is equal for equal calls.
+            call: The function, its arguments and its keyword arguments.
+            identity: Gives what is equal for equal calls.
         """
+        own_generators = self._own_generators
         if self._streams:
             for key, obj in self._objects.items():
                 if key.startswith(live.GENERATOR) and key in self._streams and not self._streams[key].module:
@@ -271,19 +287,23 @@ class StateInForce:
                 or self.variables.has_imported
                 or any(each.data for each in self.globals)
             ):
-                random_numbers.seed_globals(self.globals, self.position)
+                self._seed()
         if self._is_exposed and not self.variables.is_idle:
             with process.lock:
                 # What a call does with random numbers or a context is not known from an equal one.
                 is_repeatable = not (self._header.context or any(e.data for e in self._streams.values()))
-                keys = [obj for key, obj in self._objects.items() if key.startswith(live.SPLIT_KEY)]
-                self.variables.before_call(call if is_repeatable else None, keys)
+                is_repeatable = is_repeatable and (own_generators is None or own_generators.is_idle())
+                keys = [obj for key, obj in self._objects.items() if _is_split_key(key)]
+                self.variables.before_call(identity if is_repeatable else None, keys)
+        if own_generators:
+            with process.lock:
+                own_generators.before_call(self.position, call)
         if not self._header.context:
-            return function
+            return call[0]
         described = {
             key: context_variables.Described._make(each) for key, each in self._header.context.items()
         }
-        return functools.partial(context_variables.runner(described), function)
+        return functools.partial(context_variables.runner(described), call[0])
 
     def _supply(self, key: bytes) -> Any:
         if key not in self._objects:

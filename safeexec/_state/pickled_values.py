@@ -82,6 +82,10 @@ class _ValuePickler(Pickler):
             self.has_jit = True
         elif kind in (Kind.OBJECT, Kind.ARRAY) and _is_resource(obj):
             raise SendError(f"a {type(obj).__name__} belongs to one process")
+        elif type(obj) is memoryview:  # cloudpickle would make it `bytes`.
+            parts = obj.tobytes(), obj.readonly, obj.format, obj.shape
+            _memory_view(*parts)  # Not every format can be made again.
+            return _memory_view, parts
         return super().reducer_override(obj)
 
     def _lies_in_defined_class(self, name: names.Name) -> bool:
@@ -103,6 +107,10 @@ class _ValuePickler(Pickler):
         raise SendError("it is known only by its name")
 
 
+def _memory_view(data: bytes, is_read_only: bool, item: Any, shape: Any) -> memoryview:
+    return memoryview(data if is_read_only else bytearray(data)).cast(item, shape)
+
+
 def _is_library_singleton(obj: object) -> bool:
     """Such as `os.environ`, which a module may have imported by name."""
     cls = type(obj)
@@ -113,7 +121,7 @@ def _is_library_singleton(obj: object) -> bool:
 
 
 def _is_resource(obj: Any) -> bool:
-    numpy = sys.modules.get("numpy")
+    numpy, obj = sys.modules.get("numpy"), obj.obj if type(obj) is memoryview else obj
     if numpy and isinstance(obj, numpy.ndarray) and live.mapped_root(obj) is not None:
         return False
     while numpy and isinstance(obj, numpy.ndarray):

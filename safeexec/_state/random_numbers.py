@@ -5,7 +5,8 @@ a local call would have moved it. Stream `n` is a hash of the state that the use
 worker can make that of any call of a `map`.
 
 A task may also reach a global generator through a library, unseen. The worker seeds its own for that from
-the driver's state and the task's number, and the driver's is left alone.
+the driver's state and the task's number, and the driver's is left alone. If an initializer has seeded it,
+that seed takes the place of the driver's state. `worker_generators` has the other ones that workers make.
 """
 
 import collections
@@ -19,7 +20,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
@@ -28,7 +29,7 @@ from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import live
-from safeexec._state import generators, late_generators, pickled_values
+from safeexec._state import generators, pickled_values, worker_generators
 from safeexec._state.variables import places, records
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
@@ -48,7 +49,7 @@ _NEVER_DRAW = {"numpy", "jax", "jaxlib", "safeexec", "cloudpickle", *sys.stdlib_
 _END_OF_RANDOM = random.Random.__mro__[1].__basicsize__
 _BYTES_OF_MT19937 = 625 * 4
 _UNUSED_BITS, _MARK = 0x7FFFFFFF, 0x5AFE5EED
-_LATE = "<late>"  # stands for a module in the stream of a `late_generators.Source`, which is then its data
+_OF_THE_INITIALIZER = b"initializer"  # as a root: that which the worker's initializer seeded
 _ONE_OF_MANY = live.SPLIT_KEY + b"of many "  # a key that the task may split, or may only read
 
 
@@ -73,7 +74,7 @@ class _Reading(NamedTuple):
     filled: set[str]  # the names of the containers that it stores into by a computed key
     keywords: set[str]  # the strings in it, by which it may name the field that it replaces
     words: set[str]
-    may_make_late: bool  # whether it makes or seeds a generator anywhere
+    may_make_one: bool  # whether it makes or seeds a generator anywhere
 
 
 def _read(plan: Plan) -> _Reading:
@@ -98,17 +99,11 @@ def _read(plan: Plan) -> _Reading:
             for scope, path in (*flow.advanced, *_rebuilt(flow.accesses))
         }
         filled = {each.path[-1] for _, flow in called for each in flow.accesses if each.action == "fill"}
-        constants = (each for code, _ in called for part in bytecode.nested(code) for each in part.co_consts)
-        keywords = {
-            word
-            for each in constants
-            for word in (each if type(each) is tuple else [each])
-            if type(word) is str
-        }
-        late = late_generators.may_make_one((), plan.code.everything, splits=bool(advanced))
+        keywords = set[str]().union(*(flow.strings for _, flow in called))
+        makes = worker_generators.may_make_one(words, splits=bool(advanced))
         _refuse_iterators(plan)
         plan.notes["random"] = _Reading(
-            may_draw, draws if may_draw else [], advanced, filled, keywords, words, late
+            may_draw, draws if may_draw else [], advanced, filled, keywords, words, makes
         )
     return plan.notes["random"]  # type: ignore[no-any-return]
 
@@ -134,7 +129,7 @@ def _refuse_iterators(plan: Plan) -> None:
         facts = bytecode.facts(frame.f_code)
         held = (*frame.f_locals.values(), *map(frame.f_globals.get, facts.globals))
         wrappers = live.loaded_types((NUMPY, "Generator"))
-        if late_generators.may_make_one(facts.names, (), splits="split" in facts.names) or any(
+        if worker_generators.may_make_one(facts.names, splits="split" in facts.names) or any(
             live.is_generator(each) or isinstance(each, wrappers) or generators.is_key(each) for each in held
         ):
             raise SendError(
@@ -154,10 +149,10 @@ def _draw_names() -> set[str]:
     return _DRAW_NAMES
 
 
-def _named_modules(plan: Plan, sent: Sent | None) -> Iterator[str]:
-    """The modules whose global generator the task's code draws from by name."""
+def _named_modules(plan: Plan, sent: Sent | None, only: str | None = None) -> Iterator[str]:
+    """The modules whose global generator the task's code calls by name, or `only` by this method."""
     functions = {id(each.__code__): each for each in sent.functions} if sent else {}
-    for code, (_, scope, path, _) in _read(plan).draws:
+    for code, (_, scope, path, *_) in _read(plan).draws:
         function, imported = functions.get(id(code)), bytecode.facts(code).flow.imported
         if scope == "local" and path[0] in imported:
             root, path = sys.modules, (*imported[path[0]].split("."), *path[1:])
@@ -174,7 +169,7 @@ def _named_modules(plan: Plan, sent: Sent | None) -> Iterator[str]:
             found = getattr(found, name, None) if type(found) is types.ModuleType else None
         if path[1:] and type(found) is types.ModuleType and found.__name__ in (NUMPY, PYTHON):
             generator = generators.of_module(found.__name__)
-            if hasattr(generator, path[-1]) or path[-1] in ("sample", "ranf"):
+            if only in (None, path[-1]) and (hasattr(generator, path[-1]) or path[-1] in ("sample", "ranf")):
                 yield found.__name__
 
 
@@ -295,8 +290,8 @@ class _Streams(PerProcess):
         self.numbers = itertools.count()
         # For each generator: a digest of the state it was left in, and its next stream's root and number.
         self._chains: LRU[bytes, tuple[object, bytes, int]] = LRU(4096)
-        self._late: collections.Counter[tuple[str, str]] = collections.Counter()
         self._derived: dict[str, tuple[object, bytes, int]] = {}
+        self._seedings: collections.Counter[str] = collections.Counter()
 
     def take(
         self, key: bytes, generator: Any, count: int, move: Callable[[bytes, int], Any] | None
@@ -317,18 +312,19 @@ class _Streams(PerProcess):
             data = generators.dumps(generators.new_key(generator, root, number))
         return Stream(None, data, root, number)
 
-    def number(self, source: late_generators.Source, count: int) -> Stream:
-        with self.lock:
-            self._late[source[:2]] += count
-            return Stream(_LATE, pickle.dumps(tuple(source)), None, self._late[source[:2]] - count)
+    def look(self, module: str) -> tuple[object, int]:
+        """The state of a global generator, and how often it has been seen to be seeded."""
+        state, is_reseeded = _peek(module)
+        self._seedings[module] += is_reseeded
+        return state, self._seedings[module]
 
     def derive(self, module: str, count: int) -> Stream:
         """Without touching the driver's stream. Tasks are numbered from its last change."""
-        state, is_reseeded = _peek(module)
+        now = self.look(module)
         seen, root, number = self._derived.get(module) or (None, b"", 0)
-        if is_reseeded or seen != state:
-            root, number = blobs.digest(module.encode(), pickle.dumps(state)), 0
-        self._derived[module] = state, root, number + count
+        if seen != now:
+            root, number = blobs.digest(module.encode(), pickle.dumps(now[0])), 0
+        self._derived[module] = now, root, number + count
         return Stream(module, None, root, number)
 
 
@@ -367,28 +363,76 @@ def _peek(module: str) -> tuple[object, bool]:
     return state, is_reseeded
 
 
+class Initialized:
+    """What an executor's initializer may do about generators, and how many calls have reached that."""
+
+    def __init__(self) -> None:
+        self._names: Set[str] | None = frozenset()  # that it sets. None if it may be any.
+        self._seeded: dict[str, int] = {}  # the modules, and how often the driver had seeded each by then
+        self._calls = 0
+
+    def read(self, plan: Plan, sent: Sent | None, held: Iterable[Any]) -> None:
+        """Take in the initializer's plan, and the live objects that it holds."""
+        self._names = None if plan.usage.is_dynamic else plan.usage.assigned | plan.usage.changed
+        modules, ids = set(_named_modules(plan, sent, "seed")), set(map(id, held))
+        for module, generator in generators.of_modules().items():
+            is_held = id(generator) in ids and "seed" in plan.named  # as by `initializer=np.random.seed`
+            if is_held or module in modules or (module == TORCH and "manual_seed" in _read(plan).words):
+                self._seeded[module] = _streams.look(module)[1]
+
+    def seeded(self) -> list[str]:
+        """The modules whose global generator it has seeded, and the driver has not since."""
+        return [module for module, times in self._seeded.items() if _streams.look(module)[1] == times]
+
+    def number(self, plan: Plan, count: int) -> int | None:
+        """The first of `count`, for calls that may reach what it set. On dask, that is any empty variable."""
+        reading = _read(plan)
+        is_reached = bool(reading.words if self._names is None else self._names & reading.words)
+        if not (is_reached or plan.empty or (self._seeded and reading.may_draw)):
+            return None
+        with _streams.lock:
+            self._calls += count
+            return self._calls - count
+
+
 def describe(
-    held: Mapping[bytes, Any], holders: Holders, plan: Plan, sent: Sent | None, count: int
-) -> dict[bytes, Stream]:
-    """Reserve each generator's streams for `count` calls. With 0, all are sent as they are."""
-    found = _describe(held, holders, plan, sent, count)
-    reading = _read(plan)
-    if count and reading.may_make_late:
-        for source in late_generators.find(plan, sent, {path[-1] for path in reading.advanced}):
-            found[repr(source[:2]).encode()] = _streams.number(source, count)
-    return found
+    held: Mapping[bytes, Any],
+    holders: Holders,
+    plan: Plan,
+    sent: Sent | None,
+    call: object,
+    initialized: Initialized | None,
+    count: int,
+) -> tuple[dict[bytes, Stream], Any]:
+    """Reserve the streams for `count` calls, and the numbers for `worker_generators`.
+
+    With 0, the driver's generators are sent as they are.
+    """
+    reading, numbers = _read(plan), None
+    first = initialized.number(plan, count) if initialized and count else None
+    seeded = initialized.seeded() if initialized and first is not None and reading.may_draw else []
+    if count and (reading.may_make_one or first is not None):
+        split = frozenset(path[-1] for path in reading.advanced)
+        numbers = worker_generators.number(plan, sent, call, split, first, count)
+    if not (held or reading.may_draw):
+        return {}, numbers
+    given = {module: Stream(module, None, _OF_THE_INITIALIZER, first or 0) for module in seeded}
+    return _streams_for(held, holders, plan, sent, given, count), numbers
 
 
-def _describe(
-    held: Mapping[bytes, Any], holders: Holders, plan: Plan, sent: Sent | None, count: int
+def _streams_for(
+    held: Mapping[bytes, Any],
+    holders: Holders,
+    plan: Plan,
+    sent: Sent | None,
+    given: dict[str, Stream],
+    count: int,
 ) -> dict[bytes, Stream]:
-    if not held and not _read(plan).may_draw:
-        return {}
     named = set(_named_modules(plan, sent)) if _read(plan).draws else ()
     if count and not (held or named):  # the usual case
         with _streams.lock:
             wanted = (PYTHON, NUMPY, TORCH) if TORCH in sys.modules else (PYTHON, NUMPY)
-            return {module.encode(): _streams.derive(module, count) for module in wanted}
+            return {module.encode(): given.get(module) or _streams.derive(module, count) for module in wanted}
     found: dict[bytes, Stream] = {}
     by_key = {live.split_keys.get(places.read(*each)): each for each in holders}
     with _streams.lock:
@@ -396,7 +440,9 @@ def _describe(
             generator = generators.of_module(module) if module in sys.modules else None
             key = live.key_of(generator) if held else None
             key = key if key and key in held else module.encode()
-            if module in named or (key in held and not plan.named.isdisjoint(_draw_names())):
+            if module in given:
+                found[key] = given[module]
+            elif module in named or (key in held and not plan.named.isdisjoint(_draw_names())):
                 found[key] = _streams.take(
                     module.encode(), generator, count, _mover(generator, count)
                 )._replace(module=module)
@@ -451,7 +497,6 @@ def make(key: bytes, stream: Stream, position: int) -> Any:
         if key.startswith(live.SPLIT_KEY):
             return generators.new_key(obj, stream.root, stream.number + position)
         position_at(obj, stream, position)
-    late_generators.known.put(id(obj), obj)
     return obj
 
 
@@ -460,19 +505,20 @@ def position_at(generator: Any, stream: Stream, position: int) -> None:
     generators.position(generator, stream.data, stream.root, stream.number, position)
 
 
+_as_initialized: dict[str, generators.Positioner] = {}
+
+
+def keep_as_initialized() -> None:
+    _as_initialized.update(generators.positioners())
+
+
 def seed_globals(streams: Iterable[Stream], position: int) -> None:
-    """Those of the modules that are imported, those that the task names, and those that workers make."""
-    streams = list(streams)
-    _seed_globals(streams, position)
-    late = {each.data: each.number + position for each in streams if each.module == _LATE and each.data}
-    if late:
-        late_generators.before_call(late, functools.partial(_seed_globals, streams, position))
-
-
-def _seed_globals(streams: Iterable[Stream], position: int) -> None:
+    """Those of the modules that are imported, and those that the task names."""
     for stream in streams:
         module, data, root, number = stream
-        if data is None and root is not None and module in sys.modules:
-            generators.seed(generators.of_module(module), root, number + position)
-        elif data is not None and module != _LATE:
+        if data is not None:
             position_at(make(b"", stream, position), stream, position)
+        elif root == _OF_THE_INITIALIZER and module in _as_initialized:
+            _as_initialized[module](number + position)
+        elif root is not None and module in sys.modules:
+            generators.seed(generators.of_module(module), root, number + position)

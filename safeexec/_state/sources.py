@@ -202,10 +202,8 @@ def blob(sources: tuple[Source, ...]) -> Blob:
 
 # On a worker
 
-#: Each gives a context for the top level of a module, from that module and its code.
-around_import: list[
-    Callable[[types.ModuleType, types.CodeType], contextlib.AbstractContextManager[None]]
-] = []
+#: Each gives a context for the top level of a module, from its name and its code.
+around_import: list[Callable[[str, types.CodeType], contextlib.AbstractContextManager[None]]] = []
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -227,7 +225,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
         with self._importer.around_run(source), contextlib.ExitStack() as stack:
             try:
                 for around in around_import:
-                    stack.enter_context(around(module, self.get_code(source.name)))
+                    stack.enter_context(around(source.name, self.get_code(source.name)))
                 super().exec_module(module)
             except Exception:
                 if not source.edited:  # The driver never ran an edited text. Its variables fill the gap.

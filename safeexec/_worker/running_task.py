@@ -116,8 +116,8 @@ class RunningTask:
             self._has_called = True
         if not state.prepares_calls:
             return self._call  # type: ignore[no-any-return]
-        function, args, kwargs = self._call
-        return state.before_call(function, self._identity if position is None else None), args, kwargs
+        _, args, kwargs = self._call
+        return state.before_call(self._call, self._identity if position is None else None), args, kwargs
 
     def _identity(self) -> Hashable:
         """Equal for requests that make the same call."""

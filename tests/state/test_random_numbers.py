@@ -1,15 +1,19 @@
 """No two tasks draw the same numbers, and a seeded script repeats however its tasks are dealt out."""
 
+import collections
 import random
+import re
 import statistics
+import sys
 
 import jax
 import numpy as np
 import pytest
-from checks import run_script
+from engines import opened
 from samples import import_nnx
 
 import safeexec
+from safeexec._state import worker_generators
 
 pytestmark = [
     pytest.mark.slow_on("spawn", "loky", "dask"),
@@ -232,46 +236,116 @@ def test_seeding_random_again_repeats_what_a_library_draws(pool):
     assert [random.random() for _ in range(700)] == [local.random() for _ in range(700)]
 
 
-def test_generators_that_each_worker_makes(tmp_path):
-    (tmp_path / "held.py").write_text("import numpy as np\nrng = np.random.default_rng(0)\nW = rng.normal()")
-    (tmp_path / "outer.py").write_text("from held import rng\nV = rng.normal()")
-    (tmp_path / "seeded.py").write_text("import random, numpy as np\nnp.random.seed(0); random.seed(0)")
-    script = """
-        import functools, random, sys, time, types, numpy as np, safeexec
-        RNG = W = None
-        STATE = types.SimpleNamespace(rng=None)
+MADE = """
+import functools, os, random, sys, types, numpy as np
+RNG = W = KEY = None
+READY, RNGS, STATE = False, {{}}, types.SimpleNamespace(rng=None)
+class Sampler:
+    def __init__(self, seed=0): self.seed, self.rng = seed, None
+    def draw(self, _=None):
+        if self.rng is None:
+            self.rng = np.random.default_rng(self.seed)
+        return self.rng.normal()
+SAMPLER = Sampler()
+@functools.cache
+def cached(seed=0): return np.random.default_rng(seed)
+def fill(table):
+    if not table:
+        table[0] = random.Random(0)
+    return table[0]
+def task(i):
+    global RNG, W, KEY, READY, MISSING
+    {}
+    return float(x), W
+"""
+# Each sets `x`. What it draws into `W` is part of the setup.
+SETUPS = {
+    "global": "if RNG is None:\n RNG = np.random.default_rng(0)\n W = RNG.normal()\nx = RNG.normal()",
+    "else": "if RNG is not None:\n x = 0\nelse:\n RNG = random.Random(0)\nx = RNG.random()",
+    "or": "RNG = RNG or random.Random(0)\nx = RNG.random()",
+    "missing": "try: MISSING\nexcept NameError: MISSING = random.Random(0)\nx = MISSING.random()",
+    "part": "if STATE.rng is None: STATE.rng = random.Random(0)\nx = STATE.rng.random()",
+    "self": "x = SAMPLER.draw()",
+    "self in a fill": "if RNG is None: RNG = Sampler()\nx = RNG.draw()",
+    "by key": "if i % 3 not in RNGS: RNGS[i % 3] = random.Random(i % 3)\nx = RNGS[i % 3].random()",
+    "by name": "if 'rng' not in RNGS: RNGS['rng'] = random.Random(0)\nx = RNGS['rng'].random()",
+    "setdefault": "rng = RNGS.setdefault(i % 3, random.Random(i % 3))\nx = rng.random()",
+    "handed on": "x = fill(RNGS).random()",
+    "cache": "x = cached(i % 3).normal()",
+    "cache in a fill": "if W is None: W = cached().normal()\nx = cached().normal()",
+    "seeded": "if not READY:\n random.seed(0)\n W, READY = random.random(), True\nx = random.random()",
+    "key": "import jax\nif KEY is None: KEY = jax.random.PRNGKey(0)\nKEY, (x, _) = jax.random.split(KEY)",
+    "import": "import $outer as outer\nx = outer.rng.normal()\nassert outer.V == outer.RIGHT",
+    "seeded at an import": "import $seeded\nx = np.random.normal() + random.random()",
+}
 
-        def imported(_):
-            import outer
-            return outer.rng.normal(), outer.V
-        def seeded(_):
-            import seeded
-            return np.random.normal() + random.random(), 0
-        def filled(_):
-            global RNG, W
-            if RNG is None:
-                RNG = np.random.default_rng(0)
-                W = RNG.normal()
-            return RNG.normal(), W
-        def part(_):
-            if STATE.rng is None: STATE.rng = random.Random(0)
-            return STATE.rng.random(), 0
-        @functools.cache
-        def get(): return np.random.default_rng(0)
-        def cached(_): return get().normal(), 0
 
-        with safeexec.pool(int(sys.argv[1])) as ex:
-            for task in (imported, seeded, filled, part, cached):
-                list(ex.map(time.sleep, [0.05] * 2))
-                found = [f.result() for f in [ex.submit(task, 0) for _ in range(6)]]
-                found += ex.map(task, range(30))
-                draws, constants = map(set, zip(*found))
-                assert (len(draws), len(constants)) == (36, 1), (task, found)
-                assert ex.submit(sys.gettrace).result() is None
-                print(found)
-    """
-    one, two = (run_script(script.replace("sys.argv[1]", workers), tmp_path) for workers in "12")
-    assert one == two
+def draws_of(ex, task):
+    return [*(each.result() for each in [ex.submit(task, i) for i in range(6)]), *ex.map(task, range(12))]
+
+
+@pytest.mark.slow_on("script", unless="global")
+@pytest.mark.parametrize("setup", SETUPS)
+def test_generators_that_each_worker_makes(pool, one, own, define, setup, monkeypatch):
+    own.write("held", "import numpy as np\nrng = np.random.default_rng(0)\nrng.normal()")
+    own.write(
+        "outer", "from $held import *\nV, RIGHT = rng.normal(), np.random.default_rng(0).normal(size=2)[1]"
+    )
+    own.write("seeded", "import random, numpy as np\nnp.random.seed(0); random.seed(0)")
+    statements = re.sub(r"\$(\w+)", lambda found: own.name(found[1]), SETUPS[setup])
+    code, runs = define(MADE.format(statements.replace("\n", "\n    "))), []
+    for ex in (one, pool):
+        monkeypatch.setattr(worker_generators._counters, "by_name", collections.Counter())  # as in a new run
+        runs.append(draws_of(ex, code.task))
+        assert ex.submit(sys.gettrace).result() is None
+    draws, constants = zip(*runs[0], strict=True)
+    assert distinct(draws)
+    assert len(set(constants)) == 1
+    assert runs[0] == runs[1]
+    assert runs[0][0] == code.task(0)
+
+
+def test_an_argument_that_makes_its_generator_when_it_needs_it(pool, define):
+    code = define(MADE.format("x = 0"))
+    shared, apart = code.Sampler(), [code.Sampler(seed) for seed in range(4)]
+    assert list(pool.map(code.Sampler.draw, apart)) == [each.draw() for each in apart]
+    draws = draws_of(pool, shared.draw)
+    assert distinct(draws)
+    assert draws[0] == shared.draw()
+
+
+def test_a_generator_that_each_task_seeds_stays_as_seeded(one, define):
+    statements = "RNG = random.Random(i); cached(i); SAMPLER.draw(); x = RNG.random() + Sampler(i).draw()"
+    task = define(MADE.format(statements)).task
+    assert list(one.map(task, range(5))) == list(map(task, range(5)))
+
+
+INITIALIZED = """
+import random, types, numpy as np
+RNG = GIVEN = None
+STATE = types.SimpleNamespace(rng=None, size=1)
+def start(given):
+    global RNG, GIVEN
+    RNG, GIVEN, STATE.rng = np.random.default_rng(0), given, random.Random(0)
+    np.random.seed(0)
+def task(_): return RNG.normal(), GIVEN.normal(), STATE.rng.random(), np.random.normal()
+"""
+
+
+@pytest.mark.slow_on("script")
+@pytest.mark.parametrize("backend", ["pool", "loky"])
+def test_generators_that_an_initializer_seeds(define, backend):
+    code, runs = define(INITIALIZED), []
+    for workers in (1, 2):
+        np.random.seed(workers)
+        with opened(backend, workers, initializer=code.start, initargs=(np.random.default_rng(1),)) as ex:
+            runs.append(draws_of(ex, code.task))
+            np.random.seed(5)  # The driver's change counts for more than the initializer's.
+            assert ex.submit(code.task, 0).result()[-1] == np.random.RandomState(5).normal()
+    assert all(map(distinct, zip(*runs[0], strict=True)))
+    assert runs[0] == runs[1]
+    code.start(np.random.default_rng(1))
+    assert runs[0][0] == code.task(0)
 
 
 def test_a_modules_python_generator_of_random_numbers_is_refused(pool, own):

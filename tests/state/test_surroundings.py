@@ -273,3 +273,33 @@ def test_what_a_task_sets_around_itself_is_undone_but_setup_stays(tmp_path):
             assert list(ex.map(task, ["a", None] * 20)) == right * 20
     """
     run_script(script, tmp_path)
+
+
+def test_what_a_task_sets_in_logging_is_undone_but_setup_stays(tmp_path):
+    script = """
+        import logging, safeexec
+
+        class Model:
+            weights = None
+            def load(self):
+                if self.weights is None:
+                    logging.getLogger("model").addHandler(logging.NullHandler())
+                    self.weights = [1]
+
+        MODEL = Model()
+
+        def task(name):
+            MODEL.load()
+            log = logging.getLogger("run")
+            seen = logging.root.level, logging.root.handlers[:], log.propagate
+            logging.basicConfig(filename=name, filemode="w", level=logging.DEBUG, format="%(message)s")
+            logging.debug(name)
+            log.propagate = False
+            return seen, len(logging.getLogger("model").handlers)
+
+        with safeexec.pool(1) as ex:
+            results = [ex.submit(task, "a").result(), *ex.map(task, "bc")]
+            assert results == [((logging.WARNING, [], True), 1)] * 3, results
+    """
+    run_script(script, tmp_path)
+    assert [(tmp_path / name).read_text().split() for name in "abc"] == [["a"], ["b"], ["c"]]

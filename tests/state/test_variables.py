@@ -400,6 +400,44 @@ def test_a_task_that_could_override_but_does_not_loads_once(one, define, tmp_pat
     assert ([one.submit(code.trial).result() for _ in range(4)], log.counts().total()) == ([4] * 4, 1)
 
 
+@pytest.mark.parametrize(
+    "loader", ["none", "early return", "missing", "flag", "dict", "class", "attribute", "entry"]
+)
+def test_an_override_spoils_no_fill_that_has_nothing_to_do_with_it(one, define, loader, tmp_path):
+    trial = "def trial(rate):\n    CONFIG.update(rate=rate)\n    return get() * CONFIG['rate']"
+    code = define(f"{LOADING.format(textwrap.dedent(LOADERS[loader]))}CONFIG = {{'rate': 1}}\n{trial}")
+    code.log = log = TraceLog(tmp_path)
+    results = [one.submit(code.trial, 2).result(), *one.map(code.trial, range(3, 6))]
+    assert (results, log.counts().total()) == ([8, 12, 16, 20], 1)
+
+
+@pytest.mark.parametrize("source", ["READER()", "HOLDER.config['r']", "size", "FIRST", "Sim()()"])
+def test_a_fill_goes_with_an_override_that_it_reads_in_a_roundabout_way(one, define, source):
+    code = define(
+        f"""
+        import functools, types
+        CONFIG, FIRST, TABLE = dict(r=1), None, None
+        READER, HOLDER = functools.partial(lambda c: c["r"], CONFIG), types.SimpleNamespace(config=CONFIG)
+        class Sim:
+            def __call__(self): return CONFIG["r"]
+        def task(r):
+            global FIRST, TABLE
+            CONFIG["r"] = r
+            size = r
+            if FIRST is None: FIRST = CONFIG["r"]
+            if TABLE is None: TABLE = {source}
+            return TABLE
+        """
+    )
+    assert [one.submit(code.task, r).result() for r in (7, 1)] == [7, 1]
+
+
+def test_a_modules_memoryview_stays_one(one, own):
+    code = own.load("model", "VIEW = memoryview(bytearray(8)).cast('d')\ndef read(): return VIEW.tolist()")
+    for code.VIEW[0] in (0, 1.5):
+        assert one.submit(code.read).result() == code.read()
+
+
 def test_splitting_a_key_spoils_no_fill(one, define, tmp_path):
     text = LOADING.format(textwrap.dedent(LOADERS["none"])) + "import jax\nKEY = jax.random.key(0)\n"
     code = define(f"{text}def draw(_):\n    global KEY\n    KEY, _ = jax.random.split(KEY)\n    return get()")

@@ -171,12 +171,14 @@ def test_logging_that_only_the_worker_has_set_up_goes_on(tmp_path):
     script = """
         import logging, sys, engines
 
-        def task():
+        def start():
             logging.basicConfig(filename="own", level=logging.DEBUG, format="%(message)s")
+
+        def task():
             logging.debug("detail")
             logging.warning("trouble")
 
-        with engines.opened("pool", 1) as ex:
+        with engines.opened("pool", 1, initializer=start) as ex:
             ex.submit(task).result()
             logging.basicConfig(stream=sys.stdout, format="%(message)s")
             ex.submit(task).result()

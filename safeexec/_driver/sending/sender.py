@@ -52,7 +52,7 @@ class RemoteDispatcher(Dispatcher):
         self._owner = os.urandom(6)
         self._disk_cache = DiskCache.from_environment()
         self._options = Options(cache=cache)
-        self._initialized = _state.PoolInitializer(self.engine)
+        self._initialized = _state.PoolInitializer(self.engine, backend.worker_initializer)
         self._adopt(backend)
         self._sizes = BatchSizes()
         self._site: Site | None = None  # once it has started

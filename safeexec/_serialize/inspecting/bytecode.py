@@ -1,13 +1,15 @@
 """The one reader of bytecode: which names a piece of code reads, writes and imports."""
 
+import bisect
 import dis
 import functools
 import importlib.util
+import inspect
 import itertools
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from safeexec._serialize.inspecting import walk
@@ -39,6 +41,19 @@ class Access(NamedTuple):
     scope: Scope
     path: tuple[str, ...]
     index: int  # type: ignore[assignment]  # of the instruction
+    line: int
+
+
+class Guard(NamedTuple):
+    """A test and the branches that depend on it, such as `if MODEL is None: MODEL = load()`.
+
+    An early return guards all that follows. `except NameError:` and `setdefault` count as tests too.
+    """
+
+    tested: frozenset[str]  # the variables, attributes and strings in the test
+    lines: frozenset[int]
+    words: frozenset[str]  # those in these lines, as in `Facts.words`
+    takes: frozenset[str]  # the local variables that it reads, and that may get their value elsewhere
 
 
 def nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -100,6 +115,13 @@ class Facts:
         assert code is not None
         return Flow(code)
 
+    @functools.cached_property
+    def guards(self) -> list[Guard]:
+        """Those of the code itself, and not of the code nested in it."""
+        code = self._code()
+        assert code is not None
+        return list(_guards(code))
+
 
 class Flow:
     """How the code uses its variables. Slower to find than the other facts, and needed less often."""
@@ -124,9 +146,13 @@ class Flow:
         self.advanced: set[tuple[Scope, tuple[str, ...]]] = set()
         #: The words that stand just after a JAX transform, as `step` does in `jax.jit(step)`.
         self.transformed: set[str] = set()
+        #: The strings among its constants, which include the keywords of its calls.
+        self.strings: set[str] = set()
         for part in nested(code):
             self._add(_instructions(part), code.co_freevars)
             self._add_aliases(part, code.co_freevars)
+            constants = (each if type(each) is tuple else [each] for each in part.co_consts)
+            self.strings.update(word for each in constants for word in each if type(word) is str)
 
     @functools.cached_property
     def set_once(self) -> set[str]:
@@ -148,7 +174,7 @@ class Flow:
         read: set[tuple[str, ...]] = set()
         sources: dict[str, set[str]] = {}  # the words that each local variable is made from
         for access in accesses:
-            action, scope, path, index = access
+            action, scope, path, index, _ = access
             if action == "read":
                 read.add(path)
                 continue
@@ -222,10 +248,67 @@ class Flow:
                 return
 
 
+def _guards(code: types.CodeType) -> Iterator[Guard]:
+    steps = _instructions(code)
+    lines = [_start(step)[0] for step in steps]
+    named, starred, double_starred = inspect.getargs(code)
+    given = filter(None, (*named, starred, double_starred, *code.co_freevars))
+    stored = {name: {0} for name in given}  # the lines that set each local variable
+    for step, line in zip(steps, lines, strict=True):
+        if _is_store(step) and _scope(step) in ("local", "closure"):
+            names = _words(step, local=True)
+            for name in names[:1] if "LOAD" in step.opname else names:
+                stored.setdefault(name, set()).add(line)
+
+    def words_in(wanted: Container[int], *, local: bool) -> set[str]:
+        found = (step for step, line in zip(steps, lines, strict=True) if line in wanted)
+        return {word for step in found for word in _words(step, local=local)}
+
+    for index, (step, line) in enumerate(zip(steps, lines, strict=True)):
+        if "_IF_" in step.opname and step.argval > step.offset:
+            inside = {line, *_branch_lines(steps, lines, index)} - {0}
+        elif step.argval == "setdefault":
+            inside = {line}
+        else:
+            continue
+        is_handler = steps[index - 1].opname == "CHECK_EXC_MATCH"
+        tested = words_in(inside if is_handler else {line}, local=True)
+        if is_handler and tested.isdisjoint(("NameError", "KeyError", "AttributeError")):
+            continue
+        # As in `found = MODELS.get(name)`, then `if found is None`.
+        earlier = {each for name in tested & stored.keys() for each in stored[name] if 0 < each < line}
+        tested |= words_in({line - 1} & earlier, local=True)
+        read = words_in(inside, local=True) & stored.keys()
+        takes = frozenset(name for name in read if not stored[name] <= inside | ({line - 1} & earlier))
+        yield Guard(frozenset(tested), frozenset(inside), frozenset(words_in(inside, local=False)), takes)
+
+
+def _branch_lines(steps: list[dis.Instruction], lines: list[int], jump: int) -> list[int]:
+    """The lines that run or do not, as the conditional jump at this index decides."""
+
+    def target(index: int) -> int:
+        return bisect.bisect_left(steps, steps[index].argval, key=lambda step: step.offset)
+
+    end = target(jump)
+    last = steps[end - 1].opname
+    if steps[jump - 1].opname == "CHECK_EXC_MATCH":
+        return lines[jump:end]
+    if last == "JUMP_FORWARD":  # over an `else`
+        return lines[jump : target(end - 1)]
+    if last.startswith("JUMP_BACKWARD") and steps[end - 1].argval <= steps[jump].offset:  # as by `continue`
+        loops = (each for each in range(end, len(steps)) if steps[each].opname.startswith("JUMP_BACKWARD"))
+        return lines[jump : next(loops, end)]
+    if not last.startswith("RETURN"):
+        return lines[jump:end]
+    # The compiler may have copied a short ending, which follows the whole `if`, into each branch.
+    copied = {line for line in lines[jump:end] if line > lines[jump]} & set(lines[end:])
+    return [line for line in lines[jump:] if line < min(copied, default=sys.maxsize)]
+
+
 def _guarded_branch(steps: list[dis.Instruction], accesses: list[Access], write: Access) -> range | None:
     """The instructions that run with `write`, if a test of what it writes to decides whether it runs."""
     store, parent = write.index, write.path[:-1]
-    for action, scope, path, test in accesses:
+    for action, scope, path, test, _ in accesses:
         if action != "read" or scope != write.scope or test >= store:
             continue
         nearby = range(test, min(test + _NEARBY + len(path), store))
@@ -271,13 +354,13 @@ def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[A
     by_start: dict[tuple[int, int], tuple[Scope, tuple[str, ...]]] = {}
     index = 0
     while index < len(steps):
-        step, first = steps[index], index
+        step, first, line = steps[index], index, _start(steps[index])[0]
         index += 1
         if scope := _scope(step):
             name = step.argval[-1] if isinstance(step.argval, tuple) else step.argval
             scope = "local" if scope == "closure" and name not in free else scope
             if _is_store(step) and "LOAD" not in step.opname:
-                yield Access("assign", scope, (name,), first)
+                yield Access("assign", scope, (name,), first, line)
                 continue
             path: tuple[str, ...] = (ANY if (scope, name) == ("global", "globals") else name,)
             # The function whose first argument this is, if that is a global.
@@ -290,20 +373,19 @@ def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[A
                     index += 1
                 elif following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                     if following.argval in _CHANGING_METHODS:
-                        yield Access("change", scope, path, index)
+                        yield Access("change", scope, path, index, line)
                     path, index = (*path, following.argval), index + 1
                 elif _is_text(following) and _is_subscript(steps[index + 1]):
                     path, index = (*path, following.argval), index + 2
                 else:
                     break
-            yield Access("read", scope, path, first)
+            yield Access("read", scope, path, first, line)
             if caller in ("setattr", "delattr"):
-                yield Access("change", scope, path, first)
+                yield Access("change", scope, path, first, line)
             by_start[_start(steps[index - 1])] = scope, path
             if isinstance(step.argval, tuple) and index == first + 1:
                 # One instruction does for two variables, and has only the first one's place in the text.
                 by_start[_start(step)] = scope, step.argval[:1]
-                line = _start(step)[0]
                 later = next((each for each in steps[index:] if _is_store(each)), step)
                 if _start(later)[0] == line:
                     by_start.setdefault(_start(later), (scope, path))
@@ -312,11 +394,11 @@ def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[A
         elif _is_store(step) and _start(step) in by_start:
             scope, path = by_start[_start(step)]
             if step.opname.endswith("_ATTR"):
-                yield Access("assign", scope, (*path, step.argval), first)
+                yield Access("assign", scope, (*path, step.argval), first, line)
             elif _is_text(steps[first - 1]):
-                yield Access("assign", scope, (*path, steps[first - 1].argval), first)
+                yield Access("assign", scope, (*path, steps[first - 1].argval), first, line)
             else:
-                yield Access("fill", scope, path, first)
+                yield Access("fill", scope, path, first, line)
 
 
 def _scope(step: dis.Instruction) -> Scope | None:

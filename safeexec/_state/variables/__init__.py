@@ -13,6 +13,7 @@
     usage, places   what a task's code does with variables, and how one is named in every process
 """
 
+import itertools
 import sys
 import types
 import weakref
@@ -27,7 +28,7 @@ from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.reducers import live, objects
 from safeexec._state.variables import places, records, script
 from safeexec._state.variables.modules import ModuleVariables
-from safeexec._state.variables.own import CLOSURE, Versions, own
+from safeexec._state.variables.own import CLOSURE, Slot, Versions, own, spoilt_fills
 from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.plans import Manifest, Plan, planner
 from safeexec._state.variables.records import View
@@ -216,10 +217,22 @@ class TaskVariables:
         return self._script.values() if self._script else []
 
     def _variables(self) -> Iterator[tuple[Place, Any]]:
-        for each in (self._view, self._script):
-            yield from each.variables() if each else ()
+        view, in_script = self._view, self._script
+        return itertools.chain(view.variables() if view else (), in_script.variables() if in_script else ())
 
-    def _caches(self) -> list[Any]:
+    def slots(self) -> list[Slot]:
+        """The places in the task's reach that are the worker's to fill, with the names that it has added."""
+        found = (each for each in (self._view, self._script) if each)
+        return [slot for each in found for slot in (*each.slots, *each.new_slots())]
+
+    def initialized(self) -> Iterator[tuple[Place, Any]]:
+        """The values in the task's reach that an initializer set."""
+        if own.edits:
+            reached = {*(place for place, _ in self._variables()), *(slot.place for slot in self.slots())}
+            for place in reached & own.edits.keys():
+                yield from own.edits[place].values(place)
+
+    def caches(self) -> list[Any]:
         found = (obj for _, obj in self._variables() if type(obj) is objects.MEMOISED_TYPE)
         return [*found, *(self._script.memoised if self._script else ())]
 
@@ -285,7 +298,7 @@ class TaskVariables:
             at_risk.update(place[-1] for place, obj in self._variables() if _is_writable_file(obj))
         if usage.cached:
             around = self._around(usage)
-            for cache in self._caches():
+            for cache in self.caches():
                 guards = process.cache_guards.get(cache, {})
                 is_stale = any(guards.get(key, each) != each for key, each in around.items())
                 if is_stale or not usage.cached.isdisjoint(at_risk):
@@ -320,20 +333,34 @@ class TaskVariables:
                 self._script.keep_as_initialized()
             return True
         written = view.undo() if view else None
-        caches = self._caches() if usage.cached else []
+        caches = self.caches() if usage.cached else []
         is_unloading, self._has_dropped = is_unloading or self._has_dropped, False
         overwritten, filled = written or (set(), [])
         if not usage.restored.isdisjoint(place[-1] for place, _ in self._variables()):
             overwritten |= self._at_risk  # It may have been put back, which leaves nothing to see.
         rebound = {places.name_of(slot.step) for slot, value in filled if value is not slot.value}
         is_unloading = is_unloading or bool(written and self._script and self._script.has_filled())
+        in_script, variables = list[Slot](), self._variables()
+        every_slot = [slot for each in (view, self._script) if each for slot in each.slots]
         if is_unloading and self._script:
             script_variables, self._script = self._script, None
             self.has_just_filled = script_variables.has_filled()
-            rebound |= script_variables.finish(self._versions, overwritten, usage.counters.union(self._split))
+            in_script = script_variables.finish(overwritten)
+            rebound.update(places.name_of(slot.step) for slot in in_script if slot.is_rebound())
         overridden = overwritten - usage.counters
-        if view and written:
-            process.modules.keep(view, filled, self._versions(), is_spoilt=bool(overridden - self._split))
+        if written or in_script:
+            slots = [*in_script, *(slot for slot, _ in filled)]
+            named = [(places.name_of(place[-1]), obj) for place, obj in variables]
+            named += ((places.name_of(slot.step), slot.value) for slot in every_slot)
+            spoilt, versions = (
+                spoilt_fills(slots, overridden - self._split, usage.setups, named),
+                self._versions(),
+            )
+            for slot in in_script:
+                own.keep(slot, slot.read(), versions, is_spoilt=slot.place in spoilt)
+            if view and written:
+                view.keep(filled, versions, spoilt)
+                process.modules.settle(view, filled, has_overwritten=bool(overridden - self._split))
         if self._call is not None:
             process.harmless.put(self._call, not overridden)
         if overridden and self._entry:

@@ -22,22 +22,25 @@ from safeexec._state import pickled_values
 from safeexec._state.variables import places, records, script
 from safeexec._state.variables.own import CLOSURE, edit_between, outline, own
 from safeexec._state.variables.places import Place
-from safeexec._state.variables.plans import planner
+from safeexec._state.variables.plans import Plan, planner
 from safeexec._state.variables.usage import Usage
 
 
-def describe(pool: object) -> Blob | None:
-    """On the driver. Holds the initializer's `Usage`, and the pickle of each variable that it may set."""
-    found = initializers.of_pool(pool)
-    if not found:
-        return None
+def read(initializer: list[Any]) -> tuple[Plan, script.Sent, list[Any]] | None:
+    """On the driver. The plan of these functions, their variables, and the live objects that they hold."""
     serializer = Serializer(Purpose.TASK)
     try:
-        pickler, _ = serializer.pickle((found, (), {}))
+        pickler, _ = serializer.pickle((initializer, (), {}))
     except Exception:  # Then tasks that share its variables cannot be sent either.
         return None
     plan = planner.plan(serializer.mentions)
-    sent, usage = script.Sent(pickler.contents.functions, pickler.contents.classes), plan.usage
+    sent = script.Sent(pickler.contents.functions, pickler.contents.classes)
+    return plan, sent, [*serializer.live.values(), *plan.live.values()]
+
+
+def describe(plan: Plan, sent: script.Sent) -> Blob:
+    """Holds the initializer's `Usage`, and the pickle of each variable that it may set."""
+    usage = plan.usage
     variables = {
         (script.module_of(cls), cls.__qualname__, name): ABSENT
         for cls in sent.classes

@@ -26,7 +26,6 @@ from safeexec._state.variables.observations import ABSENT_KEY
 from safeexec._state.variables.own import (
     Edit,
     Slot,
-    Versions,
     edit_between,
     outline,
     own,
@@ -137,15 +136,14 @@ class ModuleVariables:
             if type(record.obj) is objects.MEMOISED_TYPE:
                 record.obj.cache_clear()
 
-    def keep(self, view: View, filled: Filled, versions: Versions, *, is_spoilt: bool) -> None:
-        """Follows `view.undo`."""
-        view.keep(filled, versions, is_spoilt=is_spoilt)
+    def settle(self, view: View, filled: Filled, *, has_overwritten: bool) -> None:
+        """Follows `view.undo` and `view.keep`."""
         spoilt = {id(record.sent) for record in view.records if record.is_spoilt}
         if spoilt:
             self._spoil(record for record in self._records.values() if id(record.sent) in spoilt)
         if any(slot.place in self._added for slot, _ in filled):
             self._drop_views()
-        if self._has_new_effects and is_spoilt:
+        if self._has_new_effects and has_overwritten:
             self._forget_imports()
         self._has_new_effects = False
 

@@ -7,11 +7,13 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
-from safeexec._serialize.inspecting import walk
+from safeexec._serialize import names
+from safeexec._serialize.inspecting import bytecode, object_parts, walk
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
+from safeexec._serialize.reducers import functions
 from safeexec._state import pickled_values
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Place, Step
@@ -22,7 +24,7 @@ Versions = Mapping[Place, Hashable]
 #: Stands where a class's name would, in the place of a variable of a script's closure.
 CLOSURE = "<closure>"
 
-_DEEPEST = 6
+_DEEPEST, _MOST_OBJECTS = 6, 20_000
 _ATOMS = type(None), bool, int, float, complex, str, bytes
 
 
@@ -114,6 +116,63 @@ class Fill(NamedTuple):
     guards: Versions  # of what the tasks that filled it could reach
 
 
+def spoilt_fills(
+    filled: Collection[Slot],
+    overwritten: Set[str],
+    setups: Mapping[str, Set[str]],
+    variables: Collection[tuple[str, Any]],
+) -> set[Place]:
+    """The places of the fills that may have to do with what the same call overwrote, and so must go with it.
+
+    A table that was made from an overridden setting is not the driver's table. And after
+    `if not ready: settings.load(); ready = True`, keeping only `ready` would have later tasks skip the load.
+
+    Args:
+        setups: See `Usage`. Nothing is known of other fills, so they all go.
+        variables: The name and the value of each one in the task's reach.
+    """
+    if not overwritten:
+        return set()
+    reach = {slot: _reach_of(slot, setups, variables) for slot in filled}
+    spoilt, changed = set[Place](), set(overwritten)
+    while found := [slot for slot, words in reach.items() if words is None or words & changed]:
+        for slot in found:
+            del reach[slot]
+            spoilt.add(slot.place)
+            changed.add(places.name_of(slot.step))
+    return spoilt
+
+
+def _reach_of(
+    slot: Slot, setups: Mapping[str, Set[str]], variables: Collection[tuple[str, Any]]
+) -> set[str] | None:
+    """The names of all that the code which fills `slot` can get at. None if that is not known."""
+    words = set(setups.get(places.name_of(slot.step), ()))
+
+    def parts(obj: Any) -> list[Any]:
+        if isinstance(obj, type):
+            bases = (vars(base) for base in obj.__mro__ if not names.is_library(base.__module__))
+            return [
+                each for base in bases for name, each in base.items() if name in words or name[:2] == "__"
+            ]
+        if type(obj) is types.FunctionType:
+            words.update(() if functions.library_of(obj) else bytecode.facts(obj.__code__).words)
+            return functions.captures(obj).values()
+        wrapped = places.read(obj, "__wrapped__", None)  # A jit or a cache that goes by name shows no parts.
+        return [type(obj), wrapped, *object_parts.referents(obj)]
+
+    count = 0
+    while count != (count := len(words)):
+        roots = (obj for name, obj in variables if name in words)
+        found = list(itertools.islice(walk.reachable(roots, parts), _MOST_OBJECTS))
+        if len(found) == _MOST_OBJECTS:
+            return None
+        held = {id(obj) for obj in found if type(obj) not in _ATOMS}
+        words.update(name for name, obj in variables if id(obj) in held)
+        words.update(map(places.name_of, slot.place[1:]))  # It may be an attribute, made from the others.
+    return words if count else None
+
+
 def outline(obj: Any, depth: int = _DEEPEST) -> Any:
     """Plain data that is equal for equal objects: a dict of the parts' outlines, or else a tuple."""
     if obj is ABSENT or type(obj) in _ATOMS:
@@ -144,6 +203,13 @@ class Edit:
     parts: dict[Step, "Edit"] = dataclasses.field(default_factory=dict)
     watch: Watch | None = None
     is_outdated: bool = False
+
+    def values(self, place: Place) -> Iterator[tuple[Place, Any]]:
+        """What the initializer set, for an edit at `place`."""
+        for step, part in self.parts.items():
+            yield from part.values((*place, step))
+        if not (self.parts or self.is_outdated):
+            yield place, self.value
 
     def applied_to(self, theirs: Any, *, is_current: bool = True) -> Any:
         """The driver's value, with what the initializer set where the driver has changed nothing since.
@@ -217,11 +283,7 @@ class _Own(PerProcess):
         slot.put(slot.empty if fill is None else fill.value)
 
     def keep(self, slot: Slot, value: Any, versions: Versions, *, is_spoilt: bool) -> bool:
-        """Keep what a task has put in `slot`, unless it `is_spoilt` because the task overwrote something.
-
-        After `if not ready: settings.load(); ready = True`, keeping only `ready` would have later tasks skip
-        the load. A table that was made from a setting which the task overrode is not the driver's either.
-        """
+        """Keep what a task has put in `slot`, unless it is among the `spoilt_fills`."""
         place = slot.place
         earlier = self.fills.pop(place, None)
         if is_spoilt or value is ABSENT:

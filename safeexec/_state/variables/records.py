@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from safeexec._serialize import names
@@ -177,12 +177,12 @@ class View:
         filled = [(slot, slot.read()) for slot in self.slots if slot.has_changed()]
         tested = (places.name_of(slot.step) for slot, _ in filled if slot.is_tested)
         overwritten = set(tested) - self._lazy_parts
-        for prefix, holder, name in self._new_names():
-            if isinstance(holder, type) and is_inherited(holder, name, 1):
-                places.write(holder, name, ABSENT)
-                overwritten.add(name)
+        for slot in list(self.new_slots()):
+            if isinstance(slot.holder, type) and is_inherited(slot.holder, slot.place[-1], 1):
+                slot.put(ABSENT)
+                overwritten.add(slot.place[-1])
             else:
-                slot = self._added[*prefix, name] = Slot((*prefix, name), holder, name, ABSENT)
+                self._added[slot.place] = slot
                 filled.append((slot, slot.read()))
         for record in self.records:
             for slot in () if record.is_empty else record.slots.values():
@@ -191,18 +191,19 @@ class View:
                 overwritten.update(map(places.name_of, record.place[1:]))
         return overwritten, filled
 
-    def _new_names(self) -> Iterable[tuple[Place, Any, str]]:
+    def new_slots(self) -> Iterator[Slot]:
+        """For the names that a call has added to a module or a class."""
         known = {*(record.place for record in self.records), *self._added}
         for prefix, holder in self._scopes.items():
             for name in vars(holder).keys() - self._names[prefix]:
                 is_submodule = isinstance(vars(holder)[name], types.ModuleType)
                 if not (name.startswith("__") or is_submodule or (*prefix, name) in known):
-                    yield prefix, holder, name
+                    yield Slot((*prefix, name), holder, name, ABSENT)
 
-    def keep(self, filled: Filled, versions: Versions, *, is_spoilt: bool) -> None:
+    def keep(self, filled: Filled, versions: Versions, spoilt: Collection[Place]) -> None:
         """Follows `undo`, once it is known what else the call has overwritten."""
         for slot, value in filled:
-            if own.keep(slot, value, versions, is_spoilt=is_spoilt):
+            if own.keep(slot, value, versions, is_spoilt=slot.place in spoilt):
                 slot.put(value)
             else:
                 empty(slot)

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import bytecode
@@ -22,7 +22,6 @@ from safeexec._state.variables import places
 from safeexec._state.variables.own import (
     CLOSURE,
     Slot,
-    Versions,
     edit_between,
     has_cached_property,
     inner_slots,
@@ -260,15 +259,9 @@ class ScriptVariables:
                 self._lent.append((each, places.read(each.holder, each.step)))
                 places.write(each.holder, each.step, mine[each.place])
 
-    def finish(self, versions: Callable[[], Versions], overwritten: set[str], harmless: Set[str]) -> set[str]:
-        """Keep what the task has filled. Gives the names of what it has bound anew there.
-
-        Args:
-            overwritten: The names of the variables that it has written over. Those here are added.
-            harmless: Those that spoil no fill.
-        """
+    def finish(self, overwritten: set[str]) -> list[Slot]:
+        """Give the slots that the task has filled, and add the names that it has written over."""
         slots = [slot for slot in self.slots if slot.has_changed()]
-        rebound = {places.name_of(slot.step) for slot in slots if slot.is_rebound()}
         filled = [(slot, slot.read()) for slot in slots]
         for slot in slots:
             places.write(slot.holder, slot.step, slot.value)  # A fill is no change of the whole.
@@ -280,18 +273,22 @@ class ScriptVariables:
                 overwritten.add(place[-1])
         for slot, value in filled:
             places.write(slot.holder, slot.step, value)
-        for (prefix, holder), before in zip(self._scopes, self._names, strict=True):
-            for name in _table(holder).keys() - before - rebound:
-                is_override = isinstance(holder, type) and is_inherited(holder, name, 1)
-                if is_override:
-                    overwritten.add(name)
-                elif not name.startswith("__"):
-                    slots.append(Slot((*prefix, name), holder, _step(holder, name), ABSENT))
-        for slot in slots:
-            own.keep(slot, slot.read(), versions(), is_spoilt=not overwritten <= harmless)
+        for slot in self.new_slots():
+            if isinstance(slot.holder, type) and is_inherited(slot.holder, slot.place[-1], 1):
+                overwritten.add(slot.place[-1])
+            else:
+                slots.append(slot)
         for each, value in reversed(self._lent):
             places.write(each.holder, each.step, value)
-        return rebound
+        return slots
+
+    def new_slots(self) -> Iterator[Slot]:
+        """For the names that the task has added to a namespace or a class."""
+        known = {slot.place for slot in self.slots}
+        for (prefix, holder), before in zip(self._scopes, self._names, strict=True):
+            for name in _table(holder).keys() - before:
+                if not name.startswith("__") and (*prefix, name) not in known:
+                    yield Slot((*prefix, name), holder, _step(holder, name), ABSENT)
 
     def keep_as_initialized(self) -> None:
         found = [(each.place, each.holder, each.step) for each in self._bindings if CLOSURE not in each.place]

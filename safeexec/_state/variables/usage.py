@@ -16,6 +16,7 @@ Names = frozenset[str]
 Path = tuple[str, ...]
 
 INSIDE = "[]"
+_CONSTRUCTORS = "__init__", "__new__", "__post_init__"
 _LONGEST_CHAIN = 4  # of aliases and calls that is followed
 
 # Calling one of the first, or writing to one of the second, changes a setting of the process or thread.
@@ -33,15 +34,16 @@ class Usage(NamedTuple):
     lazy_parts: Names = frozenset()  # attributes, entries and closures' variables that are tested, then set
     # For each name that is set, those that its value is made from or that are set along with it.
     made_from: Mapping[str, Names] = {}
+    # For each name that only one guarded branch sets, with no help from its caller: the words in that branch.
+    setups: Mapping[str, Names] = {}
     traced: Names = frozenset()  # what JAX may build into a trace
     cached: Names = frozenset()  # what the results in a `functools.cache` may depend on
     # The paths from a variable that the task may write to, other than to fill or to count. It is in place,
     # as by `update`, if the path ends with `INSIDE`.
     writes: frozenset[Path] = frozenset()
-    restored: Names = (
-        frozenset()
-    )  # the variables among them that one function writes twice, as to put one back
-    counters: Names = frozenset()  # counted up, and no source of anything that lasts
+    # The variables among them that one function writes twice, as it would to put one back.
+    restored: Names = frozenset()
+    counters: Names = frozenset()  # as in `calls += 1`, if no fill, cache or trace reads them
     is_dynamic: bool = False  # whether it may set variables whose names it computes
     configures: bool = False  # whether it may change a setting, such as one of JAX's
     reads_environment: bool = False
@@ -62,8 +64,7 @@ class Code:
         self._by_name: dict[str, list[types.CodeType]] = collections.defaultdict(list)
         for code in everything:
             # A constructor runs where its class is named.
-            is_constructor = code.co_name in ("__init__", "__new__", "__post_init__")
-            self._by_name[_owner(code) if is_constructor else code.co_name].append(code)
+            self._by_name[_owner(code) if code.co_name in _CONSTRUCTORS else code.co_name].append(code)
         free = [code for code in everything if not _owner(code) or code.co_name in held or _is_operator(code)]
         #: All but the methods that nothing names.
         self.called = self._from(free)
@@ -107,6 +108,12 @@ class Code:
             found += [(caller, argument)] if argument else []
         return {(*path, *rest) for each in found if depth for path in self._resolved(*each, depth - 1)}
 
+    def aliased(self, code: types.CodeType, local_names: Iterable[str]) -> Names:
+        """The names of the variables and parts that these local variables of `code` may stand for."""
+        return frozenset(
+            path[-1] for name in local_names for path in self._resolved(code, ("local", (name,)))
+        )
+
     def _written(self) -> tuple[frozenset[Path], Names, Names]:
         """`Usage.writes`, `Usage.restored`, and the parts that look lazy but are also set with no test."""
         plain: set[Path] = set()
@@ -115,7 +122,7 @@ class Code:
         for code in self.called:
             flow, here = bytecode.facts(code).flow, collections.Counter[Path]()
             for access in flow.accesses:
-                action, scope, path, _ = access
+                action, scope, path, *_ = access
                 if action == "read" or (action == "assign" and scope == "local" and not path[1:]):
                     continue
                 for found in self._resolved(code, (scope, path)):
@@ -184,6 +191,7 @@ class Code:
             filled=_union(each.filled for each in writes),
             lazy_parts=lazy_parts,
             made_from=sources,
+            setups=self._setups(may_last) if written and not is_dynamic else {},
             traced=traced,
             cached=cached,
             writes=frozenset(path for path in written if path[0] not in counters),
@@ -193,6 +201,29 @@ class Code:
             configures=bool(names & _SETTERS or changed & _SETTINGS),
             reads_environment=bool(names & {"environ", "getenv"}),
         )
+
+    def _setups(self, names: Names) -> dict[str, Names]:
+        """`Usage.setups`, for these names."""
+        writes = collections.defaultdict(list)
+        for code in self.called:
+            for each in bytecode.facts(code).flow.accesses if code.co_name not in _CONSTRUCTORS else ():
+                if each.action != "read" and (each.scope != "local" or each.path[1:]):
+                    for name in names.intersection(each.path):
+                        writes[name].append((code, each))
+        found: dict[str, Names] = {}
+        for name, ((code, first), *others) in sorted(writes.items()):
+            facts = bytecode.facts(code)
+            lines = {first.line, *(each.line if other is code else 0 for other, each in others)}
+            for guard in facts.guards:
+                # The key, as in `if name not in MODELS`, and the `self` whose attribute it sets.
+                harmless = {
+                    *(guard.tested if first.action == "fill" else ()),
+                    first.path[0],
+                    *facts.flow.imported,
+                }
+                if guard.tested & names and lines <= guard.lines and guard.takes <= harmless:
+                    found.setdefault(name, guard.words | guard.tested)  # The outermost comes first.
+        return found
 
     def _with_callees(self, words: set[str]) -> Names:
         callees = self.named(words)
@@ -211,7 +242,7 @@ class _Writes:
         # The first and the last name of each way that starts at a variable, and not at `self` or the like.
         self.visible: set[tuple[str, str]] = set()
         for access in flow.accesses:
-            action, scope, path, _ = access
+            action, scope, path, *_ = access
             if action == "read":
                 continue
             if access in flow.guarded and (path[1:] or scope != "global") and path[0] != bytecode.ANY:
@@ -255,4 +286,4 @@ def _owner(code: types.CodeType) -> str:
 
 
 def _is_operator(code: types.CodeType) -> bool:
-    return code.co_name.startswith("__") and code.co_name not in ("__init__", "__new__", "__post_init__")
+    return code.co_name.startswith("__") and code.co_name not in _CONSTRUCTORS
