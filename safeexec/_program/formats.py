@@ -136,7 +136,8 @@ def from_text(text: str) -> Parts:
     if title is None or _FUNCTION not in lines:
         raise FormatError(
             f"This is not the whole text of a Program, which starts with {_TITLE!r} and has a line "
-            f"{_FUNCTION!r}. For a file written by Program.save, use Program.load."
+            f"{_FUNCTION!r}. This starts with {lines[0][:40]!r}. For a file written by Program.save, use "
+            "Program.load."
         )
     if int(title[1]) > _TEXT_VERSION:
         raise FormatError(

@@ -17,8 +17,9 @@ from safeexec.quimb._llvm import linker
 
 #: Below this many multiplications, the choice of kernel hardly matters, so few variants are used.
 _TINY = 512
-#: BLAS repays the copies that it needs once every side of the product is this long.
-_BLAS_SIDE = 256
+#: BLAS repays the copies that it needs once every side of the product is this long, for real and for
+#: complex numbers. The kernel's complex tiles load a factor for each multiply-add, so they lose sooner.
+_BLAS_SIDE = {"f": 256, "c": 96}
 #: The real multiplications that repay handing work to another thread.
 _PER_PIECE = 1 << 18
 #: A piece with this many rows keeps them in the cache, and repays gathering its columns.
@@ -183,7 +184,7 @@ class Products:
         """None if BLAS is better."""
         batch, (left, right) = _split(labels, layouts)
         m, n, depth = left.size, right.size, layout.size_of(left.summed)
-        if min(m, n, depth) >= _BLAS_SIDE or (depth > BLOCK and min(m, n) > 16):
+        if min(m, n, depth) >= _BLAS_SIDE[dtype.kind] or (depth > BLOCK and min(m, n) > 16):
             return None
         work = layout.size_of(left.batch) * m * n * depth
         if work == depth >= 64 and (form := self._dot(left.summed, right.summed, dtype, len(labels[2]))):
