@@ -13,6 +13,7 @@ from safeexec._protocol import inputs, logs, plain
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import LIBRARY, package_of
 from safeexec._serialize.pickling.pickler import Purpose
@@ -39,7 +40,7 @@ class Call:
     jits: tuple[bytes, ...] = ()  # their keys
     blobs: tuple[Blob, ...] = ()
     mutable = False
-    #: Without arguments, as for a `map`: the ids of the lists, dicts, sets and arrays that `fn` holds.
+    #: Without arguments, as for a `map`: the ids of the containers and arrays in the reach of `fn`.
     held_ids: Collection[int] = ()
 
     def __init__(
@@ -57,13 +58,22 @@ class Call:
         """`count` is how many calls of a `map` it serves, each of which gets random numbers of its own."""
         self.state = given or _state.current()
         pickled = functools.partial(self._pickle, fn, args, kwargs, engine)
-        self.state_header, state_blobs, self._files = self.state.for_task(
+        self.state_header, state_blobs, self._files, variable_ids = self.state.for_task(
             pickled, initialized, 0 if is_initializer else count
         )
+        if variable_ids and not (args or kwargs):
+            self.held_ids = {*self.held_ids, *variable_ids} if self.held_ids else variable_ids
         self.log_levels = logs.levels.blob()
         self.blobs += (*state_blobs, self.log_levels)
 
-    def _pickle(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], engine: object) -> Contents:
+    def _pickle(
+        self,
+        fn: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        engine: object,
+        aliases: Sequence[Alias],
+    ) -> Contents:
         self.plain = _is_plain(fn, args, kwargs)
         if self.plain:
             try:
@@ -88,7 +98,7 @@ class Call:
             extra[dask.FUTURE] = lambda: reduce_dask_future
         try:
             pickler, self.stream = serializer.pickle(
-                (fn, args, kwargs), out_of_band=True, extra_reducers=extra
+                (fn, args, kwargs), aliases, out_of_band=True, extra_reducers=extra
             )
         except Exception as error:
             raise object_parts.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
@@ -114,7 +124,9 @@ class Call:
         sent = Sent(found_in.functions, found_in.classes) if found_in.functions or found_in.classes else None
         if "." in self.name:  # A method that is called through its class.
             serializer.mentions[None, self.name.rpartition(".")[2]] = False
-        return Contents((fn, args, kwargs), serializer.mentions, serializer.live, sent, serializer)
+        return Contents(
+            (fn, args, kwargs), serializer.mentions, serializer.live, sent, serializer, pickler.memo
+        )
 
     def spare_blob(self, key: bytes) -> Blob:
         """One that a worker has asked for: the contents of a mapped file that it cannot see."""

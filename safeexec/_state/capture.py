@@ -5,11 +5,12 @@ import contextvars
 import copy
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from safeexec._compat import jax_presence
 from safeexec._compat.initializers import of_pool
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Purpose
@@ -58,12 +59,14 @@ class Contents(NamedTuple):
     live: Mapping[bytes, Any] = {}
     sent: script.Sent | None = None
     serializer: Serializer | None = None
+    memo: Any = None  # the pickler's
 
 
 class TaskState(NamedTuple):
     header: tuple[Any, ...]
     blobs: tuple[Blob, ...]
     files: list[tuple[mapped_files.Described, Any]]
+    variable_ids: Collection[int]  # of the objects in the modules' variables that the task can reach
 
 
 class PoolInitializer:
@@ -114,20 +117,26 @@ class DriverState:
         return self._settings.snapshot if self._settings else None
 
     def for_task(
-        self, pickle: Callable[[], Contents], initializer: PoolInitializer | None, count: int
+        self, pickle: Callable[[Sequence[Alias]], Contents], initializer: PoolInitializer | None, count: int
     ) -> TaskState:
         """For `count` calls of what `pickle` pickles, or with 0 for an initializer."""
         hooked = self._pickled_hooks = self._pickled_hooks or hooks.pickled(self._hooks)
-        found = pickle()
+        found = pickle(())
         plan = planner.plan(found.mentions, hooked.values)
-        given = self, initializer, objects.registered.version
-        if not (found.sent or found.live) and (known := plan.notes.get("state")) and known[0] == given:
-            return known[1]  # type: ignore[no-any-return]
         split_keys = random_numbers.split_keys(plan, found.sent, found.call)
         if split_keys and random_numbers.mark(split_keys):  # Those travel apart, which is known only now.
-            found = pickle()
+            found = pickle(())
             plan = planner.plan(found.mentions, hooked.values)
             split_keys = random_numbers.split_keys(plan, found.sent, found.call)
+        if plan.aliases and found.memo is not None and (held_too := plan.aliases.keys() & found.memo.copy()):
+            found = pickle([plan.aliases[each] for each in held_too])
+        given = self, initializer, objects.registered.version
+        if (
+            not (found.sent or found.live or split_keys)
+            and (known := plan.notes.get("state"))
+            and known[0] == given
+        ):
+            return known[1]  # type: ignore[no-any-return]
         context: dict[bytes, Any] = {}
         files: dict[bytes, tuple[mapped_files.Described, Any]] = {}
         held = {**found.live, **plan.live}
@@ -167,11 +176,11 @@ class DriverState:
             context,
             {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
-        state = TaskState(header, tuple(filter(None, parts)), list(files.values()))
+        state = TaskState(header, tuple(filter(None, parts)), list(files.values()), plan.aliases)
         is_for_any_task = count and not (
-            found.sent or plan.empty or held or streams or numbers or context or files
+            split_keys or found.sent or plan.empty or held or streams or numbers or context or files
         )
-        if is_for_any_task and not random_numbers.may_split(plan):
+        if is_for_any_task:
             plan.notes["state"] = given, state
         return state
 

@@ -15,7 +15,7 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import watch as watches
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import blobs, classification
+from safeexec._serialize.pickling import aliases, blobs, classification
 from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Pickler, Purpose
@@ -129,10 +129,19 @@ def _is_resource(obj: Any) -> bool:
     return isinstance(obj, _RESOURCES) or isinstance(getattr(type(obj), "__del__", None), types.FunctionType)
 
 
+def _pickle(obj: object, *, define: bool) -> tuple[_ValuePickler, bytes]:
+    pickler = _ValuePickler(obj if define else ABSENT)
+    data = pickler.stream(obj)
+    if views := aliases.of_views(pickler.copied_arrays):
+        pickler = _ValuePickler(obj if define else ABSENT)
+        data = pickler.stream(obj, views)
+    return pickler, data
+
+
 def key_of(obj: object, *, define: bool = False) -> bytes | None:
     """What `Value(obj).key` would be."""
     try:
-        return blobs.data_key(_ValuePickler(obj if define else ABSENT).stream(obj))
+        return blobs.data_key(_pickle(obj, define=define)[1])
     except Exception:
         return None
 
@@ -161,9 +170,8 @@ class Value:
         self.has_jit = False
         self.has_library_objects = False
         self.is_linked = False  # whether it holds the user's code, or names any
-        pickler = _ValuePickler(obj if define else ABSENT)
         try:
-            self.data = pickler.stream(obj)
+            pickler, self.data = _pickle(obj, define=define)
         except Exception as error:
             self.error = str(error).partition("\n")[0][:200]
         else:

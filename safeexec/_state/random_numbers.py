@@ -30,7 +30,7 @@ from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import live
 from safeexec._state import generators, pickled_values, worker_generators
-from safeexec._state.variables import places, records
+from safeexec._state.variables import places
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
 from safeexec._state.variables.plans import Plan
@@ -215,17 +215,13 @@ def _identity(holder: Any, step: Step) -> tuple[Any, ...]:
     return (*_identity(*holder._where), step[1]) if type(holder) is _Replaced else (id(holder), step)
 
 
-def may_split(plan: Plan) -> bool:
-    return bool(_read(plan).advanced)
-
-
 def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
     """Where the keys lie that the task replaces by splitting them, as in `KEY, sub = split(KEY)`."""
     advanced = _read(plan).advanced
     if not advanced or not jax_presence.imported():
         return []
     variables = [(each.place, each.holder, each.step) for each in sent.bindings] if sent else []
-    variables += ((place, records.read(place[:-1]), place[-1]) for place in plan.variables)
+    variables += ((place, places.at(place[:-1]), place[-1]) for place in plan.variables)
     of_parts = {path[-1] for path in advanced if path[1:]}
     aliases = {(id(places.read(holder, step)), place[-1]) for place, holder, step in variables}
     found: Holders = []

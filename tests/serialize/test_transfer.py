@@ -214,7 +214,8 @@ def test_arrays_are_copied_at_submit_and_arrive_as_they_were(remote, size):
 
     future = remote.submit(task, arrays)
     base[:] = -1
-    expected[0][0, 0] += 1
+    for view in expected[:3]:
+        view[0, 0] += 1
     for result, array in zip(future.result(), expected, strict=True):
         assert result.dtype == array.dtype
         assert np.array_equal(result, array)

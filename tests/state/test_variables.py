@@ -467,6 +467,58 @@ def test_variables_go_on_sharing_an_object(one, define):
         assert list(one.map(code.task, [3, 4])) == [3, 4]
 
 
+@pytest.mark.parametrize("size", [3, 20_000])
+def test_an_array_and_its_views_stay_one(one, define, size):
+    code = define(
+        f"""
+        import numpy as np
+        GRID = np.zeros(2 * {size}).reshape(2, -1)
+        ROW, NET = GRID[1, ::-1], dict(flat=np.zeros(4), other=GRID.T)
+        NET["bias"] = NET["flat"][2:]
+        def task(x):
+            ROW[0] += x
+            NET["flat"] += x
+            return GRID[1, -1], NET["other"][-1, 1], NET["bias"][0]
+        """
+    )
+    for start in (0, 10):
+        code.GRID[:] = code.NET["flat"][:] = start
+        assert list(one.map(code.task, [1, 2, 3])) == [(start + x,) * 3 for x in (1, 2, 3)]
+
+
+def test_a_modules_variable_that_the_task_holds_too_is_one_object(one, own):
+    code = own.load(
+        "model",
+        """
+        import numpy as np
+        CONFIG, MEMO, GRID = {"rate": 1, "inner": {"rate": 1}}, {}, np.zeros(3)
+        def corner(): return GRID[-1]
+        def total(): return CONFIG["rate"] + CONFIG["inner"]["rate"]
+        def double(config):
+            config["rate"] *= 2
+            return total()
+        def size(): return len(MEMO)
+        """,
+    )
+    config, memo = code.CONFIG, code.MEMO  # as by `from model import CONFIG, MEMO`
+
+    def trial(rate):
+        config["rate"] = rate
+        return code.total()
+
+    def remember(key):
+        memo[key] = None
+        return code.size()
+
+    grid, edge = code.GRID, code.GRID[1:]
+    assert one.submit(lambda: (edge.fill(4), grid[-1], code.corner())).result() == (None, 4, 4)
+    for held in (config, config["inner"]):
+        assert [one.submit(code.double, held).result(), *one.map(code.double, [held] * 3)] == [3] * 4
+    assert [one.submit(trial, 5).result(), *one.map(trial, [6, 1, 7])] == [6, 7, 2, 8]
+    assert [one.submit(remember, key).result() for key in "abc"] == [1, 2, 3]
+    assert one.submit(code.total).result() == code.total() == 2
+
+
 JITS = """
     import jax
     SCALE, CONFIG, CALLS, TRACES = 1, {"shift": 0}, 0, 0

@@ -1,4 +1,8 @@
-"""Telling quickly that objects have not changed, by what they refer to, and changing them back."""
+"""The one way to tell that objects have changed, and to change them back.
+
+A `Watch` compares references where it can. For the rest it compares a checksum or a pickle's key. `digests`
+does another job: it names contents, so that two processes can tell that they hold the same.
+"""
 
 import builtins
 import collections
@@ -13,7 +17,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self
 
-from safeexec._compat import jax_presence
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, digests, walk
 from safeexec._serialize.pickling import blobs, classification
@@ -100,6 +103,22 @@ class Watch:
             collections.deque(walk.reachable([root], parts), 0)
         except _OpaqueError:
             return None
+        return watch
+
+    @classmethod
+    def of_bindings(cls, contents: StreamContents) -> Self:
+        """For a jit: on what its functions' variables and the names that it imports are bound to.
+
+        Like JAX, it ignores changes in place. It holds what it can weakly, so that the jit can be freed.
+        """
+        watch = cls()
+        for name, obj in contents.named:
+            watch.probe(functools.partial(_is_named, name, _hold(obj)))
+        for function in contents.functions:
+            if not names.is_jax(library := functions.library_of(function)):
+                read = () if library else bytecode.facts(function.__code__).globals
+                held = list(map(_hold, _variables(function, read)))
+                watch.probe(functools.partial(_is_bound_to, weakref.ref(function), read, held))
         return watch
 
     def entry(self, read: Callable[[Any, Any], Any], key: Any) -> None:
@@ -292,55 +311,23 @@ def _hold(value: object) -> Callable[[], object]:
 
 
 def _variables(function: types.FunctionType, global_names: tuple[str, ...]) -> list[object]:
-    scope = function.__globals__
-    values = [scope.get(name, ABSENT) for name in global_names]
+    values = [*map(function.__globals__.get, global_names, itertools.repeat(ABSENT))]
     values += (function.__code__, function.__defaults__, function.__kwdefaults__)
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:
-            values.append(ABSENT)
-    return values
+    return values + gc.get_referents(*function.__closure__ or ())
 
 
-def clears_so_far() -> int | None:
-    """How often JAX's caches have been cleared, after which it reads a jit's captures again."""
-    if not jax_presence.imported():
-        return None
-    from safeexec._jax.compat import cache_clears
+def _is_bound_to(reference: Any, global_names: tuple[str, ...], held: list[Callable[[], object]]) -> bool:
+    function = reference()
+    if function is None:  # It was made only for pickling.
+        return True
+    now = _variables(function, global_names)
+    return len(now) == len(held) and all(map(_is_held, now, held))
 
-    return cache_clears.count()
+
+def _is_held(value: object, held: Callable[[], object]) -> bool:
+    """A dead reference reads None, which is not the None that may have replaced its object."""
+    return value is held() and not (value is None and isinstance(held, weakref.ref))
 
 
-class Bindings:
-    """A watch for a jit: on what the variables of its functions, and the names that it imports, are bound to.
-
-    Like JAX, it ignores changes in place. Unlike a `Watch`, it keeps nothing alive that can be held weakly.
-    """
-
-    def __init__(self, contents: StreamContents) -> None:
-        self._cache_clears = clears_so_far()
-        self._named = [(name, _hold(obj)) for name, obj in contents.named]
-        self._functions: list[tuple[weakref.ref[types.FunctionType], tuple[str, ...], list[Any]]] = []
-        for function in contents.functions:
-            library = functions.library_of(function)
-            if not names.is_jax(library):
-                read = () if library else bytecode.facts(function.__code__).globals
-                self._functions.append(
-                    (weakref.ref(function), read, list(map(_hold, _variables(function, read))))
-                )
-
-    def still_hold(self, clears: int | None) -> bool:
-        if self._cache_clears not in (None, clears):
-            return False
-        for reference, global_names, before in self._functions:
-            function = reference()
-            if function is None:
-                continue  # made during pickling, or replaced in place, which is not tracked
-            for value, held in zip(_variables(function, global_names), before, strict=True):
-                # A dead reference reads None, which is not the None that may have replaced it.
-                if value is not held() or (value is None and isinstance(held, weakref.ref)):
-                    return False
-        return all(
-            names.is_importable(name[0]) and names.look_up(*name) is held() for name, held in self._named
-        )
+def _is_named(name: names.Name, held: Callable[[], object]) -> bool:
+    return names.is_importable(name[0]) and names.look_up(*name) is held()

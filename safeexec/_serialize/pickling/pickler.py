@@ -4,7 +4,7 @@ import enum
 import functools
 import pickle
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import cloudpickle
@@ -13,6 +13,7 @@ from safeexec._errors import SendError
 from safeexec._serialize import names
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling import blobs, classification
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import MEMOISED, Address, StreamContents
@@ -106,6 +107,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(_Sink(write or self._chunks.append), PROTOCOL, collect)
         self.blobs: dict[bytes, Blob] = {}
         self.arrays: dict[bytes, Blob] = {}  # those of the blobs that are large arrays
+        self.copied_arrays: list[Any] = []  # NumPy's, of any size
         self.contents = StreamContents()
         self.wrappers: dict[bytes, str] = {}  # the label of each, by key
         self.has_code = False
@@ -123,12 +125,30 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._namespaces: dict[int, _Namespace] = {}
         self._cells: dict[int, tuple[types.FunctionType, int]] = {}
 
+    memo: Any
+
     # cloudpickle's would hide a RecursionError, after which there is a second try with more room.
     dump = pickle.Pickler.dump
 
-    def stream(self, obj: object) -> bytes:
+    def stream(self, obj: object, *aliases: Sequence[Alias]) -> bytes:
+        """The later lists of `aliases` may hold the objects of the earlier ones."""
+        for each in filter(None, aliases):
+            self._begin_with(each)
         self.dump(self._returning.enclose(obj) if self._returning else obj)
         return b"".join(self._chunks)
+
+    def _begin_with(self, aliases: Sequence[Alias]) -> None:
+        """Have the rest of the stream refer to these in place of their objects.
+
+        Pickle calls no reducer for a dict or a list, but it does look each object up in its memo.
+        """
+        self.dump(aliases)
+        self._chunks[-1] = self._chunks[-1].removesuffix(pickle.STOP) + pickle.POP
+        memo: Any = self.memo.copy()
+        for alias in aliases:
+            if id(alias.obj) not in memo:
+                memo[id(alias.obj)] = memo.pop(id(alias))[0], alias.obj
+        self.memo = memo
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -137,6 +157,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls in self._jax_arrays:
             return self._reduce_jax_array(obj)
         if cls is self._small_arrays and (small := small_arrays.reduce_small(obj)):
+            self.copied_arrays.append(obj)
             return small
         if obj is getattr or (cls is types.FunctionType and _is_builder(obj)):
             return NotImplemented
@@ -154,9 +175,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Kind.ARRAY:
             if self._source.purpose is not Purpose.STORAGE and (small := small_arrays.reduce_small(obj)):
                 self._small_arrays = None if self._returning else cls
+                self.copied_arrays.append(obj)
                 return small
             if obj.base is not None and (reduction := self._reduce_live(obj, live.key_of(obj))):
                 return reduction
+            self.copied_arrays.append(obj)
             return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
         if kind is Kind.FUNCTION:
             return self.reduce_function(obj)

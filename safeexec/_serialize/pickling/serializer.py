@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import object_parts, walk
 from safeexec._serialize.inspecting.digests import NestedWrapperError
-from safeexec._serialize.inspecting.watch import Bindings, clears_so_far
-from safeexec._serialize.pickling import blobs, classification, nesting
+from safeexec._serialize.inspecting.watch import Watch
+from safeexec._serialize.pickling import aliases, blobs, classification, nesting
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import Address, Mention
@@ -30,7 +32,8 @@ class _PickledWrappers:
     blob: Blob
     inner: list["_PickledWrappers"]
     depth: int
-    bindings: Bindings
+    watch: Watch
+    clears: int | None  # see `_clears_so_far`
     classes: weakref.WeakSet[type]
     keyed: dict[bytes, Any]
     mentions: list[Mention]
@@ -52,6 +55,15 @@ class _PickledEarlier:
 _earlier = _PickledEarlier()
 
 
+def _clears_so_far() -> int | None:
+    """How often JAX's caches have been cleared, after which it reads a jit's captures again."""
+    if not jax_presence.imported():
+        return None
+    from safeexec._jax.compat import cache_clears
+
+    return cache_clears.count()
+
+
 class Serializer:
     """Serves one top-level stream and the streams of all the wrappers inside it."""
 
@@ -70,15 +82,16 @@ class Serializer:
         self._records: dict[int, tuple[object, _Record]] = {}
         self._is_current: dict[_PickledWrappers, bool] = {}
         self._root: object = None
+        self._aliases: Sequence[Alias] = ()
         self._clears: int | None = None  # read once for all its wrappers
         self._last_data, self._repeated_bytes = b"", 0.0
         self._included: set[_PickledWrappers] = set()
         # While wrappers are pickled: their ids, the blobs that they name, and whether those were sought.
         self._open: tuple[set[int], dict[_PickledWrappers, None], bool] | None = None
 
-    def pickle(self, obj: Any, **options: Any) -> tuple[Pickler, bytes]:
+    def pickle(self, obj: Any, given: Sequence[Alias] = (), **options: Any) -> tuple[Pickler, bytes]:
         """Pickle the top-level stream. Returns the pickler too, for what it collected."""
-        self._root = obj
+        self._root, self._aliases = obj, given
         pickler, data, self.keyed = nesting.with_room(lambda: self._stream(obj, options))
         self.classes += pickler.contents.classes
         self.handles += pickler.contents.handles
@@ -124,10 +137,14 @@ class Serializer:
             return pickler, pickler.stream(obj), {}
         keys = IdentityKeys(self, obj, in_wrapper=in_wrapper)
         pickler = Pickler(self, keys, in_wrapper=in_wrapper, **options)
-        data = pickler.stream(obj)
-        if keys.constants_may_change():
-            pickler = Pickler(self, keys.without_constants(), in_wrapper=in_wrapper, **options)
-            data = pickler.stream(obj)
+        given = () if in_wrapper else self._aliases
+        data = pickler.stream(obj, given)
+        arrays = [*pickler.copied_arrays, *aliases.arrays_of(given)] if given else pickler.copied_arrays
+        views = aliases.of_views(arrays) if len(arrays) > 1 and not in_wrapper else []
+        if views or keys.constants_may_change():
+            keys = keys.without_constants() if keys.constants_may_change() else keys
+            pickler = Pickler(self, keys, in_wrapper=in_wrapper, **options)
+            data = pickler.stream(obj, given, views)
         if not in_wrapper:
             self._keys = keys
         pickler.mutable = pickler.mutable or keys.saw_mutable or bool(pickler.contents.handles)
@@ -163,15 +180,14 @@ class Serializer:
         """Whether nothing that these wrappers read has been rebound, nor have JAX's caches been cleared."""
         known, pending = self._is_current, [outermost]
         if self._clears is None:
-            self._clears = clears_so_far()
+            self._clears = _clears_so_far()
         while pending:
             pickled = pending[-1]
             if unknown := [inner for inner in pickled.inner if inner not in known]:
                 pending += unknown
             elif pending.pop() not in known:
-                known[pickled] = all(map(known.get, pickled.inner)) and pickled.bindings.still_hold(
-                    self._clears
-                )
+                is_traced = pickled.clears in (None, self._clears)
+                known[pickled] = is_traced and all(map(known.get, pickled.inner)) and pickled.watch.holds()
         return known[outermost]
 
     def _include(self, outermost: _PickledWrappers) -> None:
@@ -245,7 +261,8 @@ class Serializer:
             blob,
             list(inner),
             depth,
-            Bindings(contents),
+            Watch.of_bindings(contents).start(),
+            _clears_so_far(),
             classes,
             keyed | contents.held,
             mentions,

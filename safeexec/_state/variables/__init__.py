@@ -210,7 +210,10 @@ class TaskVariables:
         is_needed = own.ever_filled or own.edits or self._captured or self._is_initializer
         may_write = usage.assigned or usage.changed or usage.writes or usage.is_dynamic
         if is_needed or usage.cached or (usage.traced and may_write):
-            self._script = script.ScriptVariables(load, jits(), usage, is_initializer=self._is_initializer)
+            fills = [slot.value for slot in self._view.slots] if self._view else []
+            self._script = script.ScriptVariables(
+                load, jits(), usage, fills, is_initializer=self._is_initializer
+            )
             self.is_idle = False
 
     def own_values(self) -> list[Any]:

@@ -19,7 +19,7 @@ from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import functions
 from safeexec._state import pickled_values
-from safeexec._state.variables import places, records, script
+from safeexec._state.variables import places, script
 from safeexec._state.variables.own import CLOSURE, edit_between, outline, own
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import Plan, planner
@@ -71,7 +71,7 @@ def adopt(usage: Usage, pickled: dict[Place, bytes]) -> None:
         with contextlib.suppress(Exception):  # If it cannot be loaded, a task that needs it will say so.
             theirs = pickled_values.load(data) if data else ABSENT
             is_empty_container = isinstance(theirs, places.CONTAINERS) and not theirs
-            holder = holders.get(place[:-1]) or records.read(place[:-1])
+            holder = holders.get(place[:-1]) or places.at(place[:-1])
             mine = (
                 holder.get(place[-1], ABSENT)
                 if type(holder) is dict and len(place) == 2

@@ -17,6 +17,7 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.pickling import aliases
 from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
 from safeexec._state import pickled_values, source_text, sources
@@ -32,7 +33,7 @@ from safeexec._state.variables.own import (
 )
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import Manifest, Variable
-from safeexec._state.variables.records import Filled, Record, View, empty, read
+from safeexec._state.variables.records import Filled, Record, View, empty
 
 _MAX_PASSES = 4
 
@@ -153,20 +154,20 @@ class ModuleVariables:
             name = self._with_effects.pop()
             module, (parent, _, last) = sys.modules.pop(name, None), name.rpartition(".")
             self._importer.ran.pop(name, None)
-            if module is not None and read((parent, last)) is module:
+            if module is not None and places.at((parent, last)) is module:
                 places.write(sys.modules[parent], last, ABSENT)
 
     def keep_as_initialized(self, view: View, before: Mapping[Place, Any]) -> None:
         for record in view.records:
             place = record.variable.place
             if record.variable.key is None:  # Its parts are variables of their own.
-                edit = None if read(place) is record.obj else Edit(before[place], read(place))
+                edit = None if places.at(place) is record.obj else Edit(before[place], places.at(place))
             else:
-                edit = edit_between(before[place], read(place), place)
+                edit = edit_between(before[place], places.at(place), place)
             if edit:
                 own.edits[place] = edit
             if edit or record.variable.key is None:
-                self._record(record.variable, record.sent, read(place), record.live)
+                self._record(record.variable, record.sent, places.at(place), record.live)
         self._drop_views()
 
     def _review(self, wanted: Manifest) -> None:
@@ -183,7 +184,7 @@ class ModuleVariables:
         is_rebound = record.is_rebound() or any(slot.is_rebound() for slot in record.slots.values())
         if own.fills and not is_rebound:  # A task may have filled it through another variable.
             return False
-        mine, sent = read(place), pickled_values.load(variable.data)
+        mine, sent = places.at(place), pickled_values.load(variable.data)
         if edit := edit_between(outline(sent), mine, place):
             own.edits[place] = edit
             own.fills.pop(place, None)
@@ -203,12 +204,23 @@ class ModuleVariables:
         for module in dict.fromkeys(each.place[0] for each in wanted.variables):
             self._import(module)
         self._set_all(wanted.variables)
-        for place, steps, other in wanted.shared:
-            record, holder, obj = self._records.get(place), read((*place, *steps[:-1])), read(other)
-            mine = places.read(holder, steps[-1])
-            if record and mine is not obj and type(mine) is type(obj) and place not in own.edits:
-                places.write(holder, steps[-1], obj)
-                self._record(record.variable, record.sent, record.obj, record.live).slots = record.slots
+        for each in wanted.shared:
+            self._share(*each)
+
+    def _share(self, place: Place, steps: Place, other: Place, layout: aliases.Layout | None) -> None:
+        """Make a part of a variable the object at `other` again, or a view of it."""
+        *way, step = *place, *steps
+        record, holder, obj = self._records.get(place), places.at(tuple(way)), places.at(other)
+        mine = places.read(holder, step)
+        if record is None or mine is obj or type(mine) is not type(obj) or isinstance(holder, tuple):
+            return
+        is_view = layout and sys.modules["numpy"].may_share_memory(mine, obj)
+        if is_view or place in own.edits or (layout and other in own.edits):
+            return
+        obj = aliases.view(obj, layout) if layout else obj
+        places.write(holder, step, obj)
+        sent, whole = (record.sent, record.obj) if steps else (obj, obj)
+        self._record(record.variable, sent, whole, record.live).slots = record.slots
 
     def _import(self, module: str) -> None:
         edition = self._importer.sources[module].edition
@@ -258,8 +270,8 @@ class ModuleVariables:
                 return
 
     def _set(self, variable: Variable) -> None:
-        place, holder = variable.place, read(variable.place[:-1])
-        mine, record = read(place), self._records.get(place)
+        place, holder = variable.place, places.at(variable.place[:-1])
+        mine, record = places.at(place), self._records.get(place)
         if holder is ABSENT or (record and self._is_up_to_date(record, variable, holder)):
             return
         is_reload = record is not None and record.is_spoilt

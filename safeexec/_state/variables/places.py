@@ -3,12 +3,15 @@
 import argparse
 import collections
 import enum
+import functools
 import itertools
+import sys
 import types
 from collections.abc import Container, Iterator
 from typing import Any
 
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import walk
 from safeexec._serialize.inspecting.watch import ABSENT
 
 #: From an object to one that it holds: an attribute's name, or a kind and a key. The kinds are "item" in a
@@ -35,6 +38,18 @@ def read(holder: Any, step: Step, default: Any = ABSENT) -> Any:
         return cell(holder, key).cell_contents if kind == "cell" else getattr(holder, key)
     except (LookupError, TypeError, ValueError, AttributeError):
         return default
+
+
+def at(place: Place) -> Any:
+    """What is there in this process."""
+    return functools.reduce(read, place[1:], sys.modules.get(place[0], ABSENT))
+
+
+def find(place: Place) -> Any:
+    """For a task that holds a module's variable."""
+    if (found := at(place)) is ABSENT:
+        raise LookupError(f"the task holds {label(place)}, which the worker's module lacks")
+    return found
 
 
 def write(holder: Any, step: Step, value: Any) -> None:
@@ -90,16 +105,21 @@ def steps_into(obj: Any) -> Iterator[Step]:
 
 def parts(root: Any, apart: Container[int]) -> Iterator[tuple[Place, Any, Any]]:
     """The steps, holder and value of each of the nearest parts. Those with the ids `apart` stay shut."""
-    pending: list[tuple[Place, Any]] = [((), root)]
-    seen = {id(root)}
-    for path, holder in itertools.islice(pending, MOST_PARTS):
+    paths: dict[int, Place] = {id(root): ()}
+    inside: list[Any] = []  # the parts of the latest holder
+    for holder in itertools.islice(walk.reachable([root], lambda _: inside), MOST_PARTS):
+        inside.clear()
         for step in itertools.islice(steps_into(holder), MOST_PARTS):
-            part = read(holder, step)
-            yield (*path, step), holder, part
-            is_new = id(part) not in seen and id(part) not in apart and len(seen) < MOST_PARTS
-            if is_new and type(part) not in _KEYS and is_data(part):
-                seen.add(id(part))
-                pending.append(((*path, step), part))
+            path, part = (*paths[id(holder)], step), read(holder, step)
+            yield path, holder, part
+            if (
+                type(part) not in _KEYS
+                and id(part) not in apart
+                and len(paths) < MOST_PARTS
+                and is_data(part)
+            ):
+                paths.setdefault(id(part), path)
+                inside.append(part)
 
 
 def _is_key(key: object) -> bool:

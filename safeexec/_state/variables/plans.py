@@ -11,9 +11,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeexec._errors import SafeExecWarning
-from safeexec._serialize.inspecting import bytecode
+from safeexec._serialize.inspecting import bytecode, digests, watch
 from safeexec._serialize.inspecting.watch import Watch
-from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling import aliases, blobs
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.reducers import live, objects
@@ -49,17 +50,19 @@ class Variable(NamedTuple):
         return self.key, self.shape
 
 
+#: A variable, the steps to a part of it, the place of the object that it is or views, and a view's layout.
+Shared = tuple[Place, Place, Place, aliases.Layout | None]
+
+
 class Manifest(NamedTuple):
     sources: bytes | None  # the key of a blob that holds a list of them
     variables: list[Variable]
     usage: Usage
     traced: frozenset[Place]  # those that a jit may have built into a trace
     memoised: frozenset[Place]  # those that the results in a `functools.cache` may depend on
-    written: frozenset[
-        Place
-    ]  # those that the task is seen to change, so that no other may use them meanwhile
+    written: frozenset[Place]  # those that the task changes, so that no other may use them meanwhile
     versions: dict[Place, Hashable]  # of every variable, and the edition of every module
-    shared: list[tuple[Place, Place, Place]]  # a variable, the steps to a part, and the variable that this is
+    shared: list[Shared]
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,6 +75,7 @@ class Plan:
     versions: dict[Place, Hashable]
     empty: list[Place]
     live: dict[bytes, Any]
+    aliases: dict[int, Alias]  # by id, for the objects in the variables, in case the task holds one too
     code: Code
     homes: dict[int, str]  # by the id of each piece of code from a module, that module
     libraries: set[str]
@@ -137,14 +141,14 @@ class _Planner(PerProcess):
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
-        blob = None
+        blob, (by_id, shared) = None, _sharing(found)
         if needed or usage != NOTHING:
             traced = self._under_jits(reach, mentions, or_transforms=True).variables
             text = [sources.blob(needed)] if needed else []
             variables = [_describe(place, each) for place, each in found.items()]
             written = frozenset(place for place, each in found.items() if _is_written(place, each, usage))
             parts = variables, usage, frozenset(traced), frozenset(under_caches.variables), written, versions
-            data = pickle.dumps(Manifest(text[0].key if text else None, *parts, _shared(found)), 5)
+            data = pickle.dumps(Manifest(text[0].key if text else None, *parts, shared), 5)
             large = {
                 v.key: Blob(v.key, v.data)
                 for v in sent
@@ -158,6 +162,7 @@ class _Planner(PerProcess):
             versions,
             [place for place, each in found.items() if places.is_empty(each.obj)],
             {key: obj for value in sent for key, obj in value.live.items()},
+            by_id,
             code,
             {address: module for module, address in reach.code if module},
             reach.libraries,
@@ -183,21 +188,33 @@ class _Planner(PerProcess):
         return self._reach(roots, inside, opaque)
 
 
-def _shared(found: Mapping[Place, Observation]) -> list[tuple[Place, Place, Place]]:
-    """Each variable is pickled alone, which would part `CONFIG` from the `MODEL.config` that it is."""
-    mutable = {
-        place: each.obj
-        for place, each in found.items()
-        if each.key and places.is_data(each.obj) and not places.is_empty(each.obj)
-        if getattr(type(each.obj), "__hash__", None) in (None, object.__hash__)
-    }
-    homes = {id(obj): place for place, obj in reversed(mutable.items())}
-    return [
-        (place, steps, homes[id(part)])
-        for place, obj in (mutable.items() if len(homes) > 1 else ())
-        for steps, holder, part in places.parts(obj, homes)
-        if id(part) in homes and part is not obj and not isinstance(holder, tuple)
-    ]
+def _can_change(obj: Any) -> bool:
+    is_mutable = getattr(type(obj), "__hash__", None) in (None, object.__hash__) and type(obj) is not object
+    if not is_mutable or not places.is_data(obj) or watch.is_fixed(obj) or digests.is_immutable(obj):
+        return False
+    return not isinstance(obj, live.loaded_types(("numpy", "ndarray"))) or watch.is_writable(obj)
+
+
+def _sharing(found: Mapping[Place, Observation]) -> tuple[dict[int, Alias], list[Shared]]:
+    """`Plan.aliases` and `Manifest.shared`.
+
+    Each variable is pickled alone, which would part `CONFIG` from the `MODEL.config` that it is.
+    """
+    mutable = {place: each.obj for place, each in found.items() if each.key and _can_change(each.obj)}
+    where = {id(obj): (obj, place, Place()) for place, obj in reversed(mutable.items())}
+    variables, shared = set(where), list[Shared]()
+    for place, obj in mutable.items():
+        for steps, holder, part in places.parts(obj, variables):
+            if id(part) not in where and _can_change(part):
+                where[id(part)] = part, place, steps
+            elif id(part) in variables and part is not obj and not isinstance(holder, tuple):
+                shared += [] if places.is_empty(part) else [(place, steps, where[id(part)][1], None)]
+    by_id = {n: Alias(obj, places.find, (*place, *steps)) for n, (obj, place, steps) in where.items()}
+    for each in aliases.of_views(aliases.arrays_of(by_id.values())):
+        (_, place, steps), (_, other, steps_there) = where[id(each.obj)], where[id(each.args[0])]
+        if place != other:
+            shared.append((place, steps, (*other, *steps_there), each.args[1]))
+    return by_id, shared
 
 
 def _traces(mentions: Sequence[Mention]) -> bool:

@@ -1,7 +1,6 @@
 """The variables of the user's modules as each task must find them, and undoing what a call wrote to them."""
 
 import functools
-import sys
 import types
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -19,10 +18,6 @@ from safeexec._state.variables.usage import Usage
 Filled = list[tuple[Slot, Any]]
 
 
-def read(place: Place) -> Any:
-    return functools.reduce(places.read, place[1:], sys.modules.get(place[0], ABSENT))
-
-
 class Record:
     """One variable.
 
@@ -35,7 +30,7 @@ class Record:
 
     def __init__(self, variable: Variable, sent: Any, obj: Any, epoch: int, live: dict[bytes, Any]) -> None:
         self.variable, self.sent, self.obj, self.epoch, self.live = variable, sent, obj, epoch, live
-        self.place, self.holder = variable.place, read(variable.place[:-1])
+        self.place, self.holder = variable.place, places.at(variable.place[:-1])
         self.slots: dict[Place, Slot] = {}
         self.is_empty = False  # whether the whole variable is a slot
         self.is_spoilt = False  # whether only loading it again will restore it
@@ -132,7 +127,7 @@ class View:
         self.is_current = True  # until any record changes
         self._lazy_parts = manifest.usage.lazy_parts
         self.live = {name: obj for record in records for name, obj in record.live.items()}
-        self._scopes = {record.place[:1]: read(record.place[:1]) for record in records}
+        self._scopes = {record.place[:1]: places.at(record.place[:1]) for record in records}
         self._scopes |= {record.place: record.obj for record in records if record.is_class_definition()}
         for record in records:
             record.lay_fills(manifest.usage, manifest.versions)

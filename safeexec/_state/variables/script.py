@@ -159,9 +159,18 @@ class ScriptVariables:
 
     Args:
         jits: The task's, whose functions have copies of their own that outlast the task.
+        of_modules: The fills in the user's modules, which the script may have imported by name.
     """
 
-    def __init__(self, load: context.Load, jits: list[Entry], usage: Usage, *, is_initializer: bool) -> None:
+    def __init__(
+        self,
+        load: context.Load,
+        jits: list[Entry],
+        usage: Usage,
+        of_modules: list[Any],
+        *,
+        is_initializer: bool,
+    ) -> None:
         class_states = dict([*(each for jit in jits for each in jit.class_states), *load.class_states])
         self._usage, self._classes = usage, list(class_states)
         self._bindings = list(bindings(load.functions, class_states.items()))
@@ -175,7 +184,7 @@ class ScriptVariables:
         self._names = [set(_table(holder)) for _, holder in self._scopes]
         # What has bindings or slots of its own is no part of another variable.
         apart = *self.values(), *(holder for _, holder in self._scopes), *(f for f, _ in load.functions)
-        ignored = {*map(id, apart), *(id(slot.empty) for slot in self.slots)}
+        ignored = {*map(id, (*apart, *of_modules)), *(id(slot.empty) for slot in self.slots)}
         ignored.update(id(each.sent) for each in self._bindings if places.is_empty(each.sent))
         self._watched: list[tuple[Binding, Any, Watch | None]] = []
         for each in self._bindings:
