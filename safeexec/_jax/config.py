@@ -96,7 +96,7 @@ def _wanted(settings: Snapshot) -> Iterator[tuple[str, Any, Any]]:
 
 @contextlib.contextmanager
 def applied(settings: Snapshot, *, pinned: bool = False) -> Iterator[None]:
-    """Put `settings` in force on this thread. `pinned` ones also withstand `jax.config.update`."""
+    """Put `settings` in force on this thread. If `pinned`, `jax.config.update` cannot change them."""
     with contextlib.ExitStack() as undo:
         unchanged = []
         for _, option, value in _wanted(settings):

@@ -4,11 +4,13 @@ import sys
 from typing import Any
 
 import jax
+import jaxlib.version
 from jax.experimental import serialize_executable
 
 from safeexec._errors import LoadError, SendError
-from safeexec._jax import compat, machine
+from safeexec._jax import compat
 from safeexec._system.tables import IdentityTable
+from safeexec._system.this_process import cpu_signature
 
 ADVICE = "Send the jit instead: it compiles once on the workers"
 
@@ -35,6 +37,12 @@ class _CompiledLowering(jax.stages.Lowered):
         return self._compiled.cost_analysis()
 
 
+def machine_signature(backend: str | None = None) -> str:
+    """What two machines must share before one runs the other's executables."""
+    device = jax.local_devices(backend=backend)[0]
+    return f"jaxlib {jaxlib.version.__version__} on {device.device_kind}, host {cpu_signature()}"
+
+
 def take_apart(stage: Any) -> tuple[bytes, dict[str, Any]]:
     if arrived_as := _loaded.get(stage):
         return arrived_as
@@ -54,7 +62,7 @@ def take_apart(stage: Any) -> tuple[bytes, dict[str, Any]]:
         "trees": (in_tree, out_tree),
         "platform": platform,
         "devices": [device.id for device in devices],
-        "machine": machine.signature(platform),
+        "machine": machine_signature(platform),
         "text": stage.as_text() if lowered else None,
     }
 
@@ -62,9 +70,9 @@ def take_apart(stage: Any) -> tuple[bytes, dict[str, Any]]:
 def load(data: bytes, options: dict[str, Any]) -> Any:
     platform = options["platform"]
     try:
-        here, available = machine.signature(platform), {d.id: d for d in jax.devices(platform)}
+        here, available = machine_signature(platform), {d.id: d for d in jax.devices(platform)}
     except RuntimeError:
-        here, available = machine.signature(), {}
+        here, available = machine_signature(), {}
     if here != options["machine"] or not available.keys() >= set(options["devices"]):
         raise LoadError(
             f"This executable was compiled for {options['machine']}, devices {options['devices']}, and "

@@ -18,7 +18,7 @@ _COMPILE = "/jax/core/compile/backend_compile_duration"
 _CACHE_LOOKUP = "/jax/compilation_cache/compile_requests_use_cache"
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _MAX_SPANS = 256
-# Machine code lies outside the heap, where it is not counted.
+# An estimate for each executable, since machine code lies outside the heap that we measure.
 _BYTES_OF_CODE = 1 << 18
 
 

@@ -17,7 +17,7 @@ def is_registered(cls: Any) -> bool:
         return False
     if not (issubclass(cls, tuple) and hasattr(cls, "_fields")):
         return True
-    try:  # JAX takes a named tuple as a node without that.
+    try:  # JAX counts every named tuple as a node, so flatten one to see whether it has its own rule.
         structure = jax.tree.structure(tuple.__new__(cls, [0] * len(cls._fields)))
     except Exception:
         return True
@@ -25,7 +25,7 @@ def is_registered(cls: Any) -> bool:
 
 
 def registration(cls: type) -> tuple[Any, ...]:
-    """What `register` needs. If JAX does not show it, it serves only where `cls` is registered already."""
+    """What `register` needs. If JAX hides that, `register` fails unless `cls` is registered already."""
     found = _registrations.get(cls)
     if found is None:
         found = compat.pytree_registration(cls)
@@ -54,13 +54,13 @@ def is_node(obj: object) -> bool:
 
 
 def static_parts(obj: object) -> list[Any]:
-    """A node's metadata, and the leaves that no jit can trace, which equinox for one takes as static."""
+    """A node's metadata, and its callable leaves, which libraries such as equinox treat as static."""
     if not is_node(obj):
         return []
     try:
         children, metadata = jax.tree_util.flatten_one_level(obj)
         leaves = jax.tree.leaves(list(children), is_leaf=_is_custom_node)
-    except Exception:  # An object need not be fit to flatten in order to be returned.
+    except Exception:  # A task may return an object that cannot be flattened.
         return []
     return [metadata, *(leaf for leaf in leaves if callable(leaf) and not is_node(leaf))]
 

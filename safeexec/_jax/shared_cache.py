@@ -99,11 +99,11 @@ class _SharedCache(PerProcess):
                 self._folder = Path(folder, cpu_signature())
 
     def claim(self, key: str | None) -> None:
-        """Wait while another worker compiles the computation about to be looked up, then hold it off."""
+        """Lock this computation's entry, waiting if another worker is compiling it. `release` unlocks it."""
         folder, disk = self._folder, self._disk
         if folder is None or key is None or self._thread.claim is not None:
             return
-        # A full disk costs a compile, and is nothing that the task has done.
+        # A full disk only costs a compile, so JAX's warning about it should not reach the user.
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
         entry = folder / f"{key}-cache" if getattr(jax.config, _FOLDER) == str(folder) else None
         disk_key = f"{key[-64:]}-{cpu_signature()}"
@@ -112,7 +112,7 @@ class _SharedCache(PerProcess):
             self._thread.claim = _Claim(descriptor, entry, disk, disk_key)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             if entry is not None:
-                # An executable from a cache cannot be serialised, as one compiled ahead of time may be.
+                # The user may send what they compile ahead of time, which fails if it came from a cache.
                 wants_machine_code = compat.compiling_ahead_of_time()
                 # A worker that was killed while it held the claim may have left half an entry.
                 if wants_machine_code or os.pread(descriptor, 1, 0) == b"1":

@@ -30,7 +30,7 @@ def _key_implementation(dtype: Any) -> str:
 
 
 def check_sizes(text: str) -> None:
-    """JAX multiplies symbolic sizes out, at a cost that their length does not bound."""
+    """Refuse a size such as `(a + b)^999`, which is short but would take JAX very long to expand."""
     if len(text) > 1000 or re.search(r"\^\s*\d{3}", text):
         raise ValueError("a symbolic size is too large")
 

@@ -116,8 +116,8 @@ def _without_locations(exported: Any) -> bytes:
     return stablehlo.parse(stablehlo.read(exported.mlir_module_serialized).text)
 
 
-# JAX's own call of an export cannot explain what it does not support, hence these primitives. `_tangent` is
-# the derivative of `_call`, and exists only to be transposed.
+# A program is called through primitives of our own, so that `vmap` and forward mode get clear errors.
+# `_tangent` is the derivative of `_call`. It cannot run, and exists only for JAX to transpose into the VJP.
 _call, _tangent = compat.Primitive("safeexec_program"), compat.Primitive("safeexec_program_tangent")
 _call.multiple_results = _tangent.multiple_results = True
 

@@ -114,7 +114,7 @@ def from_archive(data: bytes, samples: treedefs.Samples) -> Parts:
 
 
 def _checksum(lines: list[str]) -> str:
-    """Blind to line ends and blank lines, which editors and version control change unasked."""
+    """It ignores line ends and blank lines, which editors and version control may change."""
     return "sha256:" + hashlib.sha256("\n".join(filter(None, lines)).encode()).hexdigest()
 
 

@@ -27,7 +27,7 @@ def _too_deep(what: str) -> FormatError:
 
 
 def check_pytree(structure: Any) -> None:
-    """In the header, each level of a pytree takes up to two brackets."""
+    """Refuse a pytree too deep for the header, where each of its levels takes up to two brackets."""
     level = [structure]
     for _ in range(MAX_NESTING // 2):
         level = [child for node in level for child in node.children()]
@@ -53,7 +53,7 @@ def check_text(text: str) -> None:
             in_alias = True
         elif token == "module" and not expected:
             in_alias = False
-        # Both of these nest without brackets.
+        # Aliases of aliases, and affine maps, make the parser recurse with no brackets for us to count.
         elif (in_alias and token in aliases) or token in ("affine_map", "affine_set"):
             raise FormatError(f"The program's text is not StableHLO as JAX writes it: it uses {token[:40]}.")
         elif len(token) > MAX_NUMBER_DIGITS and token[0].isdigit():

@@ -1,4 +1,4 @@
-"""What a program takes and returns, and the way between that and flat arrays."""
+"""What a program takes and returns, and converting between those pytrees and flat lists of arrays."""
 
 import json
 from collections.abc import Sequence

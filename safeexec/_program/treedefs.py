@@ -150,7 +150,7 @@ def _find(node: dict[str, Any], samples: Samples) -> tuple[Any, Any]:
 
 
 def _fits(cls: type, node: dict[str, Any]) -> bool:
-    """Whether JAX can build `node` as a `cls`. It would read past the end of fields that are too few."""
+    """Whether JAX can build `node` as a `cls`. JAX does not check the number of fields itself."""
     if cls in (dict, list, tuple, type(None)) or not pytrees.is_registered(cls):
         return cls is dict and "keys" in node
     data_fields, *rest = pytrees.registration(cls)

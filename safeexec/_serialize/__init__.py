@@ -1,7 +1,7 @@
 """Taking objects apart and putting them back together. Knows nothing of executors.
 
     pickling/       `serializer` pickles one stream, and each wrapper in it once, into a blob.
-                    `pickler` asks `kinds` how an object travels, and then one of the reducers.
+                    `pickler` asks `classification` how an object travels, and then calls a reducer.
                     `identity` gives the keys under which a worker keeps an unchanged object.
     reducers/       how each kind of object is taken apart and rebuilt
     loading/        a load in progress, and the cache of blobs that it draws on

@@ -72,7 +72,7 @@ _alive: weakref.WeakSet[Handle] = weakref.WeakSet()
 
 
 class _LocalCopies:
-    """Loads a handle's object in the driver. Copies share the parts that JAX knows by identity."""
+    """Loads a handle's object in the driver. Copies share static parts, so JAX does not trace again."""
 
     def __init__(self, stream: Blob, needs: tuple[Blob, ...], shared: dict[bytes, Any], salt: bytes) -> None:
         self._stream, self._supplier, self._salt = stream, shared.__getitem__, salt

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from safeexec._serialize.inspecting import bytecode, walk
-from safeexec._system import process_start
+from safeexec._system import this_process
 
 
 def compiled(text: bytes, path: str | None, flags: int = 0) -> Any:
@@ -75,7 +75,7 @@ def predates_this_process(path: str | None) -> bool:
         status = os.stat(path or "")
     except OSError:
         return False
-    return max(status.st_mtime, status.st_ctime) < process_start.time()
+    return max(status.st_mtime, status.st_ctime) < this_process.START_TIME
 
 
 def explains(text: bytes, module: types.ModuleType) -> bool:

@@ -15,7 +15,7 @@ import sys
 def main(driver: int, folder: str) -> None:
     groups: set[int] = set()
     pending = b""
-    # Forks of the driver hold the pipe open, so its end is not enough to go by.
+    # Forks of the driver keep the pipe open after its death, so watch the parent's id too.
     while (alive := os.getppid() == driver) or select.select([0], [], [], 0)[0]:
         if alive and not select.select([0], [], [], 0.25)[0]:
             continue

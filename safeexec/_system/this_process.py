@@ -1,10 +1,11 @@
-"""Which process this is, on any host and across forks, which CPU it runs on, and how a child ended."""
+"""Which process this is, on any host and across forks, when it started, its CPU, and how a child ended."""
 
 import functools
 import hashlib
 import os
 import platform
 import signal
+import time
 from pathlib import Path
 
 from safeexec._system.forks import PerProcess
@@ -26,6 +27,18 @@ def token() -> bytes:
 
 def name() -> str:
     return _identity.name
+
+
+def _start_time() -> float:
+    try:
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    except (OSError, AttributeError):
+        return 0.0
+
+
+#: In seconds since the epoch, or 0 where the system does not say. A fork keeps its parent's.
+START_TIME = _start_time()
 
 
 @functools.cache

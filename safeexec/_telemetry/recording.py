@@ -47,7 +47,7 @@ class _Thread(threading.local):
 class _Activities(PerProcess):
     def renew(self) -> None:
         self.thread = _Thread()
-        # On a worker, the tasks now running. Threads that a task starts are charged to the newest of them.
+        # On a worker, the tasks now running. Work on a thread that a task started counts for the newest.
         self.running: list[Activity] = []
 
 

@@ -40,7 +40,7 @@ def _restore(before: list[tuple[Any, int]]) -> None:
 
 
 def limit_this_thread() -> None:
-    """For good. It is the initializer of helper threads, which work inside another's `one_blas_thread`."""
+    """Permanently. It initialises helper threads, which run while their caller is in `one_blas_thread`."""
     _limit_to_one(_libraries()[1])
 
 

@@ -23,7 +23,7 @@ class _StepProgress(Progress):
         """quimb always sets the description next, which counts the step."""
 
     def set_description(self, description: str) -> None:
-        # The total counts a minimiser's iterations, each of which may take several evaluations.
+        # This is called for each evaluation but the total counts iterations, so the bar stops when full.
         self.advance(int(self._left > 0), description.strip())
         self._left -= 1
 

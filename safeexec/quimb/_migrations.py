@@ -1,4 +1,8 @@
-"""Reading what earlier releases stored: optimisers and results with all their insides, and checkpoints."""
+"""Converts the optimisers, results and checkpoints that earlier releases stored to today's form.
+
+The table of moved names is in `_serialize/migrations.py`. This half needs quimb, which `loads` must not
+import for other data.
+"""
 
 import functools
 from collections.abc import Callable
@@ -68,7 +72,7 @@ def optimizer(state: dict[str, Any]) -> dict[str, Any]:
         target = tree_map(convert_variables_to_numpy, target)
 
     def as_given(loss: Any) -> Any:
-        """quimb had bound the constants to it."""
+        """The loss without the constants that quimb had bound to it."""
         bound = old.loss_constants.keys() | old.loss_kwargs.keys()
         keywords = {name: value for name, value in loss.keywords.items() if name not in bound}
         return functools.partial(loss.func, *loss.args, **keywords) if loss.args or keywords else loss.func

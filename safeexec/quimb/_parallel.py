@@ -38,7 +38,7 @@ Loader = Callable[[Sequence[P], int], Callable[..., Sequence[R]]]
 
 
 def deal(parts: Sequence[Part], hands: int) -> list[list[int]]:
-    """The parts' numbers in at most `hands` lists: the costliest first, each to the list that has least."""
+    """Divide the parts' numbers among `hands` threads or workers, so that their loads are about equal."""
     dealt: list[tuple[float, int, int, list[int]]] = [(0.0, 0, at, []) for at in range(hands)]
     for number in sorted(range(len(parts)), key=lambda number: -parts[number].nanoseconds):
         time, count, at, own = dealt[0]

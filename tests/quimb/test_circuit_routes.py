@@ -34,7 +34,7 @@ from safeexec.quimb._network.tree import Tree
 from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
-from safeexec.quimb._sweep.segments import into_rounds, into_segments
+from safeexec.quimb._sweep.groups import into_rounds, into_segments
 
 ROUTES = ("simulated", "contracted", "sliced", "chosen")
 

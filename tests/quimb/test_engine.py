@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import random_losses
+from graphs import read_function
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.extend import core
@@ -21,7 +22,6 @@ from safeexec.quimb._autodiff import (
     make_plan,
     ops,
     partition,
-    read_function,
     run_with_numpy,
 )
 from safeexec.quimb._autodiff.cpu.arena import Allocator

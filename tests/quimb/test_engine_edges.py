@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from graphs import read_function
 from jax import lax
 
-from safeexec.quimb._autodiff import Graph, gradients, make_plan, read_function
+from safeexec.quimb._autodiff import Graph, gradients, make_plan
 
 ANY = {
     "abs": abs,

@@ -82,7 +82,10 @@ def compiling_ahead_of_time() -> bool:
 
 @capability("cache keys", "workers that meet a new jit at the same time each compile it")
 def cache_keys() -> bool:
-    """Only `python -m safeexec` runs this check, since it moves the cache. Elsewhere each use is one."""
+    """Only `python -m safeexec` runs this check, since it redirects the cache.
+
+    In any other process, the first call of `cache_key_in_progress` decides.
+    """
     keys = []
 
     def listen(event: str, **details: str | int) -> None:

@@ -104,7 +104,7 @@ def _pmap_options(mapped: Any) -> dict[str, Any]:
 
 
 def settle_shard_map_cells(labelled: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Where `shard_map` fills in its default axes at the first call, give them as they will be then."""
+    """Fill in the default axes as `shard_map` does at its first call, so that a call changes nothing."""
     held = dict(labelled)
     axes, mesh = ".__closure__['axis_names']", held.get(".__closure__['mesh']")
     if mesh is not None and axes in held and not held[axes]:

@@ -1,4 +1,4 @@
-"""How a class was registered as a pytree node. JAX keeps that in C++, but shows it to the collector."""
+"""How a class was registered as a pytree node. JAX has no API for that, but `gc.get_referents` sees it."""
 
 import dataclasses
 import gc
@@ -12,7 +12,7 @@ from safeexec._jax.compat.capability import capability
 
 
 def _registry() -> dict[type, list[Any]]:
-    """The collector sees each class twice, followed by its two functions or by its fields."""
+    """The registry's referents list each class twice, and then its two functions or its fields."""
     held = gc.get_referents(jax.tree_util.default_registry)
     found: dict[type, list[Any]] = {}
     entry: list[Any] = []
@@ -113,7 +113,7 @@ def _instance(cls: type, fields: list[str]) -> Any:
 
 
 def _keyed_flatten(cls: type, flatten: Any) -> Any:
-    """The collector is not shown this function, so make it fail on a blank node and read its frame."""
+    """`gc` does not list this function. So make it fail on a blank node, and find it in the traceback."""
     try:
         node = _blank(cls)
     except Exception:

@@ -107,6 +107,6 @@ def entered_mesh() -> Any:
 
 @capability("runtime state", "a pool that forks is taken to be unsafe as soon as JAX is imported")
 def runtime_state() -> bool:
-    """Its user, `jax_presence`, must not start JAX, so only `python -m safeexec` runs this check."""
+    """Only `python -m safeexec` runs this check, since it starts JAX, which `jax_presence` must not."""
     jax.devices()
     return bool(jax_presence.backends())

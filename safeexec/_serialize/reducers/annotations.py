@@ -85,7 +85,7 @@ def reduce_alias(alias: Any) -> tuple[Any, ...]:
 
 
 def type_alias(name: str, parameters: tuple[Any, ...], box: list[Any]) -> Any:
-    """Only the statement makes an alias whose value is computed later."""
+    """By `exec`, since only a `type` statement makes an alias that can refer to itself."""
     scope: dict[str, Any] = {"_box": box, "__name__": "__main__"}
     written = [PARAMETER_PREFIXES[type(each)] + each.__name__ for each in parameters]
     generic = f"[{', '.join(written)}]" if parameters else ""
@@ -129,7 +129,7 @@ def is_annotate(function: types.FunctionType) -> bool:
 
 
 def reduce_annotate(function: types.FunctionType) -> tuple[Any, ...]:
-    """By its answer, since a method's holds the whole namespace of its class."""
+    """Send the annotations that it computes. A method's own function would drag in its whole class."""
     return functools.partial, (annotate, _compute(function))
 
 
@@ -140,7 +140,7 @@ def annotate(values: dict[str, Any], form: int) -> Any:
 
 
 def reduce_forward_reference(reference: Any) -> tuple[Any, ...]:
-    """By its text, since one that Python made holds all the globals of its module."""
+    """Send only its text. One that Python made also holds all the globals of its module."""
     return forward_reference, (reference.__forward_arg__, reference.__forward_module__)
 
 

@@ -32,7 +32,7 @@ class _Counterparts(PerProcess):
 
     def __init__(self) -> None:
         self.by_token: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
-        # Each class's token, and that of the process which defined it if this one may have.
+        # Each class's token, and the token of the process that defined it, or None for a loaded copy.
         self.origins: weakref.WeakKeyDictionary[type, tuple[bytes, bytes | None]] = (
             weakref.WeakKeyDictionary()
         )
@@ -65,7 +65,7 @@ def token(cls: type) -> bytes:
 
 def attributes(cls: type) -> dict[str, Any]:
     hidden = _STRUCTURAL | annotations.CLASS_ATTRIBUTES | enums.internals(cls)
-    with _known.lock:  # `_create` may have lifted a hook.
+    with _known.lock:  # `_create` removes `__init_subclass__` for a moment.
         present = dict(vars(cls))
     if annotations.ARE_DEFERRED and (declared := annotations.of(cls)):
         present["__annotations__"] = declared
@@ -175,7 +175,7 @@ def make(
 def _create(metaclass: type, name: str, parents: tuple[Any, ...], body: dict[str, Any]) -> type:
     """Make a class without running the metaclass or `__init_subclass__` of any class that travels with it.
 
-    What those did is among the attributes already, and they may need the whole body or the class's keywords.
+    Their effects are already among the attributes, and they might fail on the empty class that is made here.
     """
     maker: Any = next(m for m in metaclass.__mro__ if issubclass(m, type) and not goes_by_value(m))
     resolved = types.resolve_bases(parents)
@@ -212,7 +212,7 @@ def fill(cls: type, state: tuple[Any, ...]) -> None:
         return  # The original is never rewritten from a copy.
     load = context.current()
     if load.salt and any(cls is filled for filled, _ in load.class_states):
-        return  # A handle holds it as it was, and the task has brought it as it is.
+        return  # The task has already brought the class, in a newer state than this handle's.
     values, by_member, registration = state[:3]
     relations = state[3] if state[3:] else {}
     restore(cls, context.overridden((cls.__module__, cls.__qualname__), values))

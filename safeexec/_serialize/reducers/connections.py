@@ -21,7 +21,10 @@ def types() -> tuple[type, ...]:
 
 
 def reduce(obj: Any, *, is_held: bool) -> tuple[tuple[Any, ...], object]:
-    """A reduction, and an object that must live until the last load of it if the caller `is_held` to that."""
+    """A reduction, and an object that keeps it valid.
+
+    With `is_held`, the caller keeps that object alive until the last load. Otherwise it serves one load.
+    """
     if not isinstance(obj, socket.SocketType | sys.modules["multiprocessing.connection"].Connection):
         rebuild, (*args, options) = obj.__reduce__()
         # A worker that `multiprocessing` did not start has another key.
@@ -42,7 +45,7 @@ class _Loan:
 
 
 class _Lender(PerProcess):
-    """Hands descriptors to processes of this host. Unlike those of `multiprocessing`, a loan serves many."""
+    """Hands descriptors to processes of this host. A loan can be fetched many times."""
 
     def renew(self) -> None:
         self._lock = Lock()

@@ -15,7 +15,7 @@ def _is_builtin(cls: type) -> bool:
 
 
 def has_own_reduction(error: BaseException) -> bool:
-    """Whether its class says how to pickle it, and does not settle for a base class as flax's errors do."""
+    """Whether it has a `__reduce__` that keeps its class. flax's errors reduce to a base class."""
     hooks = (getattr(type(error), name) for name in ("__reduce__", "__reduce_ex__"))
     if not any(isinstance(hook, types.FunctionType) for hook in hooks):
         return False

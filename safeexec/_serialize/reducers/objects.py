@@ -51,7 +51,7 @@ def reduce(obj: Any) -> Any:
     cls = type(obj)
     if cls in registered:
         return registered[cls](obj)
-    if cls is types.FunctionType:  # Only these count as objects.
+    if cls is types.FunctionType:  # `classify` sends no function here but an `__annotate__`.
         return annotations.reduce_annotate(obj)
     if cls is object:
         return _by_name(names.search(obj)) or (sentinel, (_sentinels.token(obj),))
@@ -82,7 +82,7 @@ def reduce(obj: Any) -> Any:
 
 
 def never_apply(cls: type) -> bool:
-    """Whether, given one instance of `cls` that needs no reducer, no other does or is a wrapper."""
+    """Whether all instances of `cls` can skip the reducers, once one has been seen to need none."""
     home = cls.__module__
     if (
         issubclass(cls, (type, types.ModuleType, *_SPECIAL))
@@ -129,7 +129,7 @@ def descriptor(cls: type, base: Any, args: tuple[Any, ...]) -> Any:
 
 
 class _HoldingReference(weakref.ref[Any]):
-    """What kept the referent alive may not have been sent, so the reference does that itself."""
+    """A weak reference that keeps its referent alive, since the real owner may not have been sent."""
 
     __slots__ = ("referent",)
 

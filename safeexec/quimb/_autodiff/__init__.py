@@ -9,21 +9,11 @@ row stays a "foreign" node, which XLA runs. `partition` groups the terms of a su
 """
 
 from safeexec.quimb._autodiff import ops
-from safeexec.quimb._autodiff.cpu.kernel_plan import LoadedPlan, Plan
+from safeexec.quimb._autodiff.cpu.kernel_plan import Plan
 from safeexec.quimb._autodiff.cpu.planner import make_plan
 from safeexec.quimb._autodiff.graph import Graph
 from safeexec.quimb._autodiff.ops import Node
-from safeexec.quimb._autodiff.reader import read_function, run_with_numpy
+from safeexec.quimb._autodiff.reader import run_with_numpy
 from safeexec.quimb._autodiff.reverse import gradients
 
-__all__ = [
-    "Graph",
-    "LoadedPlan",
-    "Node",
-    "Plan",
-    "gradients",
-    "make_plan",
-    "ops",
-    "read_function",
-    "run_with_numpy",
-]
+__all__ = ["Graph", "Node", "Plan", "gradients", "make_plan", "ops", "run_with_numpy"]

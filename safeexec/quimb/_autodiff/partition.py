@@ -92,7 +92,7 @@ def _unseen(terms: Sequence[Node], seen: set[Node]) -> list[Node]:
 
 
 def _latest_owner(nodes: Sequence[Node], owners: Mapping[Node, int]) -> int | None:
-    """The owner of the latest work that `nodes` take over from others."""
+    """`owners` numbers the nodes computed so far. Gives the number of the newest that `nodes` use."""
     taken = (x for node in nodes for x in node.inputs if x in owners and x.data is None)
     latest = max(taken, key=attrgetter("serial"), default=None)
     return None if latest is None else owners[latest]
@@ -153,7 +153,7 @@ def _runs(terms: Sequence[Node], times: Sequence[float], count: int) -> list[lis
 
 
 def beside(runs: Sequence[Sequence[Node]], extras: Sequence[Node]) -> list[list[Node]]:
-    """For each run of terms, those of `extras` whose latest work it has done anyway."""
+    """Assign each of `extras`, such as guards, to the run of terms that computes its newest input."""
     placed: list[list[Node]] = [[] for _ in runs]
     owners = {node: at for at, run in enumerate(runs if extras else ()) for node in _unseen(run, set())}
     seen = set(owners)

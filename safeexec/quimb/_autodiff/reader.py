@@ -274,10 +274,3 @@ def _primal(equation: Any, inputs: Sequence[Node]) -> tuple[Any, Sequence[Node]]
         start = lengths.matvec + lengths.vecmat
         return params["jaxprs"].solve, [*inputs[start : start + lengths.solve], *inputs[sum(lengths) :]]
     return None
-
-
-def read_function(function: Callable[..., Any], *arguments: Node) -> list[Node]:
-    """Trace a JAX function of arrays into the graph of `arguments`. Returns its results, flattened."""
-    closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments))
-    graph: Any = arguments[0].graph
-    return Reader(graph).read(closed.jaxpr, closed.consts, arguments)

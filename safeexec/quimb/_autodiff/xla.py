@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from safeexec._errors import LoadError, SendError
-from safeexec._jax import executables, machine
+from safeexec._jax import executables
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.tables import LRU
 from safeexec.quimb._autodiff.ops import Node
@@ -101,7 +101,8 @@ def _executable(lowered: Any, cache: DiskCache | None) -> Any:
     """Compile, unless the same text has been compiled before, in this process or in one that used `cache`."""
     chosen = jax.default_device.value
     device = jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
-    setting = jax.__version__, machine.signature(device.platform), device.id, os.environ.get("XLA_FLAGS")
+    machine = executables.machine_signature(device.platform)
+    setting = jax.__version__, machine, device.id, os.environ.get("XLA_FLAGS")
     text = lowered.as_text()
     if re.search(r"custom_call @\w*callback", text):  # the text does not say which function is called
         return lowered.compile()
@@ -136,7 +137,7 @@ class XlaFunction:
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
-        """The user's checks have been applied to their own code, and a NaN here may yet be masked."""
+        """Turns off JAX's checks, which are meant for the user's code: a NaN here may be masked later."""
         precision = jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
         with precision, jax.debug_nans(False), jax.debug_infs(False), jax.numpy_rank_promotion("allow"):
             yield

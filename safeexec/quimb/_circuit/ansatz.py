@@ -113,7 +113,7 @@ class Ansatz:
         return describe(number, self.gates[number])
 
     def _claim(self, number: int, parametrised: list[Any]) -> Any:
-        """Take a gate's tensor from the end of the list, and leave its tag on no other, as quimb needs."""
+        """Pop this gate's tensor off the list. Other tensors lose its tag, which `set_params` looks up."""
         tag = self.circuit.gate_tag(number)
         if not parametrised or tag not in parametrised[-1].tags:
             raise InputError(

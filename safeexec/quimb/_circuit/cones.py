@@ -9,7 +9,7 @@ from safeexec.quimb._circuit.sequence import Factor, GateSequence
 from safeexec.quimb._hamiltonian.paulis import X, Y, Z
 from safeexec.quimb._hamiltonian.terms import Overlap, Term
 
-# Python goes through this many bits one by one sooner than NumPy starts.
+# Up to this many set bits, a loop in Python is quicker than a call to NumPy.
 _FEW_BITS = 16
 _ROWS_AT_ONCE = 4096
 

@@ -139,7 +139,7 @@ for _short, _compare in _COMPARISONS.items():
 
 
 class Duals(np.ndarray[Any, Any]):
-    """An array of dual numbers. NumPy takes any other array of objects to be real."""
+    """An array of dual numbers. NumPy's own `.imag` of an array of objects is always zero."""
 
     real = property(lambda self: as_duals([one.real for one in self.flat]).reshape(self.shape))
     imag = property(lambda self: as_duals([one.imag for one in self.flat]).reshape(self.shape))
@@ -184,7 +184,10 @@ _BLANKS = np.zeros, np.ones, np.eye, np.identity, np.empty
 
 
 class Lenient:
-    """Copies functions, with stand-ins for what would drop a slope, as `np.array(x, complex)` and `math` do.
+    """Makes a copy of a function that dual numbers can pass through.
+
+    `math.sin(x)`, `float(x)` and `np.array(x, complex)` would drop the slopes, so the copy's globals hold
+    stand-ins for these.
 
     With `blanks`, a new array such as `np.zeros(2)` can also be filled with dual numbers.
     """

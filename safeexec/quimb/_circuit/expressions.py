@@ -88,7 +88,8 @@ def _template(expression: Any, names: Names) -> tuple[str, list[str | float]] | 
 def names_read(expressions: Mapping[int, Sequence[Any]], names: Names) -> dict[int, set[str]]:
     """For each gate, the names that its expressions read.
 
-    A function may read other names on another branch. It gets there only if one of these moves.
+    These are the names read at the start. A function may read others on another branch, but it can reach
+    that branch only if one of these changes.
     """
     known: dict[Any, set[str]] = {}
 

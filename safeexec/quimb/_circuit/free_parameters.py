@@ -14,11 +14,12 @@ from safeexec.quimb._circuit.gates import consecutive
 
 
 class Variables:
-    """Maps a point to the angles of the gates in `movable`. Both begin with those of the gates in `own`.
+    """Maps the optimised vector, a *point*, to the angles of the gates in `movable`.
 
+    The gates in `own` have angles of their own, which come first in the point and among the angles.
     The gates of each set in `shared` all take the angles of its first. Other gates are tied to names
     (`Circuit.register_named_params`), and a name is free if every gate that reads it is `chosen`.
-    No group can move a shared or tied gate alone.
+    A shared or tied gate cannot move alone, so `sweep` leaves it out of its groups.
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class Variables:
             for number in numbers
         }
         if self.names:
-            # Each fixed name's place takes the first variable, which is never read.
+            # Spread the free names into a vector of all names. The fixed ones get a filler, never read.
             sources = np.zeros(len(self._all_names.start), int)
             sources[self._free] = self._split + np.arange(self.named)
             vector = point[sources]

@@ -14,6 +14,7 @@ from safeexec.quimb._arrays import Array, are_single, as_complex
 from safeexec.quimb._circuit.gates import Family, consecutive
 from safeexec.quimb._circuit.sequence import GateSequence, read_sequence
 from safeexec.quimb._network.constant_states import operand_of, scale_operands
+from safeexec.quimb._precision import in_64_bits
 
 
 def sites_of(network: Any) -> tuple[Hashable, ...]:
@@ -41,7 +42,7 @@ def entries_of(tensor: Any, *, copy: bool = True) -> Array:
         and isinstance(tensor.data, jax.Array)
         and not are_single([tensor.params])
     ):
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        with in_64_bits([tensor.fn]), jax.ensure_compile_time_eval():
             return as_complex(tensor.fn(tensor.params))
     return as_complex(to_numpy(tensor.data), copy=copy)
 

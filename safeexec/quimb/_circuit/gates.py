@@ -27,7 +27,7 @@ _LABELS = {
     for label in GATES
     if getattr(PARAM_GATES.get(label), "__module__", "").startswith("quimb.")
 }
-# A gate with more angles has too many waves to list.
+# A gate with more angles has too many terms in its Fourier series.
 _MOST_FOURIER_ANGLES = 5
 
 
@@ -58,7 +58,7 @@ class Family:
 
     angles: int
     size: int
-    #: Rows of entries whose real combinations hold the gate at all angles, if it is one of quimb's.
+    #: For one of quimb's gates: at any angles, its entries are a real combination of these rows.
     span: Array | None = None
     #: Whether a route may rely on the gate being unitary.
     is_unitary = True
@@ -86,7 +86,7 @@ class Family:
 
 
 class FourierFamily(Family):
-    """One of quimb's gates, multiplied out into a sum of a few waves."""
+    """One of quimb's gates as a short Fourier series: a sum of `amplitude * exp(i frequency . angles)`."""
 
     def __init__(self, product: Product, angles: int) -> None:
         waves: dict[tuple[float, ...], Any] = {(0.0,) * angles: 1}
@@ -105,10 +105,8 @@ class FourierFamily(Family):
         self.span = self._amplitudes[:0]
         for key, matrix in waves.items():
             opposite = waves.get(tuple(-frequency for frequency in key), 0)
-            for row in (
-                matrix + opposite,
-                1j * (matrix - opposite),
-            ):  # What the cosine and the sine multiply.
+            of_cosine, of_sine = matrix + opposite, 1j * (matrix - opposite)
+            for row in (of_cosine, of_sine):
                 longer = np.vstack([self.span, row.ravel()])
                 if np.linalg.matrix_rank(longer.view(float)) == len(longer):
                     self.span = longer
@@ -136,7 +134,7 @@ class ProductFamily(Family):
 
     def __init__(self, product: Product, angles: int) -> None:
         side = len(next(one.generator for one in product if isinstance(one, Rotation)))
-        # A fixed factor is a rotation by nothing, with one wave.
+        # A fixed factor is one wave of frequency zero, padded to the three waves of a rotation.
         waves = [
             one.waves() if isinstance(one, Rotation) else [(0, one), (0, 0 * one), (0, 0 * one)]
             for one in product

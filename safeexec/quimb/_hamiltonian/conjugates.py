@@ -1,6 +1,6 @@
-"""Checking that a sum of terms is Hermitian, to the rounding of the terms that are not so by themselves.
+"""Checking that a sum of terms is Hermitian: each term that is not must be cancelled by its conjugate.
 
-A Hermitian term takes no part, so however large it is, it cannot hide another.
+The tolerance comes from those terms alone, so a huge Hermitian term cannot hide a small faulty one.
 """
 
 import math
@@ -18,7 +18,7 @@ from safeexec.quimb._hamiltonian.forms import Summand
 from safeexec.quimb._hamiltonian.paulis import DOUBLE, String, Strings
 from safeexec.quimb._hamiltonian.terms import MatrixTerm
 
-# What a wide term leaves over is looked for among the other terms if it has at most this many strings.
+# A wide term's uncancelled part is expanded into at most this many strings, which other terms may cancel.
 _MOST_LEFTOVER_STRINGS = 1 << 12
 
 

@@ -4,7 +4,7 @@ import cmath
 import functools
 import numbers
 import reprlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from safeexec.quimb._hamiltonian.other_packages import OnSites, translated
 from safeexec.quimb._hamiltonian.paulis import DOUBLE, pauli_weights
 from safeexec.quimb._hamiltonian.terms import is_traced
 
-#: Stands for all of a state's sites. Unlike a new object, it is itself again after pickling.
+#: Stands for all of a state's sites. `...` keeps its identity through pickling, unlike `object()`.
 ALL_SITES = ...
 _WEIGHTS = dict(zip("IXYZ", np.eye(4), strict=True))
 
@@ -57,8 +57,8 @@ class Summand(NamedTuple):
 class GivenTerms(NamedTuple):
     """A copy of a Hamiltonian, checked as far as it can be without a state.
 
-    Sites whose labels the state does not have are numbered in `order`, or else sorted. Unless the form
-    `has_labels`, only coordinates count as labels.
+    If the state has none of the sites named, they are labels, which map to its qubits in `order` or else
+    sorted. Tuples such as (0, 1) always count as labels, and strings only if the form `has_labels`.
     """
 
     summands: list[Summand]
@@ -241,3 +241,39 @@ def _chain(operator: Any) -> Summand:
         raise InputError(f"The MPO has the open indices {left} besides those of its sites. Remove them.")
     _require_finite("MPO", all(np.isfinite(array).all() for array in arrays))
     return Summand("MPO", sites, Chain(arrays), epsilon)
+
+
+def qubits_of(given: GivenTerms, sites: Sequence[Hashable]) -> list[tuple[int, ...]]:
+    """A term's site is the state's site of that name. Labels that the state lacks are numbered in order."""
+    qubit_at = {site: qubit for qubit, site in enumerate(sites)}
+
+    def listed(summand: Summand) -> tuple[Any, ...]:
+        where = summand.where
+        if isinstance(summand.operator, Product | Chain):
+            return tuple(where)
+        if where is ALL_SITES:
+            return tuple(sites)
+        return where if isinstance(where, tuple) and where not in qubit_at else (where,)
+
+    wheres = list(map(listed, given.summands))
+    named: set[Any] = set(given.order or (site for where in wheres for site in where))
+    are_labels = all(
+        isinstance(site, tuple) or (given.has_labels and not isinstance(site, numbers.Number))
+        for site in named
+    )
+    if named and are_labels and named.isdisjoint(qubit_at):
+        if len(named) != len(sites):
+            raise InputError(
+                f"The terms name {len(named)} sites by label and the circuit has {len(sites)} qubits, so "
+                "some lie outside it or cannot be placed. Key the terms by qubit number."
+            )
+        qubit_at = {label: qubit for qubit, label in enumerate(given.order or sorted(named))}
+
+    for summand, where in zip(given.summands, wheres, strict=True):
+        if len(set(where)) < len(where) or not (where or isinstance(summand.operator, Product)):
+            raise InputError(f"The {summand.name} must name one or more qubits, each once.")
+        if any(site not in qubit_at for site in where):
+            raise InputError(
+                f"The {summand.name} lies outside the circuit, whose qubits are {sites[0]} to {sites[-1]}."
+            )
+    return [tuple(qubit_at[site] for site in where) for where in wheres]

@@ -13,9 +13,8 @@ from autoray import do, get_dtype_name
 
 from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb._hamiltonian import conjugates, paulis
-from safeexec.quimb._hamiltonian.forms import Chain, Product, Summand, read_terms
+from safeexec.quimb._hamiltonian.forms import Chain, Product, Summand, qubits_of, read_terms
 from safeexec.quimb._hamiltonian.paulis import DOUBLE, String, Strings
-from safeexec.quimb._hamiltonian.sites import qubits_of
 from safeexec.quimb._hamiltonian.terms import (
     MOST_SUMMED_QUBITS,
     ChainTerm,

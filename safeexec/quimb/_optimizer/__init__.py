@@ -1,5 +1,6 @@
 """`TNOptimizer`, which hands quimb's minimisers a `handler`.
 
-`tracing` turns the user's `objective` into terms of a graph, `parts` differentiates and plans them, and a
-`share` of the parts runs at each step, here or on a worker.
+`tracing` traces the user's `objective`, and `parts` differentiates and plans that trace. At each step the
+parts run through `_parallel`, here or on workers. A loss that is just an `expectation` takes the
+`shortcut` instead.
 """

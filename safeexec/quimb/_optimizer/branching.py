@@ -29,7 +29,7 @@ class _Guard(NamedTuple):
 
 
 class _Value(jax.core.Tracer):  # type: ignore[type-arg, unused-ignore]
-    """A value that carries a derivative is never given out, since the derivative would be lost with it."""
+    """A tracer that `if` and `int()` can read, unless it `moves`: its derivative would then be lost."""
 
     __slots__ = ("moves", "recording", "variable")
 
@@ -43,7 +43,7 @@ class _Value(jax.core.Tracer):  # type: ignore[type-arg, unused-ignore]
         return self.recording.decide(self.variable, ceiling)
 
     def _as(self, dtype: type, ceiling: int | None = None) -> Any:
-        """Converted within the trace, so that the guard is on the answer alone."""
+        """Its value as a bool or an int. The guard is on that, and not on the exact number behind it."""
         with core.set_current_trace(self.recording):
             converted: Any = jax.lax.convert_element_type(self, jax.dtypes.canonicalize_dtype(dtype))
         return converted._decided(ceiling)
@@ -130,7 +130,7 @@ class Recording(jax.core.Trace):
         return results if primitive.multiple_results else results[0]
 
     def _under_jit(self, method: str, *arguments: Any, **params: Any) -> Any:
-        """JAX's own trace turns the functions among `arguments` into jaxprs. The last has the operands."""
+        """Have a jit turn a custom derivative into one equation. The last argument has the operands."""
 
         def staged(*operands: Any) -> Any:
             with core.take_current_trace() as trace:

@@ -47,7 +47,7 @@ def _platform() -> str:
 
 
 def _machine() -> _Machine:
-    """Asking a worker also makes it import what the parts need."""
+    """Describe this process. On a worker, the call also imports what the parts will need."""
     return _Machine(_platform(), memory_limit(), _threads.available())
 
 
@@ -60,11 +60,11 @@ class _Program(NamedTuple):
 
 @dataclass(eq=False)
 class _Branch:
-    """One way through the losses. Most losses have no other."""
+    """The losses as traced for one outcome of their `if`s on values. Most losses have only one."""
 
     #: None if they run eagerly.
     trace: tracing.Trace | None
-    #: By their quantity, and by whether they move equal values of a spectrum apart.
+    #: Keyed by the quantity, and by `Graph.separates`.
     programs: dict[tuple[Quantity, bool], _Program] = field(default_factory=dict)
 
 
@@ -113,7 +113,7 @@ class Handler:
     def _forget(self) -> None:
         self._settings = config.raw_values()
         vars(self).pop("_objective", None)
-        #: The latest first.
+        #: The most recently used comes first.
         self._branches: list[_Branch] = []
         self._machines: list[_Machine] = []
 
@@ -176,7 +176,7 @@ class Handler:
         if may_be_degenerate and not np.isfinite(derivative).all():
             _, derivative, _ = self._run(branch, quantity, vector, tangent, separates=True)
         if _is_checking_numbers() and not (math.isfinite(loss) and np.isfinite(derivative).all()):
-            # JAX finds the operation at fault, and raises what it would in quimb.
+            # Run the losses under plain JAX, which then raises at the operation that gave the NaN.
             with self._precision_for_tracing():
                 parts.load(None, self._plain_parts(branch, quantity), 1)(vector, tangent)
         return loss, derivative
@@ -230,7 +230,7 @@ class Handler:
         with self._progress(label, len(run.shares), enabled=is_shown) as progress:
             contributions = run(vector, tangent, on_share=progress.advance)
         branch.programs[quantity, separates] = _Program(run, own[0].has_decompositions)
-        # Only now: if the loss is itself at fault, its plain parts have raised the error that quimb would.
+        # Warn only after a run that worked: a loss with a bug should just raise, as it does in quimb.
         if isinstance(planned, str):
             how = "compiled" if isinstance(branch.trace, tracing.Jaxprs) else "run"
             message = f"The {quantity.value} is {how} term by term, which is slower, because {planned}."

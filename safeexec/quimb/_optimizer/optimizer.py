@@ -59,7 +59,7 @@ def _take_changes(own: dict[str, Any], given: Any, seen: dict[str, list[Any]]) -
 
 
 def _whole_run(method: Callable[..., Any]) -> Any:
-    """Runs from several threads take turns, and evaluations from other threads do not move a run's point."""
+    """Makes runs from several threads take turns, and notes whose turn it is, for `_moved_to`."""
 
     @functools.wraps(method)
     def run(self: "TNOptimizer", *args: Any, **kwargs: Any) -> Any:
@@ -207,7 +207,8 @@ class TNOptimizer(OptimizerBase):
 
     def _substitute(self, tn: Any) -> tuple[Any, bool]:
         tags = self.tags, self.shared_tags, self.constant_tags
-        is_vector = self._expectation or any(tags) or self._variables  # Once so, always so.
+        # After a `reset`, a circuit that was given to quimb as a vector of angles stays one.
+        is_vector = self._expectation or any(tags) or self._variables
         if isinstance(tn, qtn.Circuit) and (is_vector or targets.is_beyond_quimb(tn)):
             self._variables = targets.circuit_variables(tn, *tags)
             self._arguments = self._arguments | {"tn": self._variables.ansatz.circuit}
@@ -254,7 +255,7 @@ class TNOptimizer(OptimizerBase):
                 elif constants:
                     self._terms.update(terms_read(list(self._terms)))
             except BaseException:
-                self.__dict__ = before  # Or the new target would be left with the old loss.
+                self.__dict__ = before  # A failure must not leave the new target with the old loss.
                 raise
 
     def _read_constants(self) -> None:
@@ -293,7 +294,7 @@ class TNOptimizer(OptimizerBase):
         )
 
     def _shortcut(self) -> Shortcut | None:
-        """For a loss that is just an energy, of gates whose slopes are known."""
+        """None unless the loss is just an energy, and every free gate can be differentiated."""
         loss, network = self._expectation, self._tagged_target
         if loss is None or self._norm_fn is not identity_fn or self.loss_constants or self.loss_kwargs:
             return None
@@ -313,8 +314,8 @@ class TNOptimizer(OptimizerBase):
         else:
             return None
         hamiltonian = read_hamiltonian(self._terms.get(loss, loss.terms), sites_of(network))
-        is_blind = self._variables is not None and self._variables.without_slopes().any()
-        if is_blind or not all(isinstance(tensor, qtn.PTensor) for tensor in movable):
+        lacks_slopes = self._variables is not None and self._variables.without_slopes().any()
+        if lacks_slopes or not all(isinstance(tensor, qtn.PTensor) for tensor in movable):
             return None
         return plan_shortcut(
             network,
@@ -362,7 +363,7 @@ class TNOptimizer(OptimizerBase):
             return product
 
     def _moved_to(self, x: Any) -> Any:
-        """`x` as the optimiser's own point, unless a run on another thread holds that."""
+        """Copy `x` into the optimiser's vector, or into a new one while another thread is in a run."""
         is_free = self._running_thread in (None, threading.get_ident())
         point = self.vectorizer.vector if is_free else np.empty(self.d)
         point[:] = x

@@ -53,7 +53,7 @@ _DERIVATIVES = {Quantity.LOSS: 0, Quantity.GRADIENT: 1, Quantity.HESSP: 2}
 class GraphPart:
     """`code` takes the vector, and for a Hessian product the tangent.
 
-    Its first result has the terms, and after them the number of guards that fail.
+    Its first result has the value of each term, and then how many guards failed (see `branching`).
     """
 
     code: Plan | XlaFunction
@@ -186,7 +186,7 @@ def compile_kernels(parts: Sequence[Part], cache: DiskCache | None, *, progress:
 def load(
     cache: DiskCache | None, parts: Sequence[Part], thread_count: int
 ) -> Callable[[Vector, Vector | None], list[Contribution]]:
-    """What one thread calls at each step. Its parts take turns in one block of memory."""
+    """What one thread calls at each step. Its parts run in turn, and share one block of memory."""
     size = max((plan.arena_bytes for plan in plans_of(parts)), default=0)
     try:
         arena = Arena(size)

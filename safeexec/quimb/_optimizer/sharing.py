@@ -26,7 +26,7 @@ _thread = threading.local()
 
 
 class _NotSharedError(Exception):
-    """An argument belongs to one term, or could change."""
+    """An argument is a tracer of one term only, or is mutable, so the result cannot be reused."""
 
 
 _tensordot_p = core.Primitive("safeexec_tensordot")
@@ -34,7 +34,7 @@ _tensordot_p.def_abstract_eval(lambda x, y, *, shape, **_: jax.core.ShapedArray(
 
 
 def _plain_tensordot(x: Any, y: Any, axes: Any = None) -> Any:
-    """A cheaper `jnp.tensordot`, for a trace that only a reader will see. None for unusual arguments."""
+    """`jnp.tensordot` as one primitive that only our `Reader` knows. None for unusual arguments."""
     if not (isinstance(x, jax.core.Tracer) and isinstance(axes, tuple | list) and isinstance(y, jax.Array)):
         return None
     left, right = jax.typeof(x), jax.typeof(y)
@@ -57,12 +57,12 @@ def _current_trace() -> Any:
 
 
 class SharedWork:
-    """Make it within the trace that surrounds the terms."""
+    """The results that terms have in common. Create it inside the trace that surrounds them all."""
 
     def __init__(self) -> None:
         self._outer = _current_trace()
         self._term: Any = None
-        #: Arrays that every term may use, by their ids, which holding them keeps unique.
+        #: The arrays that every term may use, by `id`. Holding them keeps an `id` from being reused.
         self._arrays: dict[int, Any] = {}
         self._results: dict[Hashable, Any] = {}
 
@@ -92,7 +92,8 @@ class SharedWork:
         return jax.Array, id(argument)
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if _current_trace() is not self._term:  # JAX may keep that trace, as of a jit, for longer than ours
+        # Inside a jit of the user's, JAX caches the trace, which must not hold tracers of ours.
+        if _current_trace() is not self._term:
             return function(*arguments)
         config: Any = jax.config
         settings = config.jax_enable_x64, config.jax_default_matmul_precision, config.eager_constant_folding

@@ -80,7 +80,7 @@ def circuit_variables(circuit: Any, tags: Any, shared_tags: Any, constant_tags: 
 
 
 def with_float_angles(target: Any) -> Any:
-    """A copy with arrays of its own, in which integer angles have the precision of the others."""
+    """A deep copy in which integer angles are floats, as precise as the other angles."""
     target = copied(target)
     for part in tree_flatten(target):
         if hasattr(part, "apply_to_arrays"):
@@ -103,7 +103,10 @@ def _is_whole(params: Any) -> bool:
 
 
 def signature(target: Any, vectorizer: Any, variables: Variables | None) -> tuple[Any, Array]:
-    """All of a parsed target but its variables' values; and the vector's positions, sorted by name."""
+    """What `reset(constants=False)` compares, and the positions in the vector, sorted by name.
+
+    The first covers everything in a parsed target except the values of its variables.
+    """
     if variables is not None:
         order = (variables.by_name() + variables.named) % len(variables.start)
         return (problem_digest(variables, tags=True), variables.dtype), order

@@ -76,7 +76,7 @@ def _arrays(tree: Any) -> list[Any]:
 
 
 def _targets(prepare: Callable[[], Any]) -> Iterator[Any]:
-    """A target for each loss in turn, which shows no trace of the losses before."""
+    """A target for each loss in turn, free of any change that the earlier losses made in place."""
     original = prepare()
     parts = tree_flatten(original)
     if not all(isinstance(part, jax.Array) or _compat.network_inside(part) is not None for part in parts):
@@ -192,7 +192,8 @@ def trace(
 ) -> Trace | None:
     """A trace that is right at `arrays`, or None if only an eager run can follow the losses.
 
-    Of the three ways to trace, each has more guards than the one before. `earlier` says where to start.
+    It tries JAX's own trace, then a `Recording`, then one that `answers_jax`. Each of these holds at fewer
+    points than the one before. Those that failed for the `earlier` trace are skipped.
     """
     sharing.register()
     record = partial(Recording, partial(_in_one_trace, objective), arrays)

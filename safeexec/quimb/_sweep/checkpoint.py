@@ -21,8 +21,8 @@ from safeexec.quimb._sweep.search import Search
 _FORMAT = "safeexec.sweep"
 _VERSION = 2
 
-# Room for over ten million updates. A checkpoint holds four lists and objects, and their number bounds both
-# the nesting and what a small file can cost to parse.
+# The size has room for over ten million updates. A real checkpoint has only four JSON lists and objects, so
+# counting brackets first keeps a file with deep nesting from the parser.
 _MOST_BYTES = 256 << 20
 _MOST_CONTAINERS = 64
 _START_AFRESH = "Give another path, or delete the file to start afresh."
@@ -112,7 +112,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_sound(run: Any, version: Any) -> bool:
-    """A checksum shows only that the file is as its writer left it, and anyone may have been that."""
+    """Check the fields' types. The checksum catches damage, but any program could have written it."""
     point, losses, fall = run["point"], run["losses"], 0.0 if run["fall"] is None else run["fall"]
     name, probe = (run["layout"], run["probe"]) if version == 1 else (run["problem"], 0.0)
     return (

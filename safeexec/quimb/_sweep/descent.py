@@ -59,10 +59,13 @@ class Curvature:
 
 
 def units_of(point: Array, speeds: Array) -> Array:
-    """For each variable, a power of two that turns a gate by about a radian, be it seconds or hertz."""
+    """For each variable, the step that turns a gate by about a radian, rounded to a power of two.
+
+    That puts variables in nanoseconds and in gigahertz on one scale.
+    """
     size = np.abs(point)
     with np.errstate(all="ignore"):
-        # A slope can be small by chance, as that of cos(a) near pi. It is then no guide beyond the value.
+        # A slope can be small by chance, as for cos(a) near pi, so the value itself caps the unit.
         units = np.where(size > 0, np.minimum(1 / speeds, np.maximum(size, 1)), 1 / speeds)
         is_unknown = ~np.isfinite(speeds) | (speeds == 0)
         units[is_unknown] = np.where((size > 1e3) | (size < 1e-3), size, 1)[is_unknown]

@@ -7,7 +7,7 @@ from safeexec.quimb._arrays import Array
 
 
 class State(NamedTuple):
-    """Replaced whole and never changed, so that Ctrl-C cannot leave a point with another's loss."""
+    """It is immutable, so Ctrl-C cannot leave a new point paired with the old objective."""
 
     point: Array
     objective: float

@@ -20,8 +20,8 @@ from safeexec.quimb._energy.evaluation import Evaluator
 from safeexec.quimb._parallel import pays
 from safeexec.quimb._sweep.descent import descend, search_without_slopes, units_of
 from safeexec.quimb._sweep.goal import Goal
+from safeexec.quimb._sweep.groups import Group, Segment, into_rounds, into_segments, update_round
 from safeexec.quimb._sweep.run_state import State
-from safeexec.quimb._sweep.segments import Group, Segment, into_rounds, into_segments, update_round
 
 Step = tuple[Array, float]
 
@@ -31,8 +31,8 @@ _FIRST_STEPS, _LATER_STEPS, _MEMORY = 100, 300, 60
 _PATIENCE = 25
 
 _EARLY_RESTARTS = 2
-# How far from zero the angles of each late restart lie. A random start beats a converged run only if
-# every part of it is lucky at once, so large circuits get none.
+# How far from zero the angles of each late restart lie. Large circuits get no late restarts, since a random
+# start would have to land in a good basin everywhere along the circuit at once.
 _LATE_SPREADS = (0.1, 0.3, 0.1, 1.0)
 _MOST_VARIABLES_TO_RESTART = 300
 # Without groups, a restart has no pass to bring it near a minimum, and takes hundreds of gradients. It is
@@ -67,17 +67,17 @@ class Search:
         is_small = self._live.sum() <= _MOST_VARIABLES_TO_RESTART
         is_quick = groups or goal.loss.nanoseconds <= _MOST_NANOSECONDS_TO_RESTART
         self._restarts = _EARLY_RESTARTS + len(_LATE_SPREADS) * bool(is_small and is_quick)
-        # What has no slopes is left out of L-BFGS. Passes move it, or else a search of its own.
+        # Variables without slopes are left out of L-BFGS. Passes move them, or else Powell's method.
         families = zip(variables.movable, goal.loss.gates.families, strict=True)
-        self._blind = variables.without_slopes([n for n, family in families if not family.has_slopes])
-        self._searched = self._blind & self._live
+        self._lacks_slopes = variables.without_slopes([n for n, family in families if not family.has_slopes])
+        self._searched = self._lacks_slopes & self._live
         for gate in itertools.chain(*groups):
             self._searched[goal.loss.gates.angles[gate]] = False
 
     def objective(self, point: Array) -> tuple[float, Array]:
         angles, pull_back = self._variables.linearise(point)
         value, by_angles = self._evaluator(angles)
-        return value, np.where(self._blind, 0, pull_back(by_angles))
+        return value, np.where(self._lacks_slopes, 0, pull_back(by_angles))
 
     def _units(self, point: Array) -> Array:
         speeds = self._loss.gates.speeds(self._variables.angles(point))
@@ -176,15 +176,15 @@ class Search:
         return self.restart(number)
 
     def restart(self, number: int) -> Step:
-        """Descend from another start, out of sight: only an end below the current loss is an update."""
+        """Descend from another start. Its steps are not reported, and its end counts only if it is lower."""
         point = self._variables.start
-        if number == 1 and not self._groups:  # The run itself began like that.
+        if number == 1 and not self._groups:  # It would only repeat the first sweep.
             return point, math.inf
         noise = np.random.default_rng(number).normal(size=len(point)) * self._live * self._units(point)
         zero = np.where(self._live, 0.0, point)
         if number == 0:
-            # Random angles order distant parts of a chain in conflicting ways, which no local move
-            # repairs. From zero angles, one pass lays a single pattern; the noise leaves its saddle.
+            # Random angles leave domain walls in a chain, which no local move removes. From zero angles,
+            # one pass lays down a single domain. The noise moves the result off its saddle point.
             point = self._pass_in_turn(zero) + 0.05 * noise
         elif number >= _EARLY_RESTARTS:
             point = self._pass_in_turn(zero + _LATE_SPREADS[number - _EARLY_RESTARTS] * noise)

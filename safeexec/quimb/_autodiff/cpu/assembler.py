@@ -49,7 +49,7 @@ class Assembler:
         self._stages: list[KernelStage | PythonStage] = []
         #: The first word and the first instruction that are in no stage yet.
         self._unstaged = 0, 0
-        #: The most pieces of any fork since then, and the work in all forks.
+        #: Since then: the most instructions that could run side by side, and all the work in such.
         self._widest = self._forked = 0
 
     def _new_buffer(self) -> int:

@@ -60,7 +60,7 @@ class Arena:
 class Plan:
     #: The instructions. Loading adds to each word the address of its entry in `bases`.
     words: NDArray[np.int64]
-    #: For each word, a position in: nothing, the arena, the board, the constants, inputs and kernels.
+    #: For each word, an index into [0, arena, helper threads' board, *constants, *inputs, *kernels].
     bases: NDArray[np.int32]
     arena_bytes: int
     constants: list[NDArray[Any]]

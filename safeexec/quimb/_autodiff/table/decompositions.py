@@ -2,9 +2,9 @@
 
 Their derivatives divide by singular values, by differences between values, and by the diagonal of R. Where
 one of these vanishes, the true gradient is a limit 0/0 that the cotangents no longer determine, so dropping
-or damping the term gives a finite but wrong gradient. Instead, such a point gives NaN, and the caller turns
-to a graph that `separates`. There the decomposition moves those values a little apart. That is the exact
-decomposition of a nearby matrix, at which the formulas hold.
+or damping the term gives a finite but wrong gradient. Instead, such a point gives NaN, and the caller
+tries again with `Graph(separates=True)`, in which the decomposition moves those values a little apart.
+That is the exact decomposition of a nearby matrix, at which the formulas hold.
 
 Everywhere else the formulas are JAX's. A node's params start with whether it separates.
 """

@@ -27,7 +27,7 @@ class Call:
     params: Mapping[str, Any] = field(compare=False)
     #: Whether it is known that the derivative is linear in the cotangent. A `custom_vjp` may clip it.
     is_linear: bool = True
-    #: Whether the second derivative goes through the rule's own forward pass, as in JAX.
+    #: If so, only the first derivative uses the rule. As in JAX, the second differentiates its forward pass.
     is_followed_once: bool = False
 
 

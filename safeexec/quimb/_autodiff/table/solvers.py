@@ -140,7 +140,7 @@ def _squarings(xp: Any, node: Node, x: Any, counts: Any) -> Any:
 
 
 def _read_jit(equation: Any, *inputs: Node) -> Node | None:
-    """JAX has no primitive for `expm`. It keeps the function's trace, though, which identifies a call."""
+    """JAX has no primitive for `expm`. A call is recognised by the jaxpr that JAX caches for it."""
     if equation.params["name"] != "expm" or len(inputs) != 1:
         return None
     (x,), aval = inputs, equation.invars[0].aval

@@ -1,6 +1,8 @@
 """Minimising over one group of gates, against environments that were contracted beforehand."""
 
+import cmath
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,14 +10,24 @@ import numpy as np
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.gates import Family
 from safeexec.quimb._energy.evaluation import fit_objective
-from safeexec.quimb._sweep.closed_forms import best_angles
 from safeexec.quimb._sweep.descent import descend, search_without_slopes, units_of
 
 _POLISHING_STEPS = 12
+# Up to a phase, which no loss sees, a U3 gate is this matrix times a real unit vector.
+_QUATERNION = np.array([[1, -1j, 0, 0], [0, 0, -1, 1j], [0, 0, 1, 1j], [1, 1j, 0, 0]])
+
+# In any one angle of any quimb gate, the loss is a sum of exp(ik angle/2) with |k| <= 4.
+_ORDERS = np.arange(-4, 5)
+_SAMPLES = 4 * np.pi * np.arange(9) / 9
+_TO_COEFFICIENTS = np.exp(-0.5j * np.outer(_ORDERS, _SAMPLES)) / 9
 
 
 class GroupLoss:
-    """`environments` maps positions in the group to the sum over the parts that hold just those."""
+    """The loss as a function of one group's gates.
+
+    A key of `environments` has positions in the group. Its value is the summed environment of the parts
+    that contain exactly those gates.
+    """
 
     def __init__(
         self, families: Sequence[Family], environments: dict[tuple[int, ...], Array], *, is_fit: bool
@@ -96,3 +108,52 @@ class GroupLoss:
         for reached, _ in itertools.islice(steps, _POLISHING_STEPS):
             point = reached
         return np.split(point, cuts)
+
+
+def best_angles(family: Family, form: Array, angles: Array) -> Array:
+    """The best angles of one gate, whose entries `v` give the loss `v . form . conj(v)`.
+
+    A U3 gate is solved as a whole, and any other for each angle in turn.
+    """
+    if family.is_u3:
+        return _best_u3(form, angles)
+    is_quimbs = family.span is not None
+    units = np.ones(family.angles) if is_quimbs else units_of(angles, family.speeds(angles[None])[0])
+    for direction in np.diag(units):
+        angles = _best_along(family, form, angles, direction)
+    return angles
+
+
+def _best_u3(form: Array, angles: Array) -> Array:
+    theta, phi, lamda = angles
+    upper = cmath.rect(math.cos(theta / 2), (phi + lamda) / 2)
+    lower = cmath.rect(math.sin(theta / 2), (phi - lamda) / 2)
+    values, vectors = np.linalg.eigh((_QUATERNION.T @ form @ _QUATERNION.conj()).real)
+    # Among equally good gates, take the nearest: a gate next to |0> always has a circle of them.
+    lowest = vectors[:, values - values[0] <= 1e-12 * (values[-1] - values[0])]
+    nearest = lowest @ (np.array([upper.real, upper.imag, lower.real, lower.imag]) @ lowest)
+    a, b, c, d = nearest if np.abs(nearest).max() > 1e-6 else lowest[:, 0]
+    total, difference = math.atan2(b, a), math.atan2(d, c)
+    theta = 2 * math.atan2(math.hypot(c, d), math.hypot(a, b))
+    move = np.array([theta, total + difference, total - difference]) - angles
+    best: Array = angles + (move + np.pi) % (2 * np.pi) - np.pi
+    return best
+
+
+def _best_along(family: Family, form: Array, angles: Array, direction: Array) -> Array:
+    def losses(shifts: Array) -> Array:
+        entries = family.entries(angles + np.outer(shifts, direction))
+        values: Array = ((entries @ form) * entries.conj()).sum(axis=1).real
+        return values
+
+    samples = losses(_SAMPLES)
+    if not np.isfinite(samples).all():  # A user's gate need not exist at every angle.
+        return angles
+    noise = 1e-13 * np.abs(form).max()
+    slope = _ORDERS * (_TO_COEFFICIENTS @ samples)
+    slope[np.abs(slope) <= 10 * noise] = 0
+    # The candidates are evaluated, so a user's gate with other frequencies cannot raise the loss.
+    shifts = np.array([0, *sorted(2 * np.angle(np.roots(slope[::-1])), key=abs)])
+    values = losses(shifts)
+    best: Array = angles + shifts[np.argmax(values <= np.nanmin(values) + noise)] * direction
+    return best
