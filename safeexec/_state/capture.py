@@ -83,8 +83,8 @@ class PoolInitializer:
         self.generators = random_numbers.Initialized()
         functions = [sent[0]] if sent else of_pool(pool)
         if found := functions and initializers.read(functions):
-            self.blob = None if sent else initializers.describe(*found[:2])
-            self.generators.read(*found)
+            self.blob = None if sent else initializers.describe(*found)
+            self.generators.read(functions, *found)
 
 
 class DriverState:

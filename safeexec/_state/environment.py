@@ -92,7 +92,7 @@ class WorkerEnvironment:
             is_first, is_child = not self._own, is_child_of(driver)
             for name in wanted.keys() - self._own.keys():
                 mine = self._own[name] = os.environ.get(name)
-                # It inherited the driver's value, so a wrapped pool's initializer has made the difference.
+                # It started with the driver's value, so a wrapped pool's initializer has changed it.
                 if is_first and is_child and wanted[name] == _AT_START.get(name) != mine:
                     self._initialized[name] = wanted[name], mine
             drivers = _inherited(driver.rpartition(":")[2]) if is_child else None

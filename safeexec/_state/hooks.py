@@ -26,7 +26,7 @@ NOTHING: Any = object()
 
 
 class Checked(tuple[Any, ...]):
-    """A value of which `capture` gives the same one only for as long as nothing in it has changed."""
+    """A captured value that need not be watched, since `capture` gives a new one after any change."""
 
     __slots__ = ()
 

@@ -113,7 +113,7 @@ class JaxSettings:
         from safeexec._jax import config, monitor
         from safeexec._jax.shared_cache import shared_cache
 
-        # It adds to the key of every trace, so a later import by some task would have them all made again.
+        # Importing it changes the cache key of every trace, so a later import would cause retracing.
         importlib.import_module("jax.extend")
         monitor.install()
         with self._lock:

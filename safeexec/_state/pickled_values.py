@@ -21,9 +21,13 @@ from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Pickler, Purpose
 from safeexec._serialize.reducers import classes, functions, jits, live, objects
 from safeexec._system.framing import Chunk
+from safeexec._system.tables import LRU
 
-# They belong to one process, even where pickle would take them.
+# These are never sent, though some could be pickled, since they belong to one process.
 _RESOURCES = (io.IOBase, logging.Handler, mmap.mmap, weakref.finalize)
+
+#: On a worker, by id: each task's copy of a generator, and the key that it has on the driver.
+drivers_keys: LRU[int, tuple[object, bytes]] = LRU(1024)
 
 
 def home(function: types.FunctionType) -> str | None:
@@ -64,6 +68,10 @@ class _ValuePickler(Pickler):
 
     def sends_live(self, obj: Any) -> bool:
         return True
+
+    def _reduce_live(self, obj: Any, key: bytes | None) -> Any:
+        copied = drivers_keys.get(id(obj))
+        return super()._reduce_live(obj, copied[1] if copied else key)
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Value:  # It arrives as its bytes, for the receiver to load when it needs to.

@@ -237,7 +237,7 @@ def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
         if is_split:
             found.append((holder, step))
 
-    # Among the arguments, an object that splits its own key is a generator. Any other key is a seed.
+    # Among the arguments, only `self.key, sub = split(self.key)` gives each task a new key.
     of_self = {path[1] for path in advanced if path[0] == "self" and len(path) == 2}
 
     def parts(obj: Any, attributes: set[str], entries: set[str]) -> Iterator[Any]:
@@ -315,7 +315,7 @@ class _Streams(PerProcess):
         return state, self._seedings[module]
 
     def derive(self, module: str, count: int) -> Stream:
-        """Without touching the driver's stream. Tasks are numbered from its last change."""
+        """Streams for a global generator that leave the driver's alone. Numbers restart when it changes."""
         now = self.look(module)
         seen, root, number = self._derived.get(module) or (None, b"", 0)
         if seen != now:
@@ -367,13 +367,12 @@ class Initialized:
         self._seeded: dict[str, int] = {}  # the modules, and how often the driver had seeded each by then
         self._calls = 0
 
-    def read(self, plan: Plan, sent: Sent | None, held: Iterable[Any]) -> None:
-        """Take in the initializer's plan, and the live objects that it holds."""
+    def read(self, functions: list[Any], plan: Plan, sent: Sent | None) -> None:
         self._names = None if plan.usage.is_dynamic else plan.usage.assigned | plan.usage.changed
-        modules, ids = set(_named_modules(plan, sent, "seed")), set(map(id, held))
-        for module, generator in generators.of_modules().items():
-            is_held = id(generator) in ids and "seed" in plan.named  # as by `initializer=np.random.seed`
-            if is_held or module in modules or (module == TORCH and "manual_seed" in _read(plan).words):
+        named = {*_named_modules(plan, sent, "seed"), *[TORCH] * ("manual_seed" in _read(plan).words)}
+        for module in generators.of_modules():
+            seed = getattr(sys.modules[module], "manual_seed" if module == TORCH else "seed")
+            if module in named or any(each is seed for each in functions):
                 self._seeded[module] = _streams.look(module)[1]
 
     def seeded(self) -> list[str]:
@@ -381,10 +380,11 @@ class Initialized:
         return [module for module, times in self._seeded.items() if _streams.look(module)[1] == times]
 
     def number(self, plan: Plan, count: int) -> int | None:
-        """The first of `count`, for calls that may reach what it set. On dask, that is any empty variable."""
+        """The first of `count`, for calls that may reach what it set."""
         reading = _read(plan)
         is_reached = bool(reading.words if self._names is None else self._names & reading.words)
-        if not (is_reached or plan.empty or (self._seeded and reading.may_draw)):
+        is_reached = is_reached or bool(plan.empty and "distributed" in sys.modules)  # as by `Client.run`
+        if not (is_reached or (self._seeded and reading.may_draw)):
             return None
         with _streams.lock:
             self._calls += count
@@ -493,6 +493,8 @@ def make(key: bytes, stream: Stream, position: int) -> Any:
         if key.startswith(live.SPLIT_KEY):
             return generators.new_key(obj, stream.root, stream.number + position)
         position_at(obj, stream, position)
+    if key.startswith(live.GENERATOR):
+        pickled_values.drivers_keys.put(id(obj), (obj, key))
     return obj
 
 

@@ -39,13 +39,21 @@ from safeexec._system.tables import LRU, IdentityTable
 _MAKERS = frozenset(
     {"default_rng", "RandomState", "Random", "Generator", "Rngs", "LatinHypercube", "Sobol", "random_state"}
 )
+_MAKER_ATTRIBUTES: dict[type, str] = {
+    objects.MEMOISED_TYPE: "__wrapped__",
+    collections.defaultdict: "default_factory",
+    functools.cached_property: "func",
+}
 
 
 class Setup(NamedTuple):
-    """Code that runs once on each worker and may make a generator: a guarded branch, or a cached function."""
+    """Code that runs once on each worker and may make a generator.
 
-    function: str  # its qualified name
-    tested: frozenset[str]  # the names in the guard's test, and none for a cache
+    It is a guarded branch, or a function whose result is kept, by a cache, a `defaultdict` or a property.
+    """
+
+    function: tuple[str, int]  # see `_name`
+    tested: frozenset[str]  # the names in the guard's test. For a `cached_property`, its own and "self".
     seeds: bool  # whether it may seed a global generator
 
 
@@ -75,12 +83,25 @@ def _seeds(words: Set[str]) -> bool:
     return any("seed" in word.lower() for word in words) and not {"random", "torch"}.isdisjoint(words)
 
 
+def _name(code: types.CodeType) -> tuple[str, int]:
+    return code.co_qualname, code.co_firstlineno
+
+
+def _maker(keeper: Any) -> types.CodeType | None:
+    """The code whose results a `functools.cache`, a `defaultdict` or a `cached_property` keeps."""
+    attribute = _MAKER_ATTRIBUTES.get(type(keeper))
+    function = getattr(keeper, attribute) if attribute else None
+    return function.__code__ if type(function) is types.FunctionType else None
+
+
 def _fills(setup: Setup, slot: Slot) -> bool:
     """Whether `slot` is what the setup tests."""
     if places.name_of(slot.step) not in setup.tested:
         return False
     if "self" in setup.tested:
-        return any(setup.function.startswith(f"{each.__qualname__}.") for each in type(slot.holder).__mro__)
+        return any(
+            setup.function[0].startswith(f"{each.__qualname__}.") for each in type(slot.holder).__mro__
+        )
     return slot.place[1] in setup.tested or slot.read() is not ABSENT  # Any object lacks most names.
 
 
@@ -102,7 +123,7 @@ def _setups(plan: Plan, variables: dict[str, Any], *, splits: bool) -> Iterator[
     def setup(code: types.CodeType, tested: frozenset[str], words: Set[str]) -> Iterator[Setup]:
         words = frozenset(words).union(*(bytecode.facts(each).words for each in plan.code.named(words)))
         if may_make_one(words, splits=splits):
-            yield Setup(code.co_qualname, tested, _seeds(words))
+            yield Setup(_name(code), tested, _seeds(words))
 
     usage = plan.usage
     empty = {name for name, obj in variables.items() if places.is_empty(obj)}
@@ -116,9 +137,9 @@ def _setups(plan: Plan, variables: dict[str, Any], *, splits: bool) -> Iterator[
                 if tested & ((empty & is_written) | missing | usage.lazy_parts):
                     yield from setup(code, tested, guard.words)
     for obj in variables.values():
-        if type(obj) is objects.MEMOISED_TYPE and type(obj.__wrapped__) is types.FunctionType:
-            code = obj.__wrapped__.__code__
-            yield from setup(code, frozenset(), bytecode.facts(code).words)
+        if maker := _maker(obj):
+            tested = frozenset(("self", str(obj.attrname)) if type(obj) is functools.cached_property else ())
+            yield from setup(maker, tested, bytecode.facts(maker).words)
 
 
 def _reached(plan: Plan, sent: Sent | None, split: frozenset[str]) -> tuple[Reached, bytes]:
@@ -156,9 +177,11 @@ def number(
     if not (setups or imports or initialized is not None):
         return None
     lasting = plan.usage.assigned | plan.usage.changed | plan.usage.lazy_parts
-    named = [*imports, *(name for each in setups for name in each.tested & lasting or [each.function])]
+    named = [*imports, *(name for each in setups for name in each.tested & lasting or each.function[:1])]
     holders = (
-        [slot.holder for slot in _in_arguments(call, setups)] if plan.usage.lazy_parts and setups else []
+        [slot.holder for slot in _in_arguments(call, setups)]
+        if any("self" in each.tested for each in setups)
+        else []
     )
     with _counters.lock:
         kept = max(map(_counters.by_name.__getitem__, named), default=0)
@@ -216,7 +239,7 @@ class _Found(PerProcess):
         self.first_keys: dict[places.Place, Any] = {}  # those that variables were filled with
         self.seeded: dict[Setup | str, list[Reset]] = {}  # the global generators that each has seeded
         self.followed: set[Setup] = set()  # those that have run, and filled no slot that shows it
-        self.idle: set[bytes] = set()  # each `Reached` whose last call had no generator and no setup to run
+        self.idle: set[Hashable] = set()  # the kinds of task whose last call had no generator and no setup
         self.thread = threading.local()
 
 
@@ -239,6 +262,7 @@ class OwnGenerators:
         seed_globals: Callable[[], None],
     ) -> None:
         self._numbers = Numbers._make(numbers)
+        self._kind = self._numbers.reached, variables.manifest_key
         self._setups, self._imports, self._split = _load(self._numbers.reached)
         self._variables, self._supplied, self._seed_globals = variables, supplied, seed_globals
         self._position, self._outer_tracer = 0, sys.gettrace()
@@ -250,7 +274,7 @@ class OwnGenerators:
         self._may_have_seeded = False
 
     def is_idle(self) -> bool:
-        return self._numbers.reached in _found.idle
+        return self._kind in _found.idle
 
     def before_call(self, position: int, call: Any) -> None:
         self._position, self._done, self._before = position, set(), None
@@ -266,7 +290,7 @@ class OwnGenerators:
                 self._give(_found.seeded.get(source, ()), self._numbers.kept)
         _found.thread.current = self
         is_idle = not (self._done or self._pending) and all(map(sys.modules.__contains__, self._imports))
-        (_found.idle.add if is_idle else _found.idle.discard)(self._numbers.reached)
+        (_found.idle.add if is_idle else _found.idle.discard)(self._kind)
 
     def close(self) -> None:
         _found.thread.current = None
@@ -346,11 +370,14 @@ class OwnGenerators:
             return bool(known and known[2])
 
         if not setup.tested:
-            caches = (each for each in self._variables.caches() if _qualname(each) == setup.function)
-            return any(
-                not each.cache_info().currsize or (holds_generators(id(each)) and _takes_arguments(each))
-                for each in caches
-            )
+            keepers: dict[Hashable, Any] = {id(each): each for each in self._variables.caches()}
+            keepers |= {slot.place: slot.read() for slot in self._variables.slots()}
+            for key, keeper in keepers.items():
+                if (code := _maker(keeper)) and _name(code) == setup.function:
+                    is_table = isinstance(keeper, dict)
+                    size = len(keeper) if is_table else keeper.cache_info().currsize
+                    return not size or (holds_generators(key) and (is_table or any(inspect.getargs(code))))
+            return False
         slots, usage = self._slots_of(setup), self._variables.usage
         for slot in slots:
             if places.is_empty(value := slot.read()):
@@ -370,24 +397,28 @@ class OwnGenerators:
             sys.settrace(self._outer_tracer)
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        mine = [each for each in self._pending if each.function == frame.f_code.co_qualname]
+        code, holder = frame.f_code, "self"
+        if is_property := code is functools.cached_property.__get__.__code__:  # It stores the result.
+            code, holder = _maker(frame.f_locals["self"]) or code, "instance"
+        name = code.co_qualname, code.co_firstlineno
+        mine = [each for each in self._pending if each.function == name]
         if not mine or self._before is not None:
             return None
-        guards = bytecode.facts(frame.f_code).guards
+        guards = bytecode.facts(code).guards
         by_line = {min(g.lines): (each, g) for each in mine for g in guards[::-1] if g.tested <= each.tested}
         running: tuple[Setup, bytecode.Guard | None] | None = None
-        if not mine[-1].tested:
+        if is_property or not mine[-1].tested:
             running = mine[-1], None
             self._begin(seeds=mine[-1].seeds)
 
         def on_event(frame: types.FrameType, event: str, value: Any) -> Any:
             nonlocal running
             if running and (event == "return" or (running[1] and frame.f_lineno not in running[1].lines)):
-                (setup, guard), running = running, None
-                holder = frame.f_locals.get("self") if "self" in setup.tested else None
-                slots = (each for each in self._slots_of(setup) if holder is None or each.holder is holder)
-                is_seen = guard is None or any(slots)
-                self._end(setup, None if guard else value, afresh=not is_seen)
+                setup, running = running[0], None
+                owner = frame.f_locals.get(holder) if "self" in setup.tested else None
+                slots = (each for each in self._slots_of(setup) if owner is None or each.holder is owner)
+                is_seen = not setup.tested or any(slots)
+                self._end(setup, None if setup.tested else value, afresh=not is_seen)
                 _found.followed.clear() if is_seen else _found.followed.add(setup)
                 self._trace(list(filter(self._may_run, self._setups)))
             entered = by_line.get(frame.f_lineno) if event == "line" and not running else None
@@ -404,7 +435,7 @@ class OwnGenerators:
         self._may_have_seeded = seeds
 
     def _end(self, source: Setup | str, result: Any = None, *, afresh: bool = False) -> None:
-        """`result` is on its way into a cache."""
+        """`result` is on its way into a cache or a `defaultdict`."""
         before, self._before = self._before or {}, None
         if self._may_have_seeded:
             seeded = generators.positioners()
@@ -429,14 +460,6 @@ class OwnGenerators:
         finally:
             if is_outermost:
                 self._end(module, afresh=True)
-
-
-def _qualname(cache: Any) -> str | None:
-    return getattr(getattr(cache.__wrapped__, "__code__", None), "co_qualname", None)
-
-
-def _takes_arguments(cache: Any) -> bool:
-    return any(inspect.getargs(cache.__wrapped__.__code__))
 
 
 def _around_import(module: str, top: types.CodeType) -> contextlib.AbstractContextManager[None]:

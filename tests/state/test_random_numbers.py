@@ -237,7 +237,8 @@ def test_seeding_random_again_repeats_what_a_library_draws(pool):
 
 
 MADE = """
-import functools, os, random, sys, types, numpy as np
+import collections, functools, random, types, numpy as np
+BY_DEFAULT = collections.defaultdict(lambda: random.Random(0))
 RNG = W = KEY = None
 READY, RNGS, STATE = False, {{}}, types.SimpleNamespace(rng=None)
 class Sampler:
@@ -246,6 +247,8 @@ class Sampler:
         if self.rng is None:
             self.rng = np.random.default_rng(self.seed)
         return self.rng.normal()
+    @functools.cached_property
+    def other(self): return random.Random(0)
 SAMPLER = Sampler()
 @functools.cache
 def cached(seed=0): return np.random.default_rng(seed)
@@ -271,6 +274,8 @@ SETUPS = {
     "by name": "if 'rng' not in RNGS: RNGS['rng'] = random.Random(0)\nx = RNGS['rng'].random()",
     "setdefault": "rng = RNGS.setdefault(i % 3, random.Random(i % 3))\nx = rng.random()",
     "handed on": "x = fill(RNGS).random()",
+    "defaultdict": "x = BY_DEFAULT[0].random()",
+    "cached_property": "x = SAMPLER.other.random()",
     "cache": "x = cached(i % 3).normal()",
     "cache in a fill": "if W is None: W = cached().normal()\nx = cached().normal()",
     "seeded": "if not READY:\n random.seed(0)\n W, READY = random.random(), True\nx = random.random()",
@@ -322,7 +327,7 @@ def test_a_generator_that_each_task_seeds_stays_as_seeded(one, define):
 
 INITIALIZED = """
 import random, types, numpy as np
-RNG = GIVEN = None
+RNG, GIVEN = np.random.default_rng(7), None
 STATE = types.SimpleNamespace(rng=None, size=1)
 def start(given):
     global RNG, GIVEN
@@ -339,6 +344,7 @@ def test_generators_that_an_initializer_seeds(define, backend):
     for workers in (1, 2):
         np.random.seed(workers)
         with opened(backend, workers, initializer=code.start, initargs=(np.random.default_rng(1),)) as ex:
+            ex.submit(abs, 1).result()
             runs.append(draws_of(ex, code.task))
             np.random.seed(5)  # The driver's change counts for more than the initializer's.
             assert ex.submit(code.task, 0).result()[-1] == np.random.RandomState(5).normal()

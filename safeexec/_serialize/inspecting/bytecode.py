@@ -291,18 +291,17 @@ def _branch_lines(steps: list[dis.Instruction], lines: list[int], jump: int) -> 
 
     end = target(jump)
     last = steps[end - 1].opname
+    # The compiler may have copied a short ending, which follows the whole statement, into each branch.
+    copied = {line for line in lines[jump:end] if line > lines[jump]} & {*lines[:jump], *lines[end:]}
+    limit = min(copied, default=sys.maxsize) if last.startswith("RETURN") else sys.maxsize
     if steps[jump - 1].opname == "CHECK_EXC_MATCH":
-        return lines[jump:end]
+        return [line for line in lines[jump:end] if line < limit]
     if last == "JUMP_FORWARD":  # over an `else`
         return lines[jump : target(end - 1)]
     if last.startswith("JUMP_BACKWARD") and steps[end - 1].argval <= steps[jump].offset:  # as by `continue`
         loops = (each for each in range(end, len(steps)) if steps[each].opname.startswith("JUMP_BACKWARD"))
         return lines[jump : next(loops, end)]
-    if not last.startswith("RETURN"):
-        return lines[jump:end]
-    # The compiler may have copied a short ending, which follows the whole `if`, into each branch.
-    copied = {line for line in lines[jump:end] if line > lines[jump]} & set(lines[end:])
-    return [line for line in lines[jump:] if line < min(copied, default=sys.maxsize)]
+    return [line for line in lines[jump : None if last.startswith("RETURN") else end] if line < limit]
 
 
 def _guarded_branch(steps: list[dis.Instruction], accesses: list[Access], write: Access) -> range | None:

@@ -1,4 +1,4 @@
-"""A digest of what an object means, which pickled bytes are too unsteady to give."""
+"""A digest of an object's code and data that is the same in every process, unlike its pickle."""
 
 import dataclasses
 import hashlib

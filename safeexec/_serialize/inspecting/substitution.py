@@ -31,7 +31,7 @@ _copied_jits: IdentityTable[Any] = IdentityTable(512)
 
 
 def _parts(obj: Any) -> list[Any]:
-    """What `obj` holds, unless that is a library's own business."""
+    """What `obj` holds. Nothing for a class, a module or most objects of libraries."""
     if (kind := jits.kind_of(obj)) in _COMPILING:
         return [jits.take_apart(obj, str(kind)).inner]
     if type(obj) is types.FunctionType:

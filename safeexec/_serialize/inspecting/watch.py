@@ -132,7 +132,7 @@ class Watch:
         if isinstance(holder, dict):
             self._views.append(holder)  # The collector is not shown keys that are strings.
         elif isinstance(holder, list | set):
-            self._probes.append(holder.__len__)  # An item may move to the next holder.
+            self._probes.append(holder.__len__)  # All holders' items are compared as one list.
 
     def items(self, view: Iterable[Any]) -> None:
         self._views.append(view)
@@ -196,7 +196,7 @@ class _OpaqueError(Exception):
 
 
 def is_fixed(obj: Any) -> bool:
-    """Whether a change inside `obj` is none of a watch's business."""
+    """Whether a watch ignores changes inside `obj`: it cannot change, or is followed in another way."""
     if (
         type(obj) in _FIXED
         or type(obj).__module__ in _VALUES

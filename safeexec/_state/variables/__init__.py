@@ -5,12 +5,13 @@
    changes something that the filling task could reach.
 3. What an initializer set stays until the driver changes that same variable or entry.
 
-    own             2 and 3: what a worker keeps, and when it drops it
-    script          1 for what travels by value, of which each task brings a copy
-    modules         1 for the user's modules, where a worker undoes by its `records` what a task wrote
-    plans           which of their variables go with a task, from `reach` and `observations`
-    initializers    3 for a pool that was made elsewhere and then wrapped
-    usage, places   what a task's code does with variables, and how one is named in every process
+    script          rule 1 for scripts: each task brings its own copy of their variables
+    modules         rule 1 for the user's modules: a worker keeps `records` of them, to undo a task's writes
+    own             rules 2 and 3: what a worker keeps, and when it drops it
+    initializers    rule 3 for a pool that was made elsewhere and then wrapped
+    plans           which variables of modules go with a task, from `reach` and `observations`
+    usage           what a task's code does with variables
+    places          how a variable is named in every process
 """
 
 import itertools
@@ -37,7 +38,8 @@ from safeexec._system.tables import LRU
 
 # On the driver
 
-# For each empty variable, those that a fill of it may rest on. A script's come with their holder.
+# For each empty variable, the variables that a task which filled it could read. A change of any of them must
+# reach the worker, even with a task that does not use it. For a script's, this says where to read it.
 _guards: LRU[Place, dict[Place, tuple[Any, Step] | None]] = LRU(1024)
 
 
@@ -49,7 +51,7 @@ class Captured(NamedTuple):
 
 
 def capture(plan: Plan, sent: script.Sent | None, digest: Callable[[object], bytes | None]) -> Any:
-    """None if the task has nothing to do with any fill."""
+    """A `Captured`, or None if the task can neither make nor read a fill."""
     usage, empty = plan.usage, [*plan.empty, *(each.place for each in sent.empty())] if sent else plan.empty
     earlier = list(filter(None, map(_guards.get, empty)))
     is_needed = sent and (earlier or plan.variables or sent.may_be_filled(usage))
@@ -96,8 +98,8 @@ class ProcessVariables:
         # For each `functools.cache`, the versions of the other state that its entries may come from.
         self.cache_guards: weakref.WeakKeyDictionary[Any, Versions] = weakref.WeakKeyDictionary()
         self.harmless: LRU[Hashable, bool] = LRU(1024)  # the calls that might have overridden, but did not
-        self.overriders: dict[bytes, set[str]] = {}  # by manifest, what its tasks were seen to override
-        self.checked: Any = None  # what the fills were last found to hold for
+        self.overriders: dict[bytes | None, set[str]] = {}  # by manifest, what its tasks have overridden
+        self.checked: Any = None  # the versions against which the fills were last checked
 
     def forget_traces(self) -> None:
         if self.traced and jax_presence.imported():
@@ -136,6 +138,7 @@ class TaskVariables:
             has_modules: False in the driver's own process, where they are as they should be.
         """
         self._process, self._entry, self._captured, self._around = process, manifest, captured, around
+        self.manifest_key = manifest[0] if manifest else None
         self._manifest: Manifest | None = manifest[1].value() if manifest else None
         self.usage = self._manifest.usage if self._manifest else NOTHING
         self._has_modules = has_modules and bool(self._manifest and self._manifest.sources)
@@ -164,7 +167,7 @@ class TaskVariables:
             settings: Gives a context in which JAX has the driver's settings, since a module may use it.
         """
         process = self._process
-        now = own.fills and (self._entry and self._entry[0], self._captured, self._around(self.usage))
+        now = own.fills and (self.manifest_key, self._captured, self._around(self.usage))
         if now and process.checked != now:
             process.checked = now
             if expired := own.expire({**(self._captured[1] if self._captured else {}), **self._versions()}):
@@ -241,17 +244,19 @@ class TaskVariables:
 
     def _may_override(self, *, for_jits: bool = False) -> set[str]:
         """The names of what the task's code may write over, and of what such tasks have written over."""
-        found = set((self._entry and self._process.overriders.get(self._entry[0])) or ())
+        found = set(self._process.overriders.get(self.manifest_key, ()))
         values = {name: obj for place, obj in self._variables() for name in place[1:2] + place[-1:]}
         for root, *rest in self.usage.writes:
             is_scope = isinstance(values.get(root), type | types.ModuleType) or root == bytecode.ANY
             if for_jits and not (is_scope or root in self.usage.traced):
-                continue  # `LOG["loss"] = ...` is nothing to a jit that calls `loss`.
+                continue  # `LOG["loss"] = ...` does not change a function named `loss`.
             if root == bytecode.ANY:
                 found.update(name for name, obj in values.items() if places.is_data(obj))
             elif root in values and rest != [INSIDE]:
                 found.add(next(name for name in reversed((root, *rest)) if name != INSIDE))
-            elif root in values and not isinstance(values[root], types.ModuleType):  # Not `np.append`.
+            elif root in values and not isinstance(
+                values[root], types.ModuleType
+            ):  # `np.append` writes nothing.
                 found.add(root)
         return found
 
@@ -269,7 +274,7 @@ class TaskVariables:
     def is_exposed(self) -> bool:
         """Whether its calls need `before_call`, unless they have mapped files or keys to split."""
         usage = self.usage
-        may_override = usage.writes or (self._entry and self._entry[0] in self._process.overriders)
+        may_override = usage.writes or self.manifest_key in self._process.overriders
         return bool(
             self._is_initializer or usage.cached or (may_override and (usage.traced or usage.made_from))
         )
@@ -340,7 +345,7 @@ class TaskVariables:
         is_unloading, self._has_dropped = is_unloading or self._has_dropped, False
         overwritten, filled = written or (set(), [])
         if not usage.restored.isdisjoint(place[-1] for place, _ in self._variables()):
-            overwritten |= self._at_risk  # It may have been put back, which leaves nothing to see.
+            overwritten |= self._at_risk  # The task may have overridden it and then put it back.
         rebound = {places.name_of(slot.step) for slot, value in filled if value is not slot.value}
         is_unloading = is_unloading or bool(written and self._script and self._script.has_filled())
         in_script, variables = list[Slot](), self._variables()
@@ -385,6 +390,7 @@ class TaskVariables:
         return is_unloading
 
     def _forget_what_rests_on(self, changed: set[str]) -> None:
+        """Drop the traces and cached results that read any of these variables."""
         process = self._process
         if not process.traced.isdisjoint(changed):
             process.forget_traces()

@@ -26,20 +26,20 @@ from safeexec._state.variables.plans import Plan, planner
 from safeexec._state.variables.usage import Usage
 
 
-def read(initializer: list[Any]) -> tuple[Plan, script.Sent, list[Any]] | None:
-    """On the driver. The plan of these functions, their variables, and the live objects that they hold."""
+def read(initializer: list[Any]) -> tuple[Plan, script.Sent] | None:
+    """On the driver. The plan of these functions, and the variables that they bring."""
     serializer = Serializer(Purpose.TASK)
     try:
         pickler, _ = serializer.pickle((initializer, (), {}))
     except Exception:  # Then tasks that share its variables cannot be sent either.
         return None
-    plan = planner.plan(serializer.mentions)
-    sent = script.Sent(pickler.contents.functions, pickler.contents.classes)
-    return plan, sent, [*serializer.live.values(), *plan.live.values()]
+    return planner.plan(serializer.mentions), script.Sent(
+        pickler.contents.functions, pickler.contents.classes
+    )
 
 
 def describe(plan: Plan, sent: script.Sent) -> Blob:
-    """Holds the initializer's `Usage`, and the pickle of each variable that it may set."""
+    """Holds the initializer's `Usage`, and the pickle or the outline of each variable that it may set."""
     usage = plan.usage
     variables = {
         (script.module_of(cls), cls.__qualname__, name): ABSENT
@@ -52,24 +52,25 @@ def describe(plan: Plan, sent: script.Sent) -> Blob:
     for place, obj in variables.items():
         is_open = places.is_empty(obj) or places.is_record(obj)
         if place[-1] in usage.assigned or (not callable(obj) and (is_open or place[-1] in usage.changed)):
-            pickled[place] = b"" if obj is ABSENT else pickled_values.Value(obj).data
+            value = None if obj is ABSENT else pickled_values.Value(obj)
+            # A generator cannot be loaded without a task's streams.
+            pickled[place] = outline(obj) if value is None or value.live else value.data
     data = pickle.dumps((usage, {place: each for place, each in pickled.items() if each is not None}), 5)
     return Blob(blobs.digest(data), data)
 
 
-def adopt(usage: Usage, pickled: dict[Place, bytes]) -> None:
+def adopt(usage: Usage, pickled: dict[Place, Any]) -> None:
     """On a worker, before its first task."""
 
     def may_have_set(place: Place) -> bool:
-        is_named = places.name_of(place[-1]) in usage.assigned or usage.is_dynamic
-        return (
-            is_named or is_empty_container or any(places.name_of(each) in usage.filled for each in place[1:])
-        )
+        is_named = not (usage.assigned | usage.filled).isdisjoint(map(places.name_of, place[1:]))
+        return is_named or usage.is_dynamic or is_empty_container
 
     holders = dict(_holders())
     for place, data in pickled.items():
         with contextlib.suppress(Exception):  # If it cannot be loaded, a task that needs it will say so.
-            theirs = pickled_values.load(data) if data else ABSENT
+            theirs = pickled_values.load(data) if type(data) is bytes else ABSENT
+            before = outline(theirs) if type(data) is bytes else data
             is_empty_container = isinstance(theirs, places.CONTAINERS) and not theirs
             holder = holders.get(place[:-1]) or places.at(place[:-1])
             mine = (
@@ -77,7 +78,7 @@ def adopt(usage: Usage, pickled: dict[Place, bytes]) -> None:
                 if type(holder) is dict and len(place) == 2
                 else places.read(holder, place[-1])
             )
-            if holder is not ABSENT and (edit := edit_between(outline(theirs), mine, place, may_have_set)):
+            if holder is not ABSENT and (edit := edit_between(before, mine, place, may_have_set)):
                 own.edits[place] = edit
 
 

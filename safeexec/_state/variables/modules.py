@@ -39,7 +39,7 @@ _MAX_PASSES = 4
 
 
 class Outdated(NamedTuple):
-    """What no longer holds after the driver's changes."""
+    """What the worker must drop because of the driver's changes."""
 
     definitions: bool = False
     traces: bool = False
@@ -62,7 +62,7 @@ class ModuleVariables:
         # The modules that a task imported, and whose top level wrote to other modules' variables.
         self._with_effects: list[str] = []
         self._has_new_effects = False
-        # These serve one update.
+        # These are set only during `adopt`.
         self._entry: Entry | None = None
         self._changed: set[Place] = set()
         self._problems: dict[Place, str] = {}
@@ -149,7 +149,7 @@ class ModuleVariables:
         self._has_new_effects = False
 
     def _forget_imports(self) -> None:
-        """What their top levels registered is gone, so the next task that needs one must run it again."""
+        """Unload the modules whose writes to others, such as to a registry, have just been undone."""
         while self._with_effects:
             name = self._with_effects.pop()
             module, (parent, _, last) = sys.modules.pop(name, None), name.rpartition(".")
@@ -372,7 +372,7 @@ def _is_librarys(obj: object) -> bool:
 
 
 def _pickle_alike(theirs: Any, mine: Any, variable: Variable) -> bool:
-    """Keys from two processes can differ by the order of a set."""
+    """Compares in this process, since a set may pickle in another order on the driver."""
     if type(theirs) is not type(mine) or mine is ABSENT or isinstance(mine, type):
         return False
     return pickled_values.key_of(theirs) == pickled_values.key_of(mine, define=variable.defines)

@@ -33,7 +33,7 @@ class Observation:
         self.changed = self.reported = False
         is_definition = callable(obj) and names.name_of(obj) == (place[0], ".".join(map(str, place[1:])))
         self.is_own_class = is_definition and isinstance(obj, type)
-        # No text gives such a class, so it never has the shape of a worker's, and travels whole.
+        # Importing the module would give a class with the new base, so this one must travel by value.
         self._is_outdated = self.is_own_class and _has_outdated_base(self.obj)
         if self._is_outdated:
             self.shape = f"outdated class at depth {len(obj.__mro__):04}"
@@ -90,7 +90,7 @@ def _is_class_variable(cls: type, name: str, value: object) -> bool:
     if name in ("__setattr__", "__delattr__") and getattr(
         vars(cls).get("__dataclass_params__"), "frozen", False
     ):
-        return False  # With slots, these hold a discarded class.
+        return False  # With `slots=True`, these refer to a class that `dataclass` has discarded.
     if name.startswith("__") and name.endswith("__"):
         return isinstance(value, _METHODS) and not name.startswith("__annotate")
     if isinstance(cls, enum.EnumType) and (name in cls.__members__ or name.startswith("_")):

@@ -32,7 +32,7 @@ class Slot:
     """A place that is empty on the driver, and where it lies in this process."""
 
     def __init__(self, place: Place, holder: Any, step: Step, empty: Any, *, is_tested: bool = False) -> None:
-        self.is_tested = is_tested  # whether it is the worker's only for code that tests it first
+        self.is_tested = is_tested  # True if only `if part is None: part = ...` may fill it
         self.place, self.holder, self.step, self.empty = place, holder, step, empty
         self.note()
 
@@ -253,7 +253,7 @@ def edit_between(
             return Edit(before, parts=parts) if parts else None
     if outline(after) == before or not may_have_set(place):
         return None
-    # Tasks may change what stands in for an empty value. From anything else, each starts afresh.
+    # A task's changes to the initializer's value are undone, unless the variable is empty on the driver.
     watch = None if before in _EMPTY_OUTLINES else Watch.of(after)
     return Edit(before, after, watch=watch and watch.start(restorable=True))
 
@@ -288,7 +288,7 @@ class _Own(PerProcess):
         earlier = self.fills.pop(place, None)
         if is_spoilt or value is ABSENT:
             return False
-        # One closure's variables are like a task's arguments to everything outside it.
+        # A closure's variables differ from task to task, as arguments do, so they expire only its own fills.
         guards = {key: each for key, each in versions.items() if CLOSURE not in key or key[1:] == place[:3]}
         if earlier is not None and earlier.value is value:
             guards = {**earlier.guards, **guards}

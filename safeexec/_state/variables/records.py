@@ -35,11 +35,11 @@ class Record:
         self.is_empty = False  # whether the whole variable is a slot
         self.is_spoilt = False  # whether only loading it again will restore it
         self.was_spoilt = False
-        self._key: bytes | None = None  # of its pickle, if not every change inside it counts
+        self._key: bytes | None = None  # of its pickle, if it holds a library's objects
         self.watch = self._watch().start(restorable=True)
 
     def _watch(self) -> Watch:
-        """On what the object holds."""
+        """A watch on the object's contents."""
         obj, watch, edit = self.obj, Watch(), own.edits.get(self.place)
         if edit and edit.value is obj:
             watch.include(edit.watch or Watch())
@@ -69,14 +69,14 @@ class Record:
             return was_rebound
         define = self.variable.defines
         if self._key and not self.slots and pickled_values.key_of(self.obj, define=define) == self._key:
-            self.accept()  # A library's object has only filled a cache of its own.
+            self.accept()  # It pickles the same, so a library has only filled a private cache.
             return was_rebound
         if not self.watch.restore() and self.variable.key is not None:
             self.is_spoilt = self.was_spoilt = True
         return True
 
     def accept(self) -> None:
-        """Take what it holds now for what each task must find."""
+        """Make its present contents the ones that `undo` restores."""
         if not self.is_spoilt:
             self.watch.start(restorable=True)
 
@@ -133,7 +133,7 @@ class View:
             record.lay_fills(manifest.usage, manifest.versions)
         self.slots = [slot for place, slot in added.items() if place[:1] in self._scopes]
         self.slots += (slot for record in records for slot in record.slots.values())
-        self.large: list[Watch] = []  # on large values, which are read after each call and not before it too
+        self.large: list[Watch] = []  # on large values, which are hashed only after each call
         self.watch = watch = Watch()
         for record in records:
             record.accept()
@@ -159,7 +159,7 @@ class View:
         return {record.place: outline(record.obj) for record in self.records}
 
     def variables(self) -> Iterator[tuple[Place, Any]]:
-        """Those that are not the worker's to fill."""
+        """The variables that are not empty on the driver."""
         return ((record.place, record.obj) for record in self.records if not record.is_empty)
 
     def undo(self) -> tuple[set[str], Filled] | None:
@@ -181,7 +181,9 @@ class View:
                 filled.append((slot, slot.read()))
         for record in self.records:
             for slot in () if record.is_empty else record.slots.values():
-                places.write(slot.holder, slot.step, slot.value)  # A fill is no change of the whole.
+                places.write(
+                    slot.holder, slot.step, slot.value
+                )  # So the fill does not count as an overwrite.
             if record.undo():
                 overwritten.update(map(places.name_of, record.place[1:]))
         return overwritten, filled

@@ -34,7 +34,8 @@ from safeexec._state.variables.usage import Usage
 from safeexec._system.forks import PerProcess
 from safeexec._system.tables import LRU
 
-#: Starts the key of each version here. A closure from a module has a copy of that module's variables.
+#: Starts the keys of a script's versions. A module's closure that travels by value has its own copy of that
+#: module's variables, so the two need different keys.
 COPY = "copy"
 
 # Stands for a variable that the task's code does not name, so that the driver has not sent it.
@@ -123,7 +124,7 @@ class Sent:
         return found
 
 
-# Each holds its cell, so that no other takes the address.
+# Each entry keeps its cell alive, so that its id is not reused.
 _cells: LRU[int, tuple[types.CellType, bytes]] = LRU(256)
 
 
@@ -182,7 +183,7 @@ class ScriptVariables:
         self._before = {each.place: outline(each.sent) for each in self._bindings} if is_initializer else {}
         self._lay()
         self._names = [set(_table(holder)) for _, holder in self._scopes]
-        # What has bindings or slots of its own is no part of another variable.
+        # These are followed separately, so a change in one is not a change of a variable that holds it.
         apart = *self.values(), *(holder for _, holder in self._scopes), *(f for f, _ in load.functions)
         ignored = {*map(id, (*apart, *of_modules)), *(id(slot.empty) for slot in self.slots)}
         ignored.update(id(each.sent) for each in self._bindings if places.is_empty(each.sent))
@@ -220,7 +221,7 @@ class ScriptVariables:
             is_tasks = index < len(self._bindings)
             value = ABSENT if sent is _UNSENT else sent
             if CLOSURE in place:
-                if not is_tasks or cells[place] > 1:  # Then the place does not say whose closure it is.
+                if not is_tasks or cells[place] > 1:  # Several closures have a variable of this name.
                     continue
             elif place in own.edits:
                 value = own.edits[place].applied_to(value, is_current=is_tasks and sent is not _UNSENT)
@@ -236,13 +237,13 @@ class ScriptVariables:
             self.slots += slots if is_tasks else ()
 
     def values(self) -> list[Any]:
-        """The worker's own. They may be large, and tasks may change them."""
+        """The fills and the initializer's values. They may be large, and tasks may change them."""
         found = [slot.value for slot in self.slots if slot.value is not slot.empty]
         edited = (own.edits[each.place] for each in self._bindings if each.place in own.edits)
         return found + [edit.value for edit in edited if edit.watch is None]
 
     def variables(self) -> Iterator[tuple[Place, Any]]:
-        """Those that are not the worker's to fill."""
+        """The variables that are not empty on the driver."""
         return ((each.place, value) for each, value, _ in self._watched)
 
     def has_filled(self) -> bool:
@@ -273,7 +274,7 @@ class ScriptVariables:
         slots = [slot for slot in self.slots if slot.has_changed()]
         filled = [(slot, slot.read()) for slot in slots]
         for slot in slots:
-            places.write(slot.holder, slot.step, slot.value)  # A fill is no change of the whole.
+            places.write(slot.holder, slot.step, slot.value)  # So the fill does not count as an overwrite.
         written = {path[0] for path in self._usage.writes if path[1:]}
         for (place, holder, step, _), value, watch in self._watched:
             # For what is too large to watch, the bytecode says.

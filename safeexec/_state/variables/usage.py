@@ -160,12 +160,12 @@ class Code:
         read = _union(_inputs(code) - bytecode.facts(code).flow.counters for code in self.everything)
         written, restored, settings = self._written()
         transformed = self.named(_union(each.flow.transformed for each in facts))
-        traced = _union(_inputs(code) - _writes(code).own_business() for code in (*under_jits, *transformed))
+        traced = _union(_inputs(code) - _writes(code).written_names() for code in (*under_jits, *transformed))
         changed, lazy_parts = (
             _union(each.changed for each in writes),
             _union(each.lazy_parts for each in writes) - settings,
         )
-        may_last = lazy_parts.union(*(each.own_business() for each in writes))
+        may_last = lazy_parts.union(*(each.written_names() for each in writes))
         made_from: dict[str, set[str]] = {}
         for code, each in zip(self.everything, facts, strict=True):
             for name in each.flow.made_from.keys() & may_last:
@@ -182,7 +182,7 @@ class Code:
         sources = {name: self._with_callees(words) for name, words in sorted(made_from.items())}
         cached = _union(map(_inputs, under_caches))
         counted = _union(each.flow.counters for each in facts)
-        # What a counter is itself made from does not count, or each would be its own source.
+        # A counter is made from itself, which does not count as a use.
         used = read.union(cached, traced, *(words for name, words in sources.items() if name not in counted))
         counters = counted - used
         return Usage(
@@ -254,8 +254,8 @@ class _Writes:
             if action != "change" and (scope != "local" or path[0] == "cls" or path[0] in flow.imported):
                 self.visible.add((path[0], path[-1]))
 
-    def own_business(self) -> set[str]:
-        """What it writes itself. If it reads that too, as a counter of traces does, that is no conflict."""
+    def written_names(self) -> set[str]:
+        """The names that it writes. A jit that counts its traces in one does not depend on it."""
         return self.changed.union(name for _, name in self.visible)
 
 
