@@ -44,6 +44,7 @@ class Header(NamedTuple):
     reducers: bytes | None
     initializer: bytes | None  # that of a wrapped pool
     versions: Any  # see `variables.Captured`
+    holds_variables: bool  # whether its function or arguments hold an object of a module's variable
     numbers: Any  # see `worker_generators.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
     streams: Mapping[bytes, Any]
@@ -128,14 +129,12 @@ class DriverState:
             found = pickle(())
             plan = planner.plan(found.mentions, hooked.values)
             split_keys = random_numbers.split_keys(plan, found.sent, found.call)
-        if plan.aliases and found.memo is not None and (held_too := plan.aliases.keys() & found.memo.copy()):
+        held_too = plan.aliases.keys() & found.memo.copy() if plan.aliases and found.memo else ()
+        if held_too:
             found = pickle([plan.aliases[each] for each in held_too])
-        given = self, initializer, objects.registered.version
-        if (
-            not (found.sent or found.live or split_keys)
-            and (known := plan.notes.get("state"))
-            and known[0] == given
-        ):
+        brings_nothing = count and not (found.sent or found.live or split_keys or held_too)
+        given, known = (self, initializer, objects.registered.version), plan.notes.get("state")
+        if brings_nothing and known and known[0] == given:
             return known[1]  # type: ignore[no-any-return]
         context: dict[bytes, Any] = {}
         files: dict[bytes, tuple[mapped_files.Described, Any]] = {}
@@ -171,16 +170,14 @@ class DriverState:
         header = (
             *[part and part.key for part in parts],
             versions,
+            bool(held_too),
             numbers,
             {key: tuple(each) for key, each in streams.items()} if streams else {},
             context,
             {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
         state = TaskState(header, tuple(filter(None, parts)), list(files.values()), plan.aliases)
-        is_for_any_task = count and not (
-            split_keys or found.sent or plan.empty or held or streams or numbers or context or files
-        )
-        if is_for_any_task:
+        if brings_nothing and not (plan.empty or streams or numbers or context or files):
             plan.notes["state"] = given, state
         return state
 

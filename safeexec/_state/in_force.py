@@ -159,7 +159,10 @@ class StateInForce:
             return True  # One draws from a global generator by name, and the other may.
         if any(each._own_generators and not each._own_generators.is_idle() for each in (self, other)):
             return True
-        return self._has_users_hooks or self.variables.conflicts_with(other.variables)
+        may_write_any = any(
+            each._header.holds_variables and each.variables.may_write() for each in (self, other)
+        )
+        return self._has_users_hooks or self.variables.conflicts_with(other.variables, may_write_any)
 
     def leave(self) -> None:
         try:

@@ -115,10 +115,12 @@ def _variable(key: Any, *_: Any) -> _Noted:
 
 
 def _attribute(logger: logging.Logger, name: str, _: Any) -> _Noted | None:
-    if name not in ("level", "propagate", "disabled", "handlers") or name not in vars(logger):
+    """A flag such as `logger.is_configured` goes with the handlers that it stands for."""
+    if name == "parent" or not ("manager" in vars(logger) or logger is logging.root):  # It is being made.
         return None
-    setter = logger.setLevel if name == "level" else functools.partial(setattr, logger, name)
-    return (logger, name), functools.partial(setter, vars(logger)[name])
+    old = places.read(logger, name)
+    setter = logger.setLevel if name == "level" else functools.partial(places.write, logger, name)
+    return (logger, name), functools.partial(setter, old)
 
 
 def _handler(self: logging.Logger, hdlr: logging.Handler) -> _Noted:

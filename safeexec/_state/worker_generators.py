@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.pickling.classification import ATOMS
 from safeexec._serialize.reducers import live, objects
 from safeexec._state import generators, sources
 from safeexec._state.generators import NUMPY, Positioner
@@ -39,6 +40,7 @@ from safeexec._system.tables import LRU, IdentityTable
 _MAKERS = frozenset(
     {"default_rng", "RandomState", "Random", "Generator", "Rngs", "LatinHypercube", "Sobol", "random_state"}
 )
+_MOST_PARTS = 100_000  # of one value that are looked at
 _MAKER_ATTRIBUTES: dict[type, str] = {
     objects.MEMOISED_TYPE: "__wrapped__",
     collections.defaultdict: "default_factory",
@@ -54,6 +56,7 @@ class Setup(NamedTuple):
 
     function: tuple[str, int]  # see `_name`
     tested: frozenset[str]  # the names in the guard's test. For a `cached_property`, its own and "self".
+    writes: frozenset[str]  # the containers that it may add to
     seeds: bool  # whether it may seed a global generator
 
 
@@ -123,7 +126,7 @@ def _setups(plan: Plan, variables: dict[str, Any], *, splits: bool) -> Iterator[
     def setup(code: types.CodeType, tested: frozenset[str], words: Set[str]) -> Iterator[Setup]:
         words = frozenset(words).union(*(bytecode.facts(each).words for each in plan.code.named(words)))
         if may_make_one(words, splits=splits):
-            yield Setup(_name(code), tested, _seeds(words))
+            yield Setup(_name(code), tested, tested | (words & usage.changed), _seeds(words))
 
     usage = plan.usage
     empty = {name for name, obj in variables.items() if places.is_empty(obj)}
@@ -200,10 +203,10 @@ Reset = Callable[[int], object]
 _load = functools.lru_cache(256)(pickle.loads)
 
 
-def _is_no_proxy(obj: Any) -> bool:
-    """A proxy may raise whatever it is asked, even by `isinstance`."""
+def _may_lead_to_one(obj: Any) -> bool:
+    """False for an atom, and for a proxy, which may raise whatever it is asked, even by `isinstance`."""
     with contextlib.suppress(Exception):
-        return obj.__class__ is type(obj)
+        return type(obj) not in ATOMS and obj.__class__ is type(obj)
     return False
 
 
@@ -216,7 +219,7 @@ def _parts(obj: Any) -> list[tuple[Any, places.Step]]:
         obj = gc.get_referents(obj)
     steps: Iterable[places.Step] = places.steps_into(obj)
     if isinstance(obj, dict | tuple):
-        keys = list(obj) if isinstance(obj, dict) else range(len(obj))
+        keys = reversed(obj) if isinstance(obj, dict) else range(len(obj))  # the newest first
         steps = (("item", key) for key in keys if not (type(key) is str and key.startswith("__")))
     elif isinstance(obj, live.loaded_types((NUMPY, "Generator"))):
         steps = [("slot", "bit_generator")]
@@ -234,8 +237,8 @@ class _Found(PerProcess):
 
     def renew(self) -> None:
         self.resets: LRU[Hashable, Reset] = LRU(4096)  # by the id of a generator, or where a key lies
-        # For each thing that is kept: its value and size when it was looked through, and what was in it.
-        self.inside: LRU[Hashable, tuple[Any, object, list[Reset]]] = LRU(1024)
+        # For each thing that is kept: its id and size when it was looked through, and what was in it.
+        self.inside: LRU[Hashable, tuple[int, object, list[Reset]]] = LRU(1024)
         self.first_keys: dict[places.Place, Any] = {}  # those that variables were filled with
         self.seeded: dict[Setup | str, list[Reset]] = {}  # the global generators that each has seeded
         self.followed: set[Setup] = set()  # those that have run, and filled no slot that shows it
@@ -310,16 +313,18 @@ class OwnGenerators:
                 first = _found.first_keys.setdefault(slot.place, value)
                 reset = functools.partial(_put_key, slot.holder, slot.step, first)
                 self._give([reset], number if gives_streams else None, slot.place)
-            elif self._setups and not places.is_empty(value):
-                kept.append((slot.place, value, slot.size(), number))
+            elif self._setups:  # A memo that grows with each call is not read again, unless a setup fills it.
+                is_filled = _maker(value) or any(slot.place[-1] in each.writes for each in self._setups)
+                kept.append((slot.place, value, slot.size() if is_filled else 0, number))
         for cache in variables.caches() if self._setups else ():
-            kept.append((id(cache), cache, cache.cache_info()[1:], numbers.kept))
+            is_filled = any(_name(code) == each.function for each in self._setups if (code := _maker(cache)))
+            kept.append((id(cache), cache, cache.cache_info()[1:] if is_filled else 0, numbers.kept))
         for name in filter(sys.modules.__contains__, self._imports):
             kept.append((name, vars(sys.modules[name]), 0, numbers.kept))
         for key, value, size, number in kept:
             known = _found.inside.get(key)
-            if afresh or known is None or known[0] is not value or known[1] != size:
-                _found.inside.put(key, known := (value, size, self._resets(value)))
+            if afresh or known is None or known[:2] != (id(value), size):
+                _found.inside.put(key, known := (id(value), size, self._resets(value)))
             self._give(known[2], number if gives_streams else None)
         for slot in self._arguments:
             self._give(self._resets(slot.read()), numbers.in_arguments if gives_streams else None)
@@ -336,14 +341,14 @@ class OwnGenerators:
         holders: list[tuple[Any, places.Step]] = []
 
         def inside(obj: Any) -> list[Any]:
-            holders.extend(found := _parts(obj))
-            return list(filter(_is_no_proxy, itertools.starmap(places.read, found)))
+            with contextlib.suppress(Exception):  # An object may refuse to be read.
+                holders.extend(found := _parts(obj) if len(holders) < _MOST_PARTS else [])
+                return list(filter(_may_lead_to_one, itertools.starmap(places.read, found)))
+            return []
 
         makers: dict[Hashable, Callable[[], Reset]] = {}
         others = {*map(id, self._supplied.values()), *map(id, generators.of_modules().values())}
-        for obj in itertools.islice(
-            walk.reachable(filter(_is_no_proxy, [root]), inside), 100 * places.MOST_PARTS
-        ):
+        for obj in walk.reachable(filter(_may_lead_to_one, [root]), inside):
             if live.is_generator(obj) and id(obj) not in others:
                 makers[id(obj)] = functools.partial(Positioner, obj)
             elif isinstance(obj, live.loaded_types(("flax.nnx", "RngCount"))):

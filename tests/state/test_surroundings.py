@@ -291,15 +291,15 @@ def test_what_a_task_sets_in_logging_is_undone_but_setup_stays(tmp_path):
         def task(name):
             MODEL.load()
             log = logging.getLogger("run")
-            seen = logging.root.level, logging.root.handlers[:], log.propagate
+            seen = logging.root.level, logging.root.handlers[:], log.propagate, hasattr(log, "done")
             logging.basicConfig(filename=name, filemode="w", level=logging.DEBUG, format="%(message)s")
             logging.debug(name)
-            log.propagate = False
+            log.propagate, log.done = False, True
             return seen, len(logging.getLogger("model").handlers)
 
         with safeexec.pool(1) as ex:
             results = [ex.submit(task, "a").result(), *ex.map(task, "bc")]
-            assert results == [((logging.WARNING, [], True), 1)] * 3, results
+            assert results == [((logging.WARNING, [], True, False), 1)] * 3, results
     """
     run_script(script, tmp_path)
     assert [(tmp_path / name).read_text().split() for name in "abc"] == [["a"], ["b"], ["c"]]

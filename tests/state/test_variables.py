@@ -637,7 +637,7 @@ def test_on_dask_with_threads_and_client_run(own, tmp_path):
     from engines import raw
 
     text = """
-        import probes
+        import probes, time
         RATE, TABLE, CONFIG = 1, None, {"x": 0}
         def start(rate):
             global RATE, TABLE
@@ -646,6 +646,10 @@ def test_on_dask_with_threads_and_client_run(own, tmp_path):
         def trial(x, at):
             CONFIG["x"] = x
             probes.hold(at, str(x))
+            return CONFIG["x"]
+        def through(config, x):
+            config["x"] = x
+            time.sleep(0.1)
             return CONFIG["x"]
     """
     code = own.load("model", text)
@@ -656,6 +660,8 @@ def test_on_dask_with_threads_and_client_run(own, tmp_path):
         futures = [ex.submit(code.trial, x, tmp_path) for x in (1, 2, 3)]
         until(lambda: holders(tmp_path))
         release(tmp_path)
+        assert [future.result() for future in futures] == [1, 2, 3]
+        futures = [ex.submit(code.through, code.CONFIG, x) for x in (1, 2, 3)]
         assert [future.result() for future in futures] == [1, 2, 3]
 
 

@@ -145,11 +145,17 @@ class TaskVariables:
         self._is_initializer = is_initializer
         self.is_idle = self._manifest is None and captured is None  # unless `loaded` finds otherwise
 
-    def conflicts_with(self, other: "TaskVariables") -> bool:
+    def may_write(self) -> bool:
+        usage = self.usage
+        return bool(usage.assigned or usage.changed or usage.filled or usage.writes or usage.is_dynamic)
+
+    def conflicts_with(self, other: "TaskVariables", may_write_any: bool) -> bool:
         """Whether the two must not run at once on one worker."""
         mine, theirs = self._manifest, other._manifest
         if mine is None or theirs is None:
             return False
+        if may_write_any and any(place[1:] for place in mine.versions.keys() & theirs.versions.keys()):
+            return True
         if not (mine.written.isdisjoint(theirs.versions) and theirs.written.isdisjoint(mine.versions)):
             return True
         return mine is not theirs and any(
@@ -211,8 +217,7 @@ class TaskVariables:
     def loaded(self, load: context.Load, jits: Callable[[], list[Entry]]) -> None:
         usage = self.usage
         is_needed = own.ever_filled or own.edits or self._captured or self._is_initializer
-        may_write = usage.assigned or usage.changed or usage.writes or usage.is_dynamic
-        if is_needed or usage.cached or (usage.traced and may_write):
+        if is_needed or usage.cached or (usage.traced and self.may_write()):
             fills = [slot.value for slot in self._view.slots] if self._view else []
             self._script = script.ScriptVariables(
                 load, jits(), usage, fills, is_initializer=self._is_initializer
