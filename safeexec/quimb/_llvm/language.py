@@ -230,7 +230,9 @@ class Kernel:
         place.type = ADDRESS  # llvmlite still gives it a typed pointer, which would admit only `kind`
         return Pointer(self.builder, place)
 
-    def loop(self, stop: Expression, *, start: Expression | int = 0, step: int = 1) -> Iterator[Expression]:
+    def loop(
+        self, stop: Expression, *, start: Expression | int = 0, step: Expression | int = 1
+    ) -> Iterator[Expression]:
         """Use in a `for` statement, whose body is emitted once."""
         first = stop.like(start)
         with self.when(first.compare("<", stop)):

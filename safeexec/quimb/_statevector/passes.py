@@ -1,5 +1,8 @@
 """Dealing operations and Pauli strings to passes over the state, as the records that the kernels read."""
 
+import functools
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +13,7 @@ from safeexec.quimb._arrays import Array
 from safeexec.quimb._llvm.linker import vector_bytes
 from safeexec.quimb._statevector.fusion import Operation
 from safeexec.quimb._statevector.kernels.records import (
-    LOOKAHEAD,
+    CYCLE,
     MOST_BUNDLED,
     MOST_MASKS,
     OPERATION,
@@ -18,7 +21,7 @@ from safeexec.quimb._statevector.kernels.records import (
     TERM,
     TILE_BITS,
 )
-from safeexec.quimb._statevector.subspace import Subspace
+from safeexec.quimb._statevector.subspace import Subspace, set_bits
 
 #: A block of the state and one of the costate should together fill about half of a core's own cache.
 BLOCK_BYTES = 128 << 10
@@ -27,6 +30,8 @@ _PIECE_BYTES, _PIECE_ROW_BITS = 8 << 10, 2
 # Memory is quick only if this much is read in a row.
 _RUN_BYTES = 512
 _MOST_CHUNKS = 32
+# Memory is asked for a little more after each streak, and could not take a longer one's share at once.
+_MOST_STREAK_BITS = 5
 # What one pass holds must stay in the cache beside its blocks.
 _MOST_TABLE_BYTES = 96 << 10
 _MOST_STRING_GROUPS = 128
@@ -48,16 +53,47 @@ class Layout:
         self.lane_bits, self.packet_bytes = self.lanes.bit_length() - 1, 2 * vector_bytes()
         #: These count the bits of a packet's number.
         self.bits = max(width - self.lane_bits, TILE_BITS)
-        most = max((BLOCK_BYTES // self.packet_bytes).bit_length() - 1, TILE_BITS)
-        # A state of two blocks is quicker in one piece, since it then is never copied.
+        most = max((BLOCK_BYTES // self.packet_bytes).bit_length() - 1, TILE_BITS + 2)
+        # A state of two blocks is quicker in one piece.
         self.block_bits = self.bits if self.bits <= most + 1 else most
-        self.run_bits = min((_RUN_BYTES // self.packet_bytes).bit_length() - 1, (self.block_bits - 1) // 2)
+        self.run_bits = min(
+            (_RUN_BYTES // self.packet_bytes).bit_length() - 1, max(self.block_bits - 4, TILE_BITS)
+        )
         piece_bits = (_PIECE_BYTES // self.packet_bytes).bit_length() - 1
         self.piece_bits = (
             piece_bits if BLOCK_BYTES > _PIECE_BYTES else max(self.block_bits - 2, _PIECE_ROW_BITS)
         )
         self.state_bytes = self.packet_bytes << self.bits
         self.is_one_block = self.block_bits == self.bits
+
+    def offsets(self, indices: Array) -> Array:
+        """In bytes, of the packets that hold these amplitudes."""
+        return (indices >> self.lane_bits) * self.packet_bytes
+
+    def scattered(self, index: int) -> int:
+        """Where an amplitude is put. Its high bits are hashed into those that choose a set of each cache.
+
+        The runs of a block would otherwise lie a power of two apart, and push each other out of the cache.
+        """
+        if self.is_one_block:
+            return index
+        cuts, place = (self.run_bits, min(self.run_bits + 3, self.block_bits - 1), self.block_bits), index
+        for low, high in itertools.pairwise(self.lane_bits + cut for cut in cuts):
+            # The remainder of the high bits, as a polynomial, by x**(high - low) + x + 1.
+            rest = index >> high << high
+            while rest >> high:
+                rest ^= (1 << high - low | 3) << rest.bit_length() - 1 - high + low
+            place ^= rest
+        return place
+
+    def cycle_steps(self) -> Array:
+        """For each bit that an offset carries into: how it changes when scattered 0, 1, 2 and 3 times."""
+        rows = [[(2 << bit) - 1 << self.lane_bits for bit in range(self.bits)]]
+        while len(rows) < CYCLE:
+            rows.append(list(map(self.scattered, rows[-1])))
+        return np.pad(
+            self.offsets(np.array(rows).T), ((self.packet_bytes.bit_length() - 1, 1), (0, 0))
+        ).ravel()
 
     def lane_signs(self) -> Array:
         lanes = np.arange(self.lanes)
@@ -84,10 +120,9 @@ class Blocks:
         runs = [0]
         for vector in basis[in_a_row:]:
             runs += [run ^ vector * layout.packet_bytes for run in runs]
-        self.runs = np.array(runs + runs[-1:] * LOOKAHEAD)
+        self.runs = np.array(runs)
         outer = (1 << self.covered) - 1 - sum(1 << vector.bit_length() - 1 for vector in basis)
         self.arguments = {
-            "run_count": 0 if layout.is_one_block else len(runs),
             "run_bytes": layout.packet_bytes << in_a_row,
             "block_bytes": layout.packet_bytes << layout.block_bits,
             "outer": outer * layout.packet_bytes,
@@ -111,6 +146,7 @@ class GatePass(NamedTuple):
     first: int
     stop: int
     sums_bytes: int
+    groups: int
     filled: int
 
 
@@ -147,8 +183,11 @@ def aligned(size: int, dtype: Any = np.uint8) -> Array:
 class Numbering:
     """The state's index in terms of `basis`: its bit `i` stands for the flip `basis[i]` of the qubits."""
 
-    def __init__(self, flips: Subspace) -> None:
-        self.flips, self._basis = flips, np.array(flips.basis, np.int64)
+    def __init__(self, basis: Sequence[int], layout: Layout) -> None:
+        places = Subspace(layout.scattered(1 << bit) for bit in range(len(basis)))
+        sources = (set_bits(places.coordinates(1 << bit)) for bit in range(len(basis)))
+        self.flips = Subspace(functools.reduce(operator.xor, (basis[at] for at in own)) for own in sources)
+        self._basis = np.array(self.flips.basis, np.int64)
 
     def masks(self, masks: Array) -> Array:
         return _as_number(_parities(masks, self._basis))
@@ -234,7 +273,7 @@ class GateTables:
 
         flips = np.stack([0 * low, low, high, low ^ high], axis=1)
         within, used_bits = blocks.within(flips), blocks.bits_below(reached)
-        records["packet_flips"], records["lane_flips"] = within * layout.packet_bytes, flips % layout.lanes
+        records["packet_flips"], records["lane_flips"] = layout.offsets(flips), flips % layout.lanes
         records["row_flips"] = _as_number(_parities(flips, masks)) * row_bytes
         bundles, directions, is_outer = _bundled(layout, within[:, 1:3].tolist(), used_bits.tolist())
         records["bundle_first"], records["bundle_stop"] = bundles.T + first
@@ -248,12 +287,19 @@ class GateTables:
         order = np.argsort(is_outer + 2 * is_left_out, axis=1, kind="stable")
         directions = np.take_along_axis(directions, order, axis=1)
         in_state = np.bitwise_xor.reduce((directions[:, :, None] >> bits & 1) * blocks.directions, axis=2)
-        steps = directions * layout.packet_bytes | _as_number(_parities(in_state, masks)) * row_bytes << 32
-        records["steps"][:, : len(bits)] = np.bitwise_xor.accumulate(steps, axis=1)
+        count_bits = used_bits - left_out - piece_bits
+        in_state, rows, streak_bits = _in_streaks(
+            in_state, _as_number(_parities(in_state, masks)), count_bits
+        )
+        records["streak"] = 1 << np.minimum(streak_bits, _MOST_STREAK_BITS)
+        records["steps"][:, : len(bits)] = np.bitwise_xor.accumulate(layout.offsets(in_state), axis=1)
+        records["row_steps"][:, : len(bits)] = np.bitwise_xor.accumulate(rows * row_bytes, axis=1)
         self._records.append(records)
         amplitudes = layout.lanes << used_bits + blocks.covered - layout.block_bits
         self.multiplications += int(amplitudes @ [operation.multiplications for operation, _ in held.members])
-        return GatePass(blocks, first, self.count, held.size, filled)
+        return GatePass(
+            blocks, first, self.count, held.size, int(records["count"] @ records["pieces"]), filled
+        )
 
     def _row(self, operation: Operation, flips: list[int]) -> tuple[int, ...]:
         first_gate, is_movable = len(self._gates), False
@@ -285,12 +331,30 @@ class GateTables:
         return {"operations": operations, "gates": gates, "terms": terms, "signs": np.array([signs, -signs])}
 
 
+def _in_streaks(directions: Array, sectors: Array, counts: Array) -> tuple[Array, Array, Array]:
+    """Other directions that span the first `counts` of each row, of which the first keep the sector.
+
+    `sectors` is what each direction does to the sector. Returns both anew, and how many keep it.
+    """
+    each, is_open = np.arange(len(counts)), np.arange(directions.shape[1]) < counts[:, None]
+    for bit in range(int(sectors.max()).bit_length()):
+        # Gaussian elimination: one direction that changes this bit is added to all others that do.
+        changes = is_open & (sectors >> bit & 1 == 1)
+        pivots = each, changes.shape[1] - 1 - changes[:, ::-1].argmax(axis=1)
+        is_open[pivots] &= ~changes[pivots]
+        changes[pivots] = False
+        directions, sectors = (one ^ changes * one[pivots][:, None] for one in (directions, sectors))
+    order = each[:, None], np.argsort(~is_open, axis=1, kind="stable")
+    return directions[order], sectors[order], is_open.sum(axis=1)
+
+
 def _bundled(layout: Layout, flips: Sequence[list[int]], used_bits: Sequence[int]) -> list[Array]:
     """For each operation: its bundle's range, a direction for each bit, and which lead to other pieces.
 
     A piece consists of a few rows of packets, so that it spreads evenly over the sets of the cache.
     """
     units, row_bits = [1 << bit for bit in range(layout.block_bits)], layout.piece_bits - _PIECE_ROW_BITS
+    row_bits = row_bits if layout.is_one_block else min(row_bits, layout.run_bits)
     has_pieces, rows = layout.block_bits > layout.piece_bits + 1, list[tuple[Any, ...]]()
     while (first := len(rows)) < len(flips):
         if not has_pieces or used_bits[first] < layout.block_bits:
@@ -352,7 +416,7 @@ def _string_pass(layout: Layout, held: _Bin) -> StringPass:
     groups: list[_Group] = sorted(held.members, key=lambda group: group[:2])
     blocks, records = Blocks(layout, held.flips, layout.bits), np.zeros(len(groups), STRINGS)
     row_bytes = layout.packet_bytes // 2
-    records["packet_flip"] = blocks.within(np.array([group.flip for group in groups])) * layout.packet_bytes
+    records["packet_flip"] = layout.offsets(np.array([group.flip for group in groups]))
     records["mask_count"] = counts = np.array([len(group.masks.basis) for group in groups])
     records["masks"] = masks = _padded([group.masks.basis for group in groups], MOST_MASKS)
     # A row is found by xor, which adds to a table's start only if that is a multiple of the table's size.

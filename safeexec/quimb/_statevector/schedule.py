@@ -69,8 +69,9 @@ class Program:
         self.frame = draft.frame
         self.has_wide_gates = any(isinstance(stretch, Gate) for stretch in draft.stretches)
         self.is_dense |= self.has_wide_gates
-        numbering = Numbering(Subspace(1 << bit for bit in range(width)) if self.is_dense else draft.flips)
-        self.layout = Layout(len(numbering.flips.basis), dtype)
+        basis = [1 << bit for bit in range(width)] if self.is_dense else draft.flips.basis
+        self.layout = Layout(len(basis), dtype)
+        numbering = Numbering(basis, self.layout)
         tables = GateTables(self.layout, numbering, grows=not self.is_dense)
         self.steps: list[GatePass | WideGate] = []
         for one in draft.stretches:

@@ -11,13 +11,12 @@ from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._statevector import kernels, wide_operators
 from safeexec.quimb._statevector.cliffords import index_bits
-from safeexec.quimb._statevector.kernels.records import Arguments
+from safeexec.quimb._statevector.kernels.records import ALL, TILE_BITS, Arguments
 from safeexec.quimb._statevector.passes import Blocks, GatePass, StringPass, aligned
 from safeexec.quimb._statevector.schedule import Program, WideGate
 
 # The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
 _GAP = 17 * 128
-_ALL = 2**62
 # Going through less than this takes less time than waking a thread for it.
 _BYTES_FOR_A_THREAD = 4 << 20
 _SUMMED_AT_ONCE = 1 << 14
@@ -51,11 +50,13 @@ class _Script:
 class _Call(_Script):
     """The instruction of one pass, whose kernel and some of whose arguments are set before each use."""
 
-    def __init__(self, blocks: Blocks | None, sweeps: int, **fields: int) -> None:
-        """It goes `sweeps` times through each block."""
+    def __init__(self, blocks: Blocks | None = None, sweeps: int = 1, groups: int = 1, **fields: int) -> None:
+        """It goes `sweeps` times through each block, and so meets `groups` groups of packets there."""
         self.most_threads = 1
         if blocks:
             fields |= blocks.arguments | {"runs": blocks.runs.ctypes.data}
+            if blocks.chunks > 1:
+                fields["read_ahead"] = -(-fields["block_bytes"] // groups)
             work = (sweeps + 2) * blocks.chunks * fields["blocks_per_chunk"] * fields["block_bytes"]
             self.most_threads = min(max(work // _BYTES_FOR_A_THREAD, 1), blocks.chunks)
         super().__init__(_Instruction(ctypes.sizeof(_Instruction) // 8, 0, Arguments(**fields)))
@@ -66,19 +67,25 @@ class Buffer:
     """The memory of one vector. It holds packets or NumPy's complex numbers, whichever was last asked for."""
 
     def __init__(self, memory: Array, program: Program, loaded: Kernels) -> None:
-        layout, self._kernels = program.layout, loaded
+        layout, self._layout, self._kernels = program.layout, program.layout, loaded
         self._packets = memory.view(layout.real).reshape(-1, 2, layout.lanes)
         self._numbers = memory.view(np.result_type(layout.real, np.complex64))
         self._amplitudes = self._numbers[: 1 << program.width]
-        self._conversion = _Call(None, 1, state=memory.ctypes.data, block_bytes=layout.state_bytes)
         self.address: int = memory.ctypes.data
         self._is_interleaved = False
         #: Whether it stands for zero, whatever the memory holds.
         self.is_zero = False
 
+    @functools.cached_property
+    def _conversion(self) -> tuple[_Call, Array]:
+        """The call, and the array whose address it holds."""
+        steps, size = self._layout.cycle_steps(), self._layout.state_bytes
+        return _Call(state=self.address, runs=steps.ctypes.data, block_bytes=size), steps
+
     def _convert(self, kernel: Callable[..., None]) -> None:
-        self._conversion.instructions.kernel = self._kernels.addresses[kernel]
-        self._kernels.interpret(self._conversion.address)
+        call, _ = self._conversion
+        call.instructions.kernel = self._kernels.addresses[kernel]
+        self._kernels.interpret(call.address)
 
     def clear(self) -> None:
         self.is_zero, self._is_interleaved = True, False
@@ -125,7 +132,7 @@ class StateVector:
         every = [one.blocks for one in passes] + [one.blocks for own in program.measurements for one in own]
         chunks = max((blocks.chunks for blocks in every), default=1)
         sums_bytes = max((one.sums_bytes for one in passes), default=0) + 1024
-        scratch_bytes = 2 * ((layout.packet_bytes << layout.block_bits) + _GAP + sums_bytes)
+        scratch_bytes = 2 * sums_bytes
         sizes = {
             "state": 0 if state else layout.state_bytes,
             "costate": 0 if state else layout.state_bytes,
@@ -148,7 +155,12 @@ class StateVector:
         shared["entries"] = np.asarray(self.entries.base).ctypes.data + program.constants.nbytes
         shared |= {"state": self.state.address, "scratch_bytes": scratch_bytes}
         self._steps: list[tuple[Any, Any]] = [
-            (one, _Call(one.blocks, one.stop - one.first, **shared) if isinstance(one, GatePass) else None)
+            (
+                one,
+                _Call(one.blocks, one.stop - one.first, one.groups, **shared)
+                if isinstance(one, GatePass)
+                else None,
+            )
             for one in program.steps
         ]
         self._measurements = [self._measurement(own, shared) for own in program.measurements]
@@ -167,6 +179,7 @@ class StateVector:
                 _Call(
                     blocks,
                     len(strings),
+                    1 << self.program.layout.block_bits - TILE_BITS,
                     **fields,
                     string_count=len(strings),
                     stop=len(families),
@@ -203,7 +216,7 @@ class StateVector:
             packets.fill(0)
         packets[: len(self._first_run)] = self._first_run
 
-    def forward(self, first: int = 0, stop: int = _ALL) -> None:
+    def forward(self, first: int = 0, stop: int = ALL) -> None:
         """Apply the operations from number `first` up to `stop`."""
         for step, call in self._steps:
             if step.first >= stop:
@@ -216,13 +229,13 @@ class StateVector:
                 call.arguments.sums_bytes = 0
                 self.state.packets()
                 self._run(call, kernels.fuse)
-                self._run(call, kernels.forward, step.filled if step.first >= first else _ALL)
+                self._run(call, kernels.forward, step.filled if step.first >= first else ALL)
 
     def add_strings(self, observable: int, weight: float) -> float:
         """Add `weight` times its strings times the state to the costate. Returns their expectation value."""
         calls, values = self._measurements[observable]
         for call in calls:
-            call.arguments.weight, filled = weight, 0 if self.costate.is_zero else _ALL
+            call.arguments.weight, filled = weight, 0 if self.costate.is_zero else ALL
             self._as_packets()
             self._run(call, kernels.apply_strings, filled)
         return float(sum(values))
@@ -247,7 +260,7 @@ class StateVector:
                 call.arguments.first, call.arguments.stop = max(first, step.first), step.stop
                 call.arguments.sums_bytes = step.sums_bytes
                 self._as_packets()
-                self._run(call, kernels.adjoint, _ALL)
+                self._run(call, kernels.adjoint, ALL)
                 self._run(call, kernels.add_slopes)
         return self._slopes.copy()
 

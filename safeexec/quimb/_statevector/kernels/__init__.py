@@ -10,8 +10,9 @@ Every gate is an *operation* of one form. It has 1, 2 or 4 *flips* `f[g]`, which
 where each bit of `sector(p)` is the parity of `p` under one of the operation's masks. A table has a packet
 for each sector of a packet's first amplitude and each flip, so its lanes line up with the state's.
 
-A *pass* copies one *block* of the state at a time into the cache, and applies many operations to it there.
-A *bundle* of a few operations goes through the block in *pieces*, which fit in the nearest cache.
+A *pass* goes through the state one *block* at a time, and applies many operations to a block while it is in
+the cache. A *bundle* of a few operations goes through the block in *pieces*, which fit in the nearest cache,
+and each operation through a piece in *streaks* of packets that have the same sector.
 The blocks are dealt to threads in fixed *chunks*, each with sums of its own, so no result depends on threads.
 """
 

@@ -1,26 +1,64 @@
 """The loop of a pass over its blocks."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from safeexec.quimb._llvm.language import WORD, Expression, Pointer, Register
-from safeexec.quimb._statevector.kernels.records import LOOKAHEAD, Record
+from safeexec.quimb._llvm.language import Expression, Pointer, Register
+from safeexec.quimb._statevector.kernels.records import ALL, Record
 from safeexec.quimb._statevector.kernels.writer import Writer, parity
 
-_CACHE_LINE = 64
+_CACHE_LINE, _LINES_AT_ONCE = 64, 4
 
 
-class Block(NamedTuple):
-    """A block in the cache: the index of its first amplitude, its copies, and its chunk's sums."""
+class Block:
+    """The block at the offset `start` of some vectors. `sums` are its chunk's, `spare` its thread's."""
 
-    first: Expression
-    states: list[Pointer]
-    spare: Pointer
-    sums: Pointer
-    #: Asks memory for so many more bytes of the next block, which then arrive while this one is worked on.
-    read_ahead: Callable[[int], None]
+    def __init__(
+        self, writer: Writer, names: Sequence[str], number: Expression, sums: Pointer, spare: Pointer
+    ) -> None:
+        self._writer, self.sums, self.spare, arguments = writer, sums, spare, writer.arguments
+        self.vectors = list(map(arguments.pointer, names))
+        self.start, self._following = (_deposited(writer, number + at, arguments["outer"]) for at in range(2))
+        #: The index of its first amplitude.
+        self.first = self.start >> (2 * writer.number_bytes).bit_length() - 1
+        self._wanted, self._asked = (Register(writer.kernel, writer.word(0)) for _ in range(2))
+
+    def offset(self, inner: Expression) -> Expression:
+        """Where in a vector the block's byte number `inner` is, apart from the block's own offset."""
+        arguments = self._writer.arguments
+        run = arguments.pointer("runs")[inner >> arguments["run_bytes"].trailing_zeros()]
+        return run ^ inner & arguments["run_bytes"] - 1
+
+    def clear_unfilled(self, vector: Pointer) -> None:
+        writer, filled = self._writer, self._writer.arguments["filled"]
+        size, run_bytes = writer.arguments["block_bytes"], writer.arguments["run_bytes"]
+        with writer.kernel.when(filled.compare("<", ALL)):
+            for inner in writer.kernel.loop(size, step=run_bytes):
+                run = self.start ^ self.offset(inner)
+                writer.clear(vector + run, run_bytes, filled - run.at_most(filled))
+
+    def read_ahead(self, groups: Expression) -> None:
+        """Ask memory for a share of the next block, which arrives while these groups are worked on."""
+        arguments, step = self._writer.arguments, _LINES_AT_ONCE * _CACHE_LINE
+        self._wanted.set(self._wanted.get() + groups * arguments["read_ahead"])
+        stop = self._wanted.get().at_most(arguments["block_bytes"])
+        for inner in self._writer.kernel.loop(stop, start=self._asked.get(), step=step):
+            offset = self._following ^ self.offset(inner)
+            for vector, line in itertools.product(self.vectors, range(_LINES_AT_ONCE)):
+                (vector + offset + line * _CACHE_LINE).prefetch()
+            self._asked.set(inner + step)
+
+
+def blocks(writer: Writer, *names: str) -> Iterator[Block]:
+    """Loops over the blocks that this thread takes."""
+    kernel, arguments = writer.kernel, writer.arguments
+    thread = arguments.at("next_thread").take_ticket()
+    spare = arguments.pointer("scratch") + thread * arguments["scratch_bytes"]
+    for chunk in kernel.tickets(arguments.at("next_chunk"), arguments["chunks"]):
+        sums = arguments.pointer("sums") + chunk * arguments["sums_bytes"]
+        writer.clear(sums, arguments["sums_bytes"])
+        for number in kernel.loop(arguments["blocks_per_chunk"]):
+            yield Block(writer, names, chunk * arguments["blocks_per_chunk"] + number, sums, spare)
 
 
 def sector(writer: Writer, record: Record, index: Expression) -> Expression:
@@ -31,51 +69,6 @@ def sector(writer: Writer, record: Record, index: Expression) -> Expression:
     return sector.get()
 
 
-def blocks(writer: Writer, read: Sequence[str], written: Sequence[str]) -> Iterator[Block]:
-    """Loops over this thread's blocks of the states that are `read`, and copies back the `written`."""
-    kernel, arguments = writer.kernel, writer.arguments
-    size, is_copied = arguments["block_bytes"], arguments["run_count"].compare("!=", 0)
-    scratch = (
-        arguments.pointer("scratch") + arguments.at("next_thread").take_ticket() * arguments["scratch_bytes"]
-    )
-    # Two copies that were a power of two apart would compete for the same sets of the cache.
-    *copies, spare = (scratch + (size + 17 * 2 * _CACHE_LINE) * at for at in range(3))
-    for chunk in kernel.tickets(arguments.at("next_chunk"), arguments["chunks"]):
-        sums = arguments.pointer("sums") + chunk * arguments["sums_bytes"]
-        writer.clear(sums, arguments["sums_bytes"])
-        for number in kernel.loop(arguments["blocks_per_chunk"]):
-            start = _deposited(writer, chunk * arguments["blocks_per_chunk"] + number, arguments["outer"])
-            places = [kernel.allocate(WORD) for _ in read]
-            for name, copy, place in zip(read, copies, places, strict=False):
-                filled = arguments["filled"] if name in written else writer.word(2**62)
-                for copied in kernel.branches(is_copied):
-                    if copied:
-                        _gather(writer, copy, arguments.pointer(name), start, filled)
-                    else:
-                        writer.clear(arguments.pointer(name), size, filled)
-                    place.store(Expression(kernel.builder, (copy if copied else arguments.pointer(name)).raw))
-            first = start >> (2 * writer.number_bytes).bit_length() - 1
-            following = _deposited(
-                writer, chunk * arguments["blocks_per_chunk"] + number + 1, arguments["outer"]
-            )
-            asked = Register(kernel, is_copied.choose(writer.word(0), size))
-            read_ahead = functools.partial(_read_ahead, writer, read, following, asked)
-            yield Block(first, [place.pointer(0) for place in places], spare, sums, read_ahead)
-            for name in written:
-                _scatter(writer, arguments.pointer(name), copies[read.index(name)], start)
-
-
-def _read_ahead(writer: Writer, names: Sequence[str], start: Expression, asked: Register, size: int) -> None:
-    arguments, first = writer.arguments, asked.get()
-    stop = (first + size).at_most(arguments["block_bytes"])
-    asked.set(stop)
-    for inner in writer.kernel.loop(stop, start=first, step=4 * _CACHE_LINE):
-        run = arguments.pointer("runs")[inner >> arguments["run_bytes"].trailing_zeros()]
-        outer = (run ^ start) + (inner & arguments["run_bytes"] - 1)
-        for name, line in itertools.product(names, range(4)):
-            (arguments.pointer(name) + outer + line * _CACHE_LINE).prefetch()
-
-
 def _deposited(writer: Writer, number: Expression, places: Expression) -> Expression:
     """The bits of `number` moved up to the bits that are set in `places`."""
     remaining, result = Register(writer.kernel, places), Register(writer.kernel, writer.word(0))
@@ -84,27 +77,3 @@ def _deposited(writer: Writer, number: Expression, places: Expression) -> Expres
         remaining.set(left & left - 1)
         result.set(result.get() | (number >> bit & 1) << left.trailing_zeros())
     return result.get()
-
-
-def _runs(writer: Writer, state: Pointer, start: Expression) -> Iterator[tuple[Expression, Expression]]:
-    """Each run's offset in the block's copy and in the state."""
-    runs, size = writer.arguments.pointer("runs"), writer.arguments["run_bytes"]
-    for run in writer.kernel.loop(writer.arguments["run_count"]):
-        ahead = state + (runs[run + LOOKAHEAD] ^ start)
-        for line in writer.kernel.loop(size.at_most(writer.word(8 * _CACHE_LINE)), step=_CACHE_LINE):
-            (ahead + line).prefetch()
-        yield run * size, runs[run] ^ start
-
-
-def _gather(writer: Writer, copy: Pointer, state: Pointer, start: Expression, filled: Expression) -> None:
-    size = writer.arguments["run_bytes"]
-    for inner, outer in _runs(writer, state, start):
-        known = (filled - outer.at_most(filled)).at_most(size)
-        writer.copy(copy + inner, state + outer, known)
-        writer.clear(copy + inner, size, known)
-
-
-def _scatter(writer: Writer, state: Pointer, copy: Pointer, start: Expression) -> None:
-    size = writer.arguments["run_bytes"]
-    for inner, outer in _runs(writer, state, start):
-        writer.copy(state + outer, copy + inner, size)

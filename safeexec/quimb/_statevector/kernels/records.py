@@ -8,13 +8,15 @@ import numpy as np
 
 from safeexec.quimb._llvm.language import Expression, Pointer
 
+#: A bound that every offset and every number of an operation is below.
+ALL = 2**62
 MOST_MASKS = 8
 MOST_BLOCK_BITS = 16
 MOST_BUNDLED = 16
+#: Scattering a state this many times gives the state back.
+CYCLE = 4
 #: Strings are applied to `2**TILE_BITS` packets at a time, whose sums stay in registers.
 TILE_BITS = 2
-#: How many runs ahead of its copying a pass asks for memory.
-LOOKAHEAD = 8
 
 
 class Kind(enum.IntEnum):
@@ -32,16 +34,17 @@ def _record(*names: str, **arrays: int) -> np.dtype[Any]:
     )
 
 
-#: Offsets are in bytes. `steps[t]` is what a loop's counter does when it carries into bit `t`: the low half
-#: is xored into the packet's offset, and the high half into the row's offset in the table.
+#: Offsets are in bytes. When a loop's counter carries into bit `t`, `steps[t]` is xored into the packet's
+#: offset and `row_steps[t]` into the offset of its row in the table. A piece has `count` groups of packets.
 OPERATION = _record(
-    *("flip_bits", "kind", "mask_count", "table", "sums", "count", "repeats", "first_gate", "stop_gate"),
-    *("is_movable", "in_packet", "bundle_first", "bundle_stop", "pieces"),
+    *("flip_bits", "kind", "mask_count", "table", "sums", "count", "streak", "repeats", "first_gate"),
+    *("stop_gate", "is_movable", "in_packet", "bundle_first", "bundle_stop", "pieces"),
     packet_flips=4,
     lane_flips=4,
     row_flips=4,
     masks=MOST_MASKS,
     steps=MOST_BLOCK_BITS + 1,
+    row_steps=MOST_BLOCK_BITS + 1,
 )
 #: A gate of an operation, whose matrix of `side` rows starts at `entries`.
 GATE = _record("first_term", "stop_term", "entries", "side", "is_movable")
@@ -68,9 +71,11 @@ class Arguments(ctypes.Structure):
                 *("operations", "gates", "terms", "strings", "families"),
                 # The operations or families to apply, and the strings that those families hold.
                 *("first", "stop", "string_count"),
-                # A block is `run_count` runs of `run_bytes`, at the offsets `runs` plus the block's own. That
+                # A block consists of runs of `run_bytes`, at the offsets `runs` xor the block's own. That
                 # is the block's number with its bits spread to the places of the bits of `outer`.
-                *("runs", "run_count", "run_bytes", "block_bytes", "outer"),
+                *("runs", "run_bytes", "block_bytes", "outer"),
+                # How many bytes of the next block to ask memory for, for each group of packets in this one.
+                "read_ahead",
                 *("chunks", "blocks_per_chunk", "sums_bytes", "scratch_bytes"),
                 # The state or costate that is written is taken to be zero from this offset on.
                 "filled",

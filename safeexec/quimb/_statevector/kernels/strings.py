@@ -19,16 +19,18 @@ def apply_strings(kernel: Kernel, real: str, lanes: int) -> None:
     arguments, tile = writer.arguments, range(1 << TILE_BITS)
     weight = Complex(writer.spread(arguments.at("weight").load(DOUBLE)))
     strings, tables = arguments.pointer("strings"), arguments.pointer("tables")
-    for block in blocks(writer, ["state", "costate"], ["costate"]):
-        (state, costate), value = block.states, Register(kernel, writer.zero.real)
+    for block in blocks(writer, "state", "costate"):
+        (state, costate), value = block.vectors, Register(kernel, writer.zero.real)
+        block.clear_unfilled(costate)
         for number in kernel.loop(arguments["string_count"]):
             group = Record(STRINGS, strings, number)
             row = group["table"] + sector(writer, group, block.first) * writer.vector_bytes
             block.spare.after_words(number).store(row)
         tile_bytes = len(tile) * writer.packet_bytes
-        for start in kernel.loop(arguments["block_bytes"], step=tile_bytes):
-            carry = (start + tile_bytes).trailing_zeros() - (tile_bytes.bit_length() - 1)
-            block.read_ahead(tile_bytes)
+        for inner in kernel.loop(arguments["block_bytes"], step=tile_bytes):
+            start = block.start ^ block.offset(inner)
+            carry = (inner + tile_bytes).trailing_zeros() - (tile_bytes.bit_length() - 1)
+            block.read_ahead(writer.word(1))
             totals = Registers(kernel, [writer.zero] * len(tile))
             for at in kernel.loop(arguments["stop"], start=arguments["first"]):
                 family, sums = (

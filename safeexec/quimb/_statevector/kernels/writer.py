@@ -24,7 +24,8 @@ class Complex(NamedTuple):
         return Complex(self.real, None if self.imag is None else -self.imag)
 
     def plus(self, other: "Complex") -> "Complex":
-        return Complex(self.real + other.real, self.imag + other.imag)
+        """The sum, in the parts that this number has."""
+        return Complex(*(None if a is None else a + b for a, b in zip(self, other, strict=True)))
 
     def turned(self, is_turned: Expression) -> "Complex":
         """Times i, if `is_turned`."""
@@ -54,15 +55,16 @@ class Registers:
     """Complex values that change in a loop or a branch."""
 
     def __init__(self, kernel: Kernel, initial: Sequence[Complex]) -> None:
-        self._parts = [[Register(kernel, part) for part in value] for value in initial]
+        self._parts = [[part and Register(kernel, part) for part in value] for value in initial]
 
     def get(self) -> list[Complex]:
-        return [Complex(real.get(), imag.get()) for real, imag in self._parts]
+        return [Complex(*(part and part.get() for part in parts)) for parts in self._parts]
 
     def set(self, values: Sequence[Complex]) -> None:
         for parts, value in zip(self._parts, values, strict=True):
             for variable, part in zip(parts, value, strict=True):
-                variable.set(part)
+                if variable:
+                    variable.set(part)
 
 
 class Writer:
