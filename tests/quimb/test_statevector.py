@@ -22,7 +22,7 @@ from safeexec.quimb._circuit.gates import MovableGates
 from safeexec.quimb._energy.traced_state import overlap_with
 from safeexec.quimb._hamiltonian.paulis import X, Y, Z
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm
-from safeexec.quimb._statevector import fusion, passes, statevector, wide_operators
+from safeexec.quimb._statevector import calls, fusion, layout, statevector, wide_operators
 from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
@@ -242,13 +242,13 @@ def bra_of(term, state):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(passes, "BLOCK_BYTES", 512)
+    monkeypatch.setattr(layout, "BLOCK_BYTES", 512)
 
 
 def check_random_problem(seed, monkeypatch, dtype=np.complex128, tolerance=1e-12):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(passes, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 17])))
-    monkeypatch.setattr(statevector, "_BYTES_FOR_A_THREAD", 1)
+    monkeypatch.setattr(layout, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 17])))
+    monkeypatch.setattr(calls, "_BYTES_FOR_A_THREAD", 1)
     monkeypatch.setattr(wide_operators, "SPARE_ENTRIES", int(random.choice([16, 256, 1 << 16])))
     monkeypatch.setattr(fusion, "_STRETCH_GATES", int(random.choice([7, 2048, 2048])))
     qubits, alphabet = (
@@ -289,7 +289,7 @@ def test_random_problems(seed, monkeypatch):
     ],
 )
 def test_other_precisions_and_vector_widths(dtype, vector_bytes, monkeypatch):
-    monkeypatch.setattr(passes, "vector_bytes", lambda: vector_bytes)
+    monkeypatch.setattr(layout, "vector_bytes", lambda: vector_bytes)
     for seed in range(1000, 1010):
         check_random_problem(seed, monkeypatch, dtype, 2e-5 if dtype is np.complex64 else 1e-12)
 
@@ -314,8 +314,18 @@ def test_several_observables_share_the_forward_pass(spare, small_blocks, monkeyp
         assert len(starts) == runs
 
 
+def test_a_general_operation_whose_flip_keeps_the_sector():
+    """Both amplitudes of a pair then add to the same sums. Here a rotation about X carries a phase."""
+    builder = Builder(8, 0).draw(["U3", "CX"], 30)
+    for qubit in range(7):
+        builder.gate("H", qubit)
+        builder.gate("CU1", qubit, qubit + 1)
+        builder.gate("H", qubit)
+    Problem(builder.circuit, builder.strings(6)).check()
+
+
 def test_no_digit_depends_on_the_threads(small_blocks, monkeypatch):
-    monkeypatch.setattr(statevector, "_BYTES_FOR_A_THREAD", 1)
+    monkeypatch.setattr(calls, "_BYTES_FOR_A_THREAD", 1)
     builder, results = Builder(13, 0).draw(ALPHABETS["rotations"] + ["U3"] * 4, 150), set()
     problem = Problem(builder.circuit, builder.strings(10))
     for threads in (1, 2, 3, 7):

@@ -23,7 +23,7 @@ from safeexec.quimb._statevector.simulation import Simulation
 
 
 class CircuitEnergies(Energies):
-    """It has room for `size` observables, and takes more until it is first used."""
+    """Up to `size` observables of one circuit. They can be added until the route is chosen."""
 
     def __init__(self, state: State, size: int, optimize: Any, scope: Scope) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class CircuitEnergies(Energies):
         self._evaluator: Evaluator | None = None
 
     def add(self, observables: Sequence[Sequence[Term]]) -> slice | None:
-        """Where their values will be, if it can take them."""
+        """Returns where their values will be, or None if it is full or its route is chosen."""
         start = len(self._observables)
         if not self._is_open or start + len(observables) > self.size:
             return None
@@ -94,7 +94,7 @@ class CircuitEnergies(Energies):
             return simulation.measure(entries, self._code)
 
     def linearise(self, point: Array) -> Linearised:
-        """A part with one energy is differentiated at once. Any other waits for the weights."""
+        """A part with one energy is differentiated now. One with several waits for their weights."""
         if self._evaluator is None:
             self._sort_parts()
         assert self._evaluator is not None
@@ -122,6 +122,7 @@ class CircuitEnergies(Energies):
         return self._real(values), pull
 
     def _sort_parts(self) -> None:
+        """Into the state vectors that wait for weights, and the parts that an `Evaluator` runs."""
         self._shared: list[Simulation] = []
         single = []
         for part in self._route():

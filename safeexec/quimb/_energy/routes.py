@@ -126,7 +126,7 @@ class _Chooser:
         return _Batch(terms, cone, load, cost, cost.nanoseconds if fits else math.inf)
 
     def _joined(self, batch: _Batch, other: _Batch) -> _Batch:
-        """Its list of terms is still `batch`'s own, which the caller extends if it keeps the result."""
+        """One state vector for both. It lists only `batch`'s terms, to which the caller adds `other`'s."""
         cone = Cone(batch.cone.gate_bits | other.cone.gate_bits, batch.cone.qubits | other.cone.qubits)
         return self._batch(batch.terms, cone, batch.load.plus(other.load))
 
@@ -190,7 +190,7 @@ class _Chooser:
         return None
 
     def _may_beat(self, members: Sequence[_Batch], budget: float) -> bool:
-        """By their numbers of gates and then by first trees, which take less to know than good trees.
+        """Whether contracting these terms may take less than `budget`, by their sizes and a quick search.
 
         The search is given up once it has cost a few of the state vector's gradients, or once the terms so
         far show that all together will lose. Its cost is counted and not timed, so the route repeats.
@@ -221,7 +221,7 @@ class _Chooser:
         return gradient_nanoseconds(self._search.first(shape)) / _SEARCH_GAIN if shape else math.inf
 
     def _shape(self, one: _Batch) -> Shape | None:
-        """None for a large sparse matrix that a state vector can take: in a network it would be dense."""
+        """Of the term's network. None for a large sparse matrix, which a network would have to make dense."""
         (number,) = one.terms
         term = self._terms[number]
         if isinstance(term, MatrixTerm) and term.is_sparse:

@@ -48,7 +48,8 @@ def _target_machine() -> Any:
 @functools.cache
 def _source_digest(folder: str) -> str:
     """Of all the code that a kernel may be written with: its own folder's, and this one's."""
-    files = [file for one in (Path(folder), Path(__file__).parent) for file in sorted(one.glob("*.py"))]
+    folders = folder, os.path.dirname(__file__)
+    files = [Path(one, name) for one in folders for name in sorted(os.listdir(one)) if name.endswith(".py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

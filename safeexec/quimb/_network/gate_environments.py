@@ -10,7 +10,7 @@ from safeexec.quimb._network.tree import Tree
 
 
 class TreeEnvironments:
-    """It reads `entries` lazily: call `forget` for each gate that changes there."""
+    """It keeps a reference to `entries`. After changing a gate's entries there, call `forget` for it."""
 
     def __init__(
         self,

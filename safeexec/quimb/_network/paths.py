@@ -137,7 +137,7 @@ class TreeSearch:
 
 
 def _unused_copy(optimizer: Any) -> Any:
-    """These two optimisers would answer with the best tree that they found for an earlier network."""
+    """A copy that has forgotten earlier searches. These two would return an earlier network's best tree."""
     if isinstance(optimizer, cotengra.HyperOptimizer):
         optimizer = copy.copy(optimizer)
         optimizer.best, optimizer.trials_since_best = dict.fromkeys(["score", "size", "flops"], math.inf), 0

@@ -184,7 +184,7 @@ class Frame:
                 yield self._narrow(gate) or gate
 
     def owed(self) -> list[Gate]:
-        """Gates that have the same product as those that were put off, with its phase."""
+        """The gates that were put off. Of the pairs that undo each other, only the phase is left."""
         numbers, phase = unpaired(self._put_off)
         gates = [self._put_off[number] for number in numbers]
         return gates if phase == 1 else [*gates, fixed_gate((0,), phase * np.eye(2))]

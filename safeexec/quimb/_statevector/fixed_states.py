@@ -14,9 +14,10 @@ from safeexec.quimb._hamiltonian.terms import Overlap
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
 from safeexec.quimb._network.constant_states import DenseState, dense_state
 from safeexec.quimb._statevector import wide_operators
+from safeexec.quimb._statevector.buffer import Buffer
 from safeexec.quimb._statevector.cliffords import Gate, fixed_gate, index_bits, inverse_of
 from safeexec.quimb._statevector.schedule import Program
-from safeexec.quimb._statevector.statevector import Buffer, StateVector
+from safeexec.quimb._statevector.statevector import StateVector
 
 _MOST_SLABS = 64
 

@@ -97,7 +97,7 @@ class _Stretch:
             level = levels[free - 1]
             if blocking := level.strings & blockers:
                 owner = self._owners[blocking.bit_length() - 1]
-                if not blocking & ~owner.strings and self._gains(owner, gate):
+                if not blocking & ~owner.strings and self._is_worth_joining(owner, gate):
                     candidates.append((level, owner))
                 break
             candidates += [(level, one) for one in level.operations.get(key, ())[-_CANDIDATES:]]
@@ -121,7 +121,7 @@ class _Stretch:
         self.size += 1
 
     @staticmethod
-    def _gains(operation: Operation, gate: PauliGate) -> bool:
+    def _is_worth_joining(operation: Operation, gate: PauliGate) -> bool:
         """A diagonal gate would double a rotation's work, and is cheaper among other diagonal gates."""
         if gate.flips:
             return all(flip in operation.flips for flip in gate.flips)

@@ -11,10 +11,11 @@ from safeexec._system.tables import LRU
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._autodiff.cpu.control_kernels import interpreter
 from safeexec.quimb._llvm.linker import kernel_addresses, kernel_function
+from safeexec.quimb._statevector.calls import Kernels
 from safeexec.quimb._statevector.kernels import KERNELS
-from safeexec.quimb._statevector.passes import aligned
+from safeexec.quimb._statevector.layout import aligned
 from safeexec.quimb._statevector.schedule import Program
-from safeexec.quimb._statevector.statevector import Kernels, StateVector
+from safeexec.quimb._statevector.statevector import StateVector
 
 #: The working memory that contractions keep between calls. Loading a large one takes less than running it.
 KEPT_BYTES = 512 << 20
@@ -26,7 +27,7 @@ class Workspace:
     def __init__(self) -> None:
         self._memory: Array = np.empty(0, np.uint8)
         self.vectors: dict[Program, StateVector] = {}
-        #: The simulation and the entries whose final state the memory holds, if any.
+        #: The simulation and its gates' entries, if the memory still holds the state that they ended in.
         self.holds: Hashable = None
 
     def memory(self, size: int) -> Array:
@@ -38,7 +39,7 @@ class Workspace:
 
 
 class NativeCode:
-    """It is loaded at first use, and a copy on a worker loads its own."""
+    """All of it is made at first use. It is not pickled, so a copy on a worker makes its own."""
 
     def __init__(self, cache: bool, progress: bool = False) -> None:
         self._cache, self._progress = cache, progress

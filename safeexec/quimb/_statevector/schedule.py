@@ -10,19 +10,14 @@ import numpy as np
 from safeexec.quimb._hamiltonian.paulis import String
 from safeexec.quimb._statevector.cliffords import Frame, Gate, unpaired
 from safeexec.quimb._statevector.fusion import Operation, fused
-from safeexec.quimb._statevector.passes import (
-    GatePass,
-    GateTables,
-    Layout,
-    Numbering,
-    WeightedString,
-    string_passes,
-)
+from safeexec.quimb._statevector.gate_passes import GatePass, GateTables
+from safeexec.quimb._statevector.layout import Layout, Numbering
+from safeexec.quimb._statevector.string_passes import WeightedString, string_passes
 from safeexec.quimb._statevector.subspace import Subspace
 
 #: What the strings with one flip add to a gradient, in real multiplications for each amplitude.
 STRING_MULTIPLICATIONS = 3
-#: NumPy turns the state twice for each product, which takes as long as this many.
+#: NumPy transposes the state before and after each product, which takes as long as this many.
 NUMPY_MULTIPLICATIONS = 400
 # With fewer multiplications for each gate, 200 gradients take less time than another draft does.
 _WORTH_A_DRAFT = 2000
@@ -36,7 +31,7 @@ class WideGate(NamedTuple):
 
 
 class _Draft(NamedTuple):
-    """`flips` spans the basis states that the gates can reach from the first."""
+    """One way to rewrite and fuse the gates. `flips` spans the basis states that they can reach."""
 
     stretches: list[list[Operation] | Gate]
     strings: list[list[WeightedString]]
@@ -90,9 +85,9 @@ class Program:
         self.first_movable = min((n for start, n in self.positions.items() if start >= 0), default=self.count)
 
     def _best_draft(self, gates: Sequence[Gate], observables: Sequence[dict[String, float]]) -> _Draft:
-        """Putting off an H turns the diagonal gates after it into others, which may not pay.
+        """Putting off an H can cost more than it saves: an RZ after it becomes an RX, which is not diagonal.
 
-        So it also tries to apply those that nothing undoes, and then all of them.
+        So it also tries applying each H that no later gate undoes, and then applying every H.
         """
         best = self._draft(gates, observables, (), math.inf)
         mixing = {at for at, gate in enumerate(gates) if gate.form.images and not gate.form.permutes}

@@ -132,6 +132,7 @@ class Simulation:
         return np.concatenate([np.empty(0, int), *matrices], axis=None)
 
     def _program(self, code: NativeCode) -> Program:
+        """Planned at first use. Light cones of one shape share theirs."""
         gates, top = [], self.width - 1
         for factor in () if self._is_entangled else self._factors:
             # A product state is made by gates, and so takes no memory.

@@ -1,116 +1,26 @@
 """A state and its costate in memory, and running a program's passes on them."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._statevector import kernels, wide_operators
+from safeexec.quimb._statevector.buffer import Buffer
+from safeexec.quimb._statevector.calls import Call, Instruction, Kernels, Script
 from safeexec.quimb._statevector.cliffords import index_bits
-from safeexec.quimb._statevector.kernels.records import ALL, TILE_BITS, Arguments
-from safeexec.quimb._statevector.passes import Blocks, GatePass, StringPass, aligned
+from safeexec.quimb._statevector.gate_passes import GatePass
+from safeexec.quimb._statevector.kernels.records import ALL, TILE_BITS
+from safeexec.quimb._statevector.layout import aligned
 from safeexec.quimb._statevector.schedule import Program, WideGate
+from safeexec.quimb._statevector.string_passes import StringPass
 
 # The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
 _GAP = 17 * 128
-# Going through less than this takes less time than waking a thread for it.
-_BYTES_FOR_A_THREAD = 4 << 20
 _SUMMED_AT_ONCE = 1 << 14
-
-
-class Kernels(NamedTuple):
-    """The kernels' addresses, by the functions that write them, and the engine's loop that calls them."""
-
-    addresses: dict[Callable[..., None], int]
-    interpret: Callable[[int], None]
-
-
-class _Instruction(ctypes.Structure):
-    """A call of a kernel, as the engine's `interpreter` reads it."""
-
-    _fields_ = (("words", ctypes.c_int64), ("kernel", ctypes.c_int64), ("arguments", Arguments))
-
-
-class _Script:
-    """Instructions in a row."""
-
-    def __init__(self, instructions: Any) -> None:
-        self.instructions = instructions
-        count = ctypes.sizeof(instructions) // ctypes.sizeof(_Instruction)
-        self._header = (ctypes.c_int64 * 4)(ctypes.addressof(instructions), count)
-        self.address = ctypes.addressof(self._header)
-        # The interpreter reports its progress in a word, which nothing here watches.
-        self._header[2] = self.address + 3 * 8
-
-
-class _Call(_Script):
-    """The instruction of one pass, whose kernel and some of whose arguments are set before each use."""
-
-    def __init__(self, blocks: Blocks | None = None, sweeps: int = 1, groups: int = 1, **fields: int) -> None:
-        """It goes `sweeps` times through each block, and so meets `groups` groups of packets there."""
-        self.most_threads = 1
-        if blocks:
-            fields |= blocks.arguments | {"runs": blocks.runs.ctypes.data}
-            if blocks.chunks > 1:
-                fields["read_ahead"] = -(-fields["block_bytes"] // groups)
-            work = (sweeps + 2) * blocks.chunks * fields["blocks_per_chunk"] * fields["block_bytes"]
-            self.most_threads = min(max(work // _BYTES_FOR_A_THREAD, 1), blocks.chunks)
-        super().__init__(_Instruction(ctypes.sizeof(_Instruction) // 8, 0, Arguments(**fields)))
-        self.arguments = self.instructions.arguments
-
-
-class Buffer:
-    """The memory of one vector. It holds packets or NumPy's complex numbers, whichever was last asked for."""
-
-    def __init__(self, memory: Array, program: Program, loaded: Kernels) -> None:
-        layout, self._layout, self._kernels = program.layout, program.layout, loaded
-        self._packets = memory.view(layout.real).reshape(-1, 2, layout.lanes)
-        self._numbers = memory.view(np.result_type(layout.real, np.complex64))
-        self._amplitudes = self._numbers[: 1 << program.width]
-        self.address: int = memory.ctypes.data
-        self._is_interleaved = False
-        #: Whether it stands for zero, whatever the memory holds.
-        self.is_zero = False
-
-    @functools.cached_property
-    def _conversion(self) -> tuple[_Call, Array]:
-        """The call, and the array whose address it holds."""
-        steps, size = self._layout.cycle_steps(), self._layout.state_bytes
-        return _Call(state=self.address, runs=steps.ctypes.data, block_bytes=size), steps
-
-    def _convert(self, kernel: Callable[..., None]) -> None:
-        call, _ = self._conversion
-        call.instructions.kernel = self._kernels.addresses[kernel]
-        self._kernels.interpret(call.address)
-
-    def clear(self) -> None:
-        self.is_zero, self._is_interleaved = True, False
-
-    def packets(self) -> Array:
-        """For a kernel, which must itself see to a vector that `is_zero`."""
-        if self._is_interleaved:
-            self._convert(kernels.deinterleave)
-        self.is_zero = self._is_interleaved = False
-        return self._packets
-
-    def amplitudes(self) -> Array:
-        """A view that holds until `packets` is next called."""
-        if self.is_zero:
-            self._numbers.fill(0)
-        elif not self._is_interleaved:
-            self._convert(kernels.interleave)
-        self.is_zero, self._is_interleaved = False, True
-        return self._amplitudes
-
-    def overwritten(self) -> Array:
-        """As `amplitudes`, for a caller that sets them all."""
-        self._numbers[len(self._amplitudes) :] = 0
-        self.is_zero, self._is_interleaved = False, True
-        return self._amplitudes
 
 
 class StateVector:
@@ -157,7 +67,7 @@ class StateVector:
         self._steps: list[tuple[Any, Any]] = [
             (
                 one,
-                _Call(one.blocks, one.stop - one.first, one.groups, **shared)
+                Call(one.blocks, one.stop - one.first, one.groups, **shared)
                 if isinstance(one, GatePass)
                 else None,
             )
@@ -167,7 +77,7 @@ class StateVector:
         self._on_costate: dict[Program, StateVector] = {}
         self._recorded: list[bytes] | None = None
 
-    def _measurement(self, passes: Sequence[StringPass], shared: dict[str, int]) -> tuple[list[_Call], Any]:
+    def _measurement(self, passes: Sequence[StringPass], shared: dict[str, int]) -> tuple[list[Call], Any]:
         """The calls of an observable's passes, and the values that their chunks leave."""
         size, calls = self.program.layout.packet_bytes, []
         values = np.zeros((sum(one.blocks.chunks for one in passes), size // 8))
@@ -176,7 +86,7 @@ class StateVector:
             own = {"strings": strings, "families": families, "tables": tables}
             fields = shared | {name: array.ctypes.data for name, array in own.items()} | {"sums": sums}
             calls.append(
-                _Call(
+                Call(
                     blocks,
                     len(strings),
                     1 << self.program.layout.block_bits - TILE_BITS,
@@ -189,7 +99,7 @@ class StateVector:
             sums += size * blocks.chunks
         return calls, values[:, 0].data
 
-    def _run(self, call: _Call, kernel: Callable[..., None], filled: int | None = None) -> None:
+    def _run(self, call: Call, kernel: Callable[..., None], filled: int | None = None) -> None:
         """A kernel that is told how far its vector is `filled` goes over the blocks, and threads share it."""
         call.instructions.kernel, threads = self._kernels.addresses[kernel], 1
         if filled is not None:
@@ -282,7 +192,7 @@ class StateVector:
         return program.layout.is_one_block and not program.is_dense and len(program.measurements) == 1
 
     @functools.cached_property
-    def _script(self) -> tuple[_Script, memoryview, bytes]:
+    def _script(self) -> tuple[Script, memoryview, bytes]:
         recorded = self._recorded = []
         try:
             self.forward()
@@ -293,7 +203,7 @@ class StateVector:
             self._recorded = None
         content = bytearray(b"".join(recorded))
         return (
-            _Script((_Instruction * len(recorded)).from_buffer(content)),
+            Script((Instruction * len(recorded)).from_buffer(content)),
             memoryview(content),
             bytes(content),
         )

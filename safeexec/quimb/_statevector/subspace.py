@@ -1,7 +1,11 @@
 """Linear algebra on integers as vectors of bits, with xor as the sum."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from safeexec.quimb._arrays import Array
 
 
 @functools.lru_cache(1 << 14)
@@ -69,3 +73,19 @@ class Subspace:
                     vector ^= lower
             reduced.append(vector)
         return reduced
+
+
+def parities(vectors: Array, masks: Array) -> Array:
+    """The parity of each vector under each mask. Any leading axes are shared."""
+    parities: Array = np.bitwise_count(vectors[..., :, None] & masks[..., None, :]) & 1
+    return parities
+
+
+def as_number(bits: Array) -> Array:
+    """The last axis holds the bits, from the lowest."""
+    number: Array = bits @ (1 << np.arange(bits.shape[-1]))
+    return number
+
+
+def padded(rows: Sequence[list[int]], length: int) -> Array:
+    return np.array([row + [0] * (length - len(row)) for row in rows], np.int64)

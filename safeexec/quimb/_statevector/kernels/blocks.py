@@ -40,13 +40,14 @@ class Block:
     def read_ahead(self, groups: Expression) -> None:
         """Ask memory for a share of the next block, which arrives while these groups are worked on."""
         arguments, step = self._writer.arguments, _LINES_AT_ONCE * _CACHE_LINE
-        self._wanted.set(self._wanted.get() + groups * arguments["read_ahead"])
-        stop = self._wanted.get().at_most(arguments["block_bytes"])
-        for inner in self._writer.kernel.loop(stop, start=self._asked.get(), step=step):
-            offset = self._following ^ self.offset(inner)
-            for vector, line in itertools.product(self.vectors, range(_LINES_AT_ONCE)):
-                (vector + offset + line * _CACHE_LINE).prefetch()
-            self._asked.set(inner + step)
+        with self._writer.kernel.when(arguments["read_ahead"].compare("!=", 0)):
+            self._wanted.set(self._wanted.get() + groups * arguments["read_ahead"])
+            stop = self._wanted.get().at_most(arguments["block_bytes"])
+            for inner in self._writer.kernel.loop(stop, start=self._asked.get(), step=step):
+                offset = self._following ^ self.offset(inner)
+                for vector, line in itertools.product(self.vectors, range(_LINES_AT_ONCE)):
+                    (vector + offset + line * _CACHE_LINE).prefetch()
+                self._asked.set(inner + step)
 
 
 def blocks(writer: Writer, *names: str) -> Iterator[Block]:

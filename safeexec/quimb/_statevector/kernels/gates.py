@@ -1,7 +1,9 @@
 """The kernels that apply operations to a state, and take them back for the gradient."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from safeexec.quimb._llvm.language import WORD, Expression, Kernel, Pointer, Register
@@ -47,6 +49,20 @@ def _visits(writer: Writer, block: Block, *, backwards: bool = False) -> Iterato
                     yield _Visit(block, operation, piece, position)
 
 
+class _Cell(NamedTuple):
+    """A packet of a table, and whether its real and its imaginary part are in use."""
+
+    place: Pointer
+    parts: tuple[bool, bool]
+
+    def used(self, packet: Complex) -> Complex:
+        return Complex(*(part if is_used else None for part, is_used in zip(packet, self.parts, strict=True)))
+
+
+#: Flips `(g, h)` of a group of packets.
+_Pair = tuple[int, int]
+
+
 class _Applier:
     """Writes one variant of the loop that applies an operation to a block.
 
@@ -58,8 +74,6 @@ class _Applier:
     ) -> None:
         self._writer, self._operation, self._kind = writer, operation, kind
         self._flips, self._rows = range(flips), range(1 if in_packet else flips)
-        self._pairs = list(itertools.product(self._rows, self._flips))
-        self._summed = [(g, h) for g, h in self._pairs if g < h or (g == h and kind is Kind.GENERAL)]
 
         def by_flip(name: str, is_used: bool = True) -> list[Any]:
             return [operation.at(name)[g] if g and is_used else 0 for g in self._flips]
@@ -84,63 +98,86 @@ class _Applier:
 
     def run(self, visit: _Visit, sums: Pointer | None) -> None:
         """Apply the operation to a piece. With `sums`, take it back and add the overlaps to those."""
-        writer, kernel, operation = self._writer, self._writer.kernel, self._operation
+        kernel, operation = self._writer.kernel, self._operation
         offset, row = (Register(kernel, visit.position[at]) for at in range(2))
         first, streak = visit.piece * operation["count"] + 1, operation["streak"]
         for start in kernel.loop(first + operation["count"], start=first, step=streak):
             visit.block.read_ahead(streak)
             rows = [row.get() ^ flip for flip in self._row_flips]
-            matrix = {pair: self._entry(rows, *pair, inverse=sums is not None) for pair in self._pairs}
-            overlaps = Registers(kernel, [self._wanted(writer.zero, *pair) for pair in self._summed if sums])
-            for number in kernel.loop(start + streak, start=start):
-                offsets = [offset.get() ^ flip for flip in self._packet_flips]
-                offset.set(offsets[0] ^ operation.at("steps")[number.trailing_zeros()])
-                self._mix(visit.block.vectors, offsets, matrix, overlaps if sums else None)
-            for (g, h), overlap in zip(self._summed, overlaps.get(), strict=True) if sums else ():
-                place = sums + rows[g] + (g ^ h) * writer.packet_bytes
-                writer.store(place, overlap.plus(writer.load(place)))
+            with self._streak(rows, sums) as mix:
+                for number in kernel.loop(start + streak, start=start):
+                    offsets = [offset.get() ^ flip for flip in self._packet_flips]
+                    offset.set(offsets[0] ^ operation.at("steps")[number.trailing_zeros()])
+                    mix(visit.block.vectors, offsets)
             row.set(rows[0] ^ operation.at("row_steps")[(start + streak - 1).trailing_zeros()])
         visit.position.store(offset.get())
         visit.position.after_words(1).store(row.get())
 
-    def _entry(self, rows: Sequence[Expression], g: int, h: int, *, inverse: bool) -> Complex:
-        """The factor of `old[h]` in `new[g]`. That of the `inverse` has yet to be conjugated."""
-        place = self._table + rows[h if inverse else g] + (g ^ h) * self._writer.packet_bytes
-        real, imag = self._writer.load(place)
-        if self._kind is Kind.GENERAL:
-            return Complex(real, imag)
-        return Complex(None, imag) if g != h and self._kind is Kind.IMAGINARY else Complex(real, None)
+    def _cells(
+        self, rows: Sequence[Expression], sums: Pointer | None
+    ) -> tuple[dict[_Pair, _Cell], dict[_Pair, _Cell]]:
+        """The factor of `old[h]` in `new[g]`, and the sum of `conj(bra[g]) * ket[h]`.
 
-    def _wanted(self, overlap: Complex, g: int, h: int) -> Complex:
-        """A unitary matrix changes by an anti-Hermitian factor, so only that part of an overlap is needed."""
-        has_real = g != h and self._kind is not Kind.IMAGINARY
-        return Complex(overlap.real if has_real else None, None if self._kind is Kind.REAL else overlap.imag)
+        With `sums` the matrix is transposed, so that its conjugate is the inverse. A unitary matrix changes
+        by an anti-Hermitian factor, so only that part of the sums is needed.
+        """
+        kind, matrix, overlaps = self._kind, {}, {}
+        for g, h in itertools.product(self._rows, self._flips):
+            column = (g ^ h) * self._writer.packet_bytes
+            real = g == h or kind is not Kind.IMAGINARY
+            imag = kind is Kind.GENERAL or not real
+            matrix[g, h] = _Cell(self._table + rows[h if sums else g] + column, (real, imag))
+            if sums and (g < h or (g == h and imag)):
+                overlaps[g, h] = _Cell(sums + rows[g] + column, (real and g != h, imag))
+        return matrix, overlaps
+
+    @contextlib.contextmanager
+    def _streak(self, rows: Sequence[Expression], sums: Pointer | None) -> Iterator[Callable[..., None]]:
+        """Gives the work on one group of packets. The matrix and the sums stay in registers if they fit."""
+        writer, (matrix, overlaps) = self._writer, self._cells(rows, sums)
+
+        def load(pair: _Pair) -> Complex:
+            return matrix[pair].used(writer.load(matrix[pair].place))
+
+        def add_in_memory(values: Iterable[Complex]) -> None:
+            # One after the other, since two cells can be the same.
+            for cell, value in zip(overlaps.values(), values, strict=True):
+                writer.store(cell.place, cell.used(value).plus(writer.load(cell.place)))
+
+        if len(self._flips) == 4:
+            yield functools.partial(self._mix, load, list(overlaps), add_in_memory)
+            return
+        entries = {pair: load(pair) for pair in matrix}
+        totals = Registers(writer.kernel, [cell.used(writer.zero) for cell in overlaps.values()])
+        yield functools.partial(self._mix, entries.__getitem__, list(overlaps), totals.add)
+        add_in_memory(totals.get())
 
     def _mix(
         self,
+        entry_at: Callable[[_Pair], Complex],
+        summed: Sequence[_Pair],
+        add_overlaps: Callable[[Iterable[Complex]], None],
         vectors: Sequence[Pointer],
         offsets: Sequence[Expression],
-        matrix: Mapping[tuple[int, int], Complex],
-        overlaps: Registers | None,
     ) -> None:
-        """The work on one group of packets. The overlaps are `conj(bra[g]) * ket[h]`."""
         writer = self._writer
         olds = [
             writer.flipped([writer.load(vector + offsets[g]) for vector in vectors], self._lane_flips[g])
             for g in self._flips
         ]
-        if overlaps:
-            (kets, bras), totals = zip(*olds, strict=True), []
-            for (g, h), total in zip(self._summed, overlaps.get(), strict=True):
-                overlap = multiply_add(bras[g].conj(), kets[h])
-                if g != h and h in self._rows:
-                    overlap = multiply_add(bras[h].each(lambda part: -part), kets[g].conj(), overlap)
-                totals.append(total.plus(overlap))
-            overlaps.set(totals)
+
+        def overlap(g: int, h: int) -> Complex:
+            kets, bras = zip(*olds, strict=True)
+            total = multiply_add(bras[g].conj(), kets[h])
+            if g != h and h in self._rows:
+                total = multiply_add(bras[h].each(lambda part: -part), kets[g].conj(), total)
+            return total
+
+        add_overlaps(itertools.starmap(overlap, summed))
         for g in self._rows:
             news = [Complex()] * len(vectors)
             for h in self._flips:
-                entry = matrix[g, h].conj() if overlaps else matrix[g, h]
+                entry = entry_at((g, h)).conj() if summed else entry_at((g, h))
                 news = [multiply_add(entry, old, new) for old, new in zip(olds[h], news, strict=True)]
             for vector, new in zip(vectors, writer.flipped(news, self._lane_flips[g]), strict=True):
                 writer.store(vector + offsets[g], new)

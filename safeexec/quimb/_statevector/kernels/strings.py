@@ -48,8 +48,7 @@ def apply_strings(kernel: Kernel, real: str, lanes: int) -> None:
                     sums.set(added)
                 flipped = writer.flipped(sums.get(), family["lane_flip"])
                 for is_imaginary in kernel.branches(family["is_imaginary"].compare("!=", 0)):
-                    turned = [Complex(-one.imag, one.real) if is_imaginary else one for one in flipped]
-                    totals.set([a.plus(b) for a, b in zip(totals.get(), turned, strict=True)])
+                    totals.add(Complex(-one.imag, one.real) if is_imaginary else one for one in flipped)
             for packet, total in zip(tile, totals.get(), strict=True):
                 offset = start + packet * writer.packet_bytes
                 value.set(value.get() + multiply_add(writer.load(state + offset).conj(), total).real)

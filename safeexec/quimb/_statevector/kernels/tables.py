@@ -124,7 +124,9 @@ def add_slopes(kernel: Kernel, real: str, lanes: int) -> None:
 
 
 def _add_slopes_of(writer: Writer, operation: Record, overlaps: Pointer) -> None:
-    """Taking a gate back from the state alone leaves its derivative, and from both the overlaps before it."""
+    """From the last gate to the first. With `U` the gate and `S` the overlaps after it, `S U*` is the
+    derivative by its entries, and `U^T S U*` are the overlaps before it.
+    """
     kernel, tables = writer.kernel, _Tables(writer, operation)
     (matrix, slopes), first, stop = tables.spares, operation["first_gate"], operation["stop_gate"]
     repeats = operation["repeats"].cast("sitofp", DOUBLE)

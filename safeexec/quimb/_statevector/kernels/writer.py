@@ -1,6 +1,6 @@
 """What all kernels are written with: complex arithmetic on packets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +59,9 @@ class Registers:
 
     def get(self) -> list[Complex]:
         return [Complex(*(part and part.get() for part in parts)) for parts in self._parts]
+
+    def add(self, values: Iterable[Complex]) -> None:
+        self.set([old.plus(value) for old, value in zip(self.get(), values, strict=True)])
 
     def set(self, values: Sequence[Complex]) -> None:
         for parts, value in zip(self._parts, values, strict=True):
