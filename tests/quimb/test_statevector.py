@@ -22,7 +22,7 @@ from safeexec.quimb._circuit.gates import MovableGates
 from safeexec.quimb._energy.traced_state import overlap_with
 from safeexec.quimb._hamiltonian.paulis import X, Y, Z
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm
-from safeexec.quimb._statevector import calls, fusion, layout, statevector, wide_operators
+from safeexec.quimb._statevector import calls, fusion, memory_layout, statevector, wide_operators
 from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
@@ -242,12 +242,12 @@ def bra_of(term, state):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(layout, "BLOCK_BYTES", 512)
+    monkeypatch.setattr(memory_layout, "BLOCK_BYTES", 512)
 
 
 def check_random_problem(seed, monkeypatch, dtype=np.complex128, tolerance=1e-12):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(layout, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 17])))
+    monkeypatch.setattr(memory_layout, "BLOCK_BYTES", int(random.choice([256, 512, 1024, 4096, 1 << 17])))
     monkeypatch.setattr(calls, "_BYTES_FOR_A_THREAD", 1)
     monkeypatch.setattr(wide_operators, "SPARE_ENTRIES", int(random.choice([16, 256, 1 << 16])))
     monkeypatch.setattr(fusion, "_STRETCH_GATES", int(random.choice([7, 2048, 2048])))
@@ -289,7 +289,7 @@ def test_random_problems(seed, monkeypatch):
     ],
 )
 def test_other_precisions_and_vector_widths(dtype, vector_bytes, monkeypatch):
-    monkeypatch.setattr(layout, "vector_bytes", lambda: vector_bytes)
+    monkeypatch.setattr(memory_layout, "vector_bytes", lambda: vector_bytes)
     for seed in range(1000, 1010):
         check_random_problem(seed, monkeypatch, dtype, 2e-5 if dtype is np.complex64 else 1e-12)
 

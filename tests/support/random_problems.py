@@ -22,7 +22,7 @@ from quimb.tensor.circuit import CONSTANT_GATES, GATE_SIZE, PARAM_GATES
 from seeds import check_many, pick
 
 from safeexec.quimb import TNOptimizer, expectation, sweep
-from safeexec.quimb._statevector import calls, layout, wide_operators
+from safeexec.quimb._statevector import calls, memory_layout, wide_operators
 
 ONE, X, Y, Z = (np.array(quimb.pauli(letter)) for letter in "IXYZ")
 # In terms of two names, each times the inverse of its scale.
@@ -333,11 +333,11 @@ def check(seed):
         others += [partial(check_optimizer, norm_fn=lambda circuit: circuit)]
     with pytest.MonkeyPatch.context() as patch:
         # Small blocks take a small state vector down the paths of a large one.
-        patch.setattr(layout, "BLOCK_BYTES", pick(rng, [256, 512, layout.BLOCK_BYTES]))
+        patch.setattr(memory_layout, "BLOCK_BYTES", pick(rng, [256, 512, memory_layout.BLOCK_BYTES]))
         patch.setattr(
             wide_operators,
             "SPARE_ENTRIES",
-            layout.BLOCK_BYTES // 32 if layout.BLOCK_BYTES <= 512 else 1 << 16,
+            memory_layout.BLOCK_BYTES // 32 if memory_layout.BLOCK_BYTES <= 512 else 1 << 16,
         )
         patch.setattr(calls, "_BYTES_FOR_A_THREAD", 1)
         if problem.follows != "nothing":

@@ -23,6 +23,8 @@ from safeexec.quimb._network.constant_states import normalised
 
 _MOST_GATE_QUBITS = 8
 _NEARLY = 1e-4
+#: Up to here a circuit is quick without light cones too.
+FEW_QUBITS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +85,9 @@ def read_sequence(
     """`families[g]` is the family of movable tensor `g`, or None if it can take any values.
 
     The operands numbered in `single` were given in 32 bits, and need be unitary only to that rounding.
+    A circuit that needs no light cones takes them as they are instead, which costs little and loses no digit.
     """
+    single = single if len(outputs) > FEW_QUBITS else ()
     peeler = _Peeler(operands, outputs, families, range(len(operands)) if dtype == np.complex64 else single)
     gates = peeler.peel()
     ends = peeler.frontier

@@ -53,6 +53,7 @@ def _source_digest(folder: str) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+@functools.cache
 def _key(name: KernelName) -> str:
     write, *variant = name
     source = _source_digest(os.path.dirname(inspect.getfile(write)))

@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safeexec.quimb._statevector.kernels.records import Arguments
-from safeexec.quimb._statevector.layout import Blocks
+from safeexec.quimb._statevector.kernels.instructions import Arguments
+from safeexec.quimb._statevector.memory_layout import Blocks
 
 # Going through less than this takes less time than waking a thread for it.
 _BYTES_FOR_A_THREAD = 4 << 20

@@ -14,7 +14,7 @@ import scipy.linalg
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._hamiltonian.paulis import String, X, Y, Z
-from safeexec.quimb._statevector.kernels.records import MOST_MASKS, Kind
+from safeexec.quimb._statevector.kernels.instructions import MOST_MASKS, Kind
 from safeexec.quimb._statevector.subspace import Subspace, set_bits
 
 #: `(flip, mask, turns)` stands for `i**turns * Z**mask * X**flip`, with a bit of each for each qubit.

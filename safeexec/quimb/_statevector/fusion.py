@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from safeexec.quimb._statevector.cliffords import Gate, PauliGate
-from safeexec.quimb._statevector.kernels.records import MOST_MASKS
+from safeexec.quimb._statevector.kernels.instructions import MOST_MASKS
 from safeexec.quimb._statevector.subspace import Subspace, set_bits
 
 # These bound how far a gate is moved, and so keep the planning linear in the number of gates.

@@ -7,13 +7,13 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._statevector.fusion import Operation
-from safeexec.quimb._statevector.kernels.records import (
+from safeexec.quimb._statevector.kernels.instructions import (
     MOST_BUNDLED,
     MOST_MASKS,
     OPERATION,
     TERM,
 )
-from safeexec.quimb._statevector.layout import (
+from safeexec.quimb._statevector.memory_layout import (
     PASSES_TRIED,
     PIECE_ROW_BITS,
     Blocks,

@@ -13,7 +13,7 @@ from safeexec.quimb._autodiff.cpu.control_kernels import interpreter
 from safeexec.quimb._llvm.linker import kernel_addresses, kernel_function
 from safeexec.quimb._statevector.calls import Kernels
 from safeexec.quimb._statevector.kernels import KERNELS
-from safeexec.quimb._statevector.layout import aligned
+from safeexec.quimb._statevector.memory_layout import aligned
 from safeexec.quimb._statevector.schedule import Program
 from safeexec.quimb._statevector.statevector import StateVector
 

@@ -11,7 +11,7 @@ from safeexec.quimb._hamiltonian.paulis import String
 from safeexec.quimb._statevector.cliffords import Frame, Gate, unpaired
 from safeexec.quimb._statevector.fusion import Operation, fused
 from safeexec.quimb._statevector.gate_passes import GatePass, GateTables
-from safeexec.quimb._statevector.layout import Layout, Numbering
+from safeexec.quimb._statevector.memory_layout import Layout, Numbering
 from safeexec.quimb._statevector.string_passes import WeightedString, string_passes
 from safeexec.quimb._statevector.subspace import Subspace
 

@@ -13,8 +13,8 @@ from safeexec.quimb._statevector.buffer import Buffer
 from safeexec.quimb._statevector.calls import Call, Instruction, Kernels, Script
 from safeexec.quimb._statevector.cliffords import index_bits
 from safeexec.quimb._statevector.gate_passes import GatePass
-from safeexec.quimb._statevector.kernels.records import ALL, TILE_BITS
-from safeexec.quimb._statevector.layout import aligned
+from safeexec.quimb._statevector.kernels.instructions import ALL, TILE_BITS
+from safeexec.quimb._statevector.memory_layout import aligned
 from safeexec.quimb._statevector.schedule import Program, WideGate
 from safeexec.quimb._statevector.string_passes import StringPass
 

@@ -7,12 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from safeexec.quimb._arrays import Array
-from safeexec.quimb._statevector.kernels.records import (
+from safeexec.quimb._statevector.kernels.instructions import (
     MOST_MASKS,
     STRINGS,
     TILE_BITS,
 )
-from safeexec.quimb._statevector.layout import PASSES_TRIED, Blocks, Layout, Numbering, OpenPass, aligned
+from safeexec.quimb._statevector.memory_layout import (
+    PASSES_TRIED,
+    Blocks,
+    Layout,
+    Numbering,
+    OpenPass,
+    aligned,
+)
 from safeexec.quimb._statevector.subspace import Subspace, as_number, padded, parities
 
 # The tables of one pass must stay in the cache beside its blocks.

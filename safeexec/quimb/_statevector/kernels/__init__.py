@@ -16,10 +16,10 @@ and each operation through a piece in *streaks* of packets that have the same se
 The blocks are dealt to threads in fixed *chunks*, each with sums of its own, so no result depends on threads.
 """
 
-from safeexec.quimb._statevector.kernels.gates import adjoint, forward
 from safeexec.quimb._statevector.kernels.interleaving import deinterleave, interleave
+from safeexec.quimb._statevector.kernels.matrices import add_slopes, fuse
+from safeexec.quimb._statevector.kernels.operations import adjoint, forward
 from safeexec.quimb._statevector.kernels.strings import apply_strings
-from safeexec.quimb._statevector.kernels.tables import add_slopes, fuse
 
 __all__ = [
     "KERNELS",

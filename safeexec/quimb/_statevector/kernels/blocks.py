@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from safeexec.quimb._llvm.language import Expression, Pointer, Register
-from safeexec.quimb._statevector.kernels.records import ALL, Record
+from safeexec.quimb._statevector.kernels.instructions import ALL, Record
 from safeexec.quimb._statevector.kernels.writer import Writer, parity
 
 _CACHE_LINE, _LINES_AT_ONCE = 64, 4

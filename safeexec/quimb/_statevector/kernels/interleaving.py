@@ -7,7 +7,7 @@ round in cycles of four, or of two or one. `runs` has the steps of a counter thr
 from collections.abc import Iterator
 
 from safeexec.quimb._llvm.language import Kernel, Pointer, Register
-from safeexec.quimb._statevector.kernels.records import CYCLE
+from safeexec.quimb._statevector.kernels.instructions import CYCLE
 from safeexec.quimb._statevector.kernels.writer import Complex, Writer
 
 

@@ -2,7 +2,7 @@
 
 from safeexec.quimb._llvm.language import Kernel, Register
 from safeexec.quimb._statevector.kernels.blocks import blocks, sector
-from safeexec.quimb._statevector.kernels.records import FAMILY, STRINGS, TILE_BITS, Record
+from safeexec.quimb._statevector.kernels.instructions import FAMILY, STRINGS, TILE_BITS, Record
 from safeexec.quimb._statevector.kernels.writer import (
     DOUBLE,
     Complex,

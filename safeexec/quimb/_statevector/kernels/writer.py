@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeexec.quimb._llvm.language import WORD, Expression, Kernel, Pointer, Register, scalar_type
-from safeexec.quimb._statevector.kernels.records import Arguments, Record
+from safeexec.quimb._statevector.kernels.instructions import Arguments, Record
 
 DOUBLE = scalar_type(np.dtype(float))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from safeexec.quimb._llvm.language import Expression, Kernel, Pointer
-from safeexec.quimb._statevector.kernels.records import GATE, OPERATION, TERM, Record
+from safeexec.quimb._statevector.kernels.instructions import GATE, OPERATION, TERM, Record
 from safeexec.quimb._statevector.kernels.writer import (
     DOUBLE,
     Complex,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from safeexec.quimb._llvm.language import WORD, Expression, Kernel, Pointer, Register
 from safeexec.quimb._statevector.kernels.blocks import Block, blocks, sector
-from safeexec.quimb._statevector.kernels.records import MOST_BUNDLED, OPERATION, Kind, Record
+from safeexec.quimb._statevector.kernels.instructions import MOST_BUNDLED, OPERATION, Kind, Record
 from safeexec.quimb._statevector.kernels.writer import Complex, Registers, Writer, multiply_add
 
 

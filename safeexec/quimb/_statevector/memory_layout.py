@@ -10,7 +10,7 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._llvm.linker import vector_bytes
-from safeexec.quimb._statevector.kernels.records import (
+from safeexec.quimb._statevector.kernels.instructions import (
     CYCLE,
     TILE_BITS,
 )
