@@ -9,8 +9,8 @@ from autoray import do, get_dtype_name
 from safeexec._errors import InputError
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._energy.operation import Energies, Linearised, apply
+from safeexec.quimb._energy.routes import show_route
 from safeexec.quimb._energy.scope import Scope
-from safeexec.quimb._energy.traced import show_route
 from safeexec.quimb._energy.traced_state import joined
 from safeexec.quimb._hamiltonian.automaton import automaton_of
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, TracedTerms

@@ -88,10 +88,14 @@ def announce(parts: Sequence[Part]) -> None:
         ways.append(
             f"{counted(cones, 'light cone')} contracted" + f" in {len(trees)} slices" * (len(trees) > cones)
         )
+    size = max([min(sum(sizes), KEPT_BYTES), *sizes])
+    show_route(" and ".join(ways) or "a constant", sum(part.multiplications for part in parts), size)
+
+
+def show_route(name: str, operations: float, size: int) -> None:
     print(
-        f"Route: {' and '.join(ways) or 'a constant'}. A gradient takes about "
-        f"{float(sum(part.multiplications for part in parts)):.2g} operations and "
-        f"{in_units(max([min(sum(sizes), KEPT_BYTES), *sizes]))} of memory.",
+        f"Route: {name}. A gradient takes about {float(operations):.2g} operations and "
+        f"{in_units(size)} of memory.",
         file=sys.stderr,
         flush=True,
     )

@@ -2,7 +2,6 @@
 and second derivatives."""
 
 import functools
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from autoray import do
 
 from safeexec._errors import InputError
 from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
-from safeexec.quimb._energy.routes import Part, choose_route
+from safeexec.quimb._energy.routes import Part, choose_route, show_route
 from safeexec.quimb._hamiltonian.paulis import MATRIX_OF, String, X, Z
 from safeexec.quimb._hamiltonian.terms import (
     ChainTerm,
@@ -25,7 +24,7 @@ from safeexec.quimb._hamiltonian.terms import (
     is_traced,
     strings_in,
 )
-from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, in_units, memory_limit, require_memory
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, memory_limit, require_memory
 from safeexec.quimb._network.constant_states import DenseState, dense_state
 from safeexec.quimb._network.contraction import Contraction
 from safeexec.quimb._network.shared_tree import SharedTree
@@ -58,15 +57,6 @@ def traced_values(
     ]
     found = do("real", do("stack", values, like=entries))
     return found[:-1] / found[-1] if sequence.norm is None else found
-
-
-def show_route(name: str, operations: float, size: int) -> None:
-    print(
-        f"Route: {name}. A gradient takes about {float(operations):.2g} operations and "
-        f"{in_units(size)} of memory.",
-        file=sys.stderr,
-        flush=True,
-    )
 
 
 class _Route(NamedTuple):

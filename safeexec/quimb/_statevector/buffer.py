@@ -19,6 +19,7 @@ class Buffer:
         self._packets = memory.view(layout.real).reshape(-1, 2, layout.lanes)
         self._numbers = memory.view(np.result_type(layout.real, np.complex64))
         self._amplitudes = self._numbers[: 1 << program.width]
+        self.size = len(self._amplitudes)
         self.address: int = memory.ctypes.data
         self._is_interleaved = False
         #: Whether it counts as zero, although its memory has not been cleared yet.

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -269,7 +269,8 @@ class Simulation:
         self, entries: Array, gates: MovableGates, code: NativeCode, held: Sequence[int]
     ) -> Array:
         """The state is linear in each gate, so the circuit is run once for each matrix of its basis."""
-        windows, kets, bras = [self.places[gate] for gate in held], list[Any](), []
+        windows = [self.places[gate] for gate in held]
+        choices = list(itertools.product(*(self._bases[gate][0] for gate in held)))
         with self._running(entries, code) as run:
             vector = run.vector
             first = min(vector.program.positions[window.start] for window in windows)
@@ -278,19 +279,22 @@ class Simulation:
             before = vector.state.packets().copy()
             for target in run.targets.values():
                 target.write(vector)
-            for matrices in itertools.product(*(self._bases[gate][0] for gate in held)):
+            # A fit needs only each state's overlap with the target.
+            length = 1 if run.targets else vector.state.size
+            kets, bras = np.empty((2, len(choices), length), complex)
+            for ket, bra, matrices in zip(kets, bras, choices, strict=True):
                 for window, matrix in zip(windows, matrices, strict=True):
                     vector.entries[window] = matrix
                 vector.state.clear()
                 vector.state.packets()[:] = before
                 vector.forward(first)
                 if run.targets:
-                    kets.append(vector.overlap())
+                    ket[:] = vector.overlap()
                     continue
                 vector.costate.clear()
                 self._add_energy(vector, 0, 1.0)
-                kets.append(vector.state.amplitudes().astype(complex))
-                bras.append(vector.costate.amplitudes().astype(complex))
+                ket[:] = vector.state.amplitudes()
+                np.conjugate(vector.costate.amplitudes(), out=bra)
         # From the bases back to the gates' entries, in the order in which their families list them.
         maps = [
             self._bases[gate][1][np.argsort(self.slots[window])]
@@ -298,7 +302,7 @@ class Simulation:
         ]
         if not self._overlaps:
             maps += [one.conj() for one in maps]
-        tensor = np.array(kets) if self._overlaps else np.array(kets) @ np.array(bras).conj().T
+        tensor = kets if self._overlaps else kets @ bras.T
         for one in maps:
             tensor = tensor.reshape(one.shape[1], -1).T @ one.T
         return tensor.reshape([len(one) for one in maps])
