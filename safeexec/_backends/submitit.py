@@ -22,7 +22,9 @@ from submitit.helpers import DelayedSubmission
 from safeexec._backends.base import Backend, Roster
 from safeexec._backends.light_futures import SlimFuture
 from safeexec._errors import UnsupportedError, WorkerDiedError
+from safeexec._protocol import messages
 from safeexec._serialize import stored
+from safeexec._state import mapped_files
 from safeexec._worker import Hooks, LoadedCall, serve
 
 # Clusters limit the jobs that one user may have queued. Further tasks wait on the driver.
@@ -38,16 +40,17 @@ _LENGTH = struct.Struct("<Q")
 class _Runner(Hooks):
     """What a job calls. It has a `checkpoint` for submitit whenever the task's function has one."""
 
-    def __init__(self, request: bytes, blobs: bytes, log: str, resumed: Mapping[int, bytes]) -> None:
-        """`resumed` has the calls that earlier checkpoints asked for, in place of the request's own."""
-        self._request, self._blobs, self._log, self._resumed = request, blobs, log, resumed
+    def __init__(self, request: bytes, blobs: bytes, log: str) -> None:
+        self._request, self._blobs, self._log = request, blobs, log
+        self._resumed: dict[int, bytes] = {}  # the calls that checkpoints asked for, in place of its own
         self._running: tuple[int, LoadedCall] | None = None
         self._exit: BaseException | None = None
 
     def __call__(self) -> bytes:
         with self._noting_preemption():
             reply = b"".join(serve(self._request, self._blobs, self))
-        if self._exit is not None:
+        # A task may catch the error of a time limit and return what it has. A requeued job must end.
+        if self._exit is not None and (isinstance(self._exit, SystemExit) or messages.failures_in(reply)):
             raise self._exit
         return reply
 
@@ -64,7 +67,7 @@ class _Runner(Hooks):
             try:
                 theirs(*args)
             except BaseException as error:
-                self._exit, self.is_leaving = error, True
+                self._exit = error
                 raise
 
         signal.signal(number, handle)
@@ -74,6 +77,8 @@ class _Runner(Hooks):
             signal.signal(number, theirs)
 
     def before_call(self, index: int, call: LoadedCall) -> LoadedCall:
+        if self._exit is not None:
+            raise self._exit
         if index in self._resumed:
             call = stored.loads(self._resumed[index])
         self._running = index, call
@@ -90,8 +95,10 @@ class _Runner(Hooks):
         index, (_, args, kwargs) = self._running
         if (later := method(*args, **kwargs)) is None:
             return None
-        resumed = {**self._resumed, index: stored.dumps((later.function, later.args, later.kwargs))}
-        return DelayedSubmission(_Runner(self._request, self._blobs, self._log, resumed))
+        call = stored.dumps_with((later.function, later.args, later.kwargs), mapped_files.BY_NAME)
+        successor = _Runner(self._request, self._blobs, self._log)
+        successor._resumed, successor.resumptions = {**self._resumed, index: call}, self.resumptions + 1
+        return DelayedSubmission(successor)
 
     def send_notice(self, notice: bytes, level: int) -> bool:
         """Opened each time, since a network file system shows other hosts a write when the file is closed."""
@@ -162,7 +169,7 @@ class SubmititBackend(Backend):
     ) -> Future[Any]:
         request, blobs = payloads
         log = Path(self.shared_folder or "", f".safeexec-{os.urandom(8).hex()}.notices")
-        submission = _Submission(SlimFuture(), _Runner(request, blobs, str(log), {}), log)
+        submission = _Submission(SlimFuture(), _Runner(request, blobs, str(log)), log)
         self._open[submission.future] = submission
         self._unsent.setdefault(hints.get("map", submission), (hints["parameters"], []))[1].append(submission)
         return submission.future

@@ -138,3 +138,8 @@ def split_batch(message: Chunk) -> tuple[Sequence[Chunk], float | None]:
 
 def sender(message: Chunk) -> str:
     return bytes(message[: _PREFIX_BYTES - 1]).decode(errors="replace").strip()
+
+
+def failures_in(reply: Chunk) -> list[Failure]:
+    outcomes = Reply(*unpack(reply)[0]).outcomes or ()
+    return [Failure(*content) for kind, content in outcomes if kind == FAILURE]

@@ -3,6 +3,7 @@
 import importlib.util
 import struct
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError, VersionError
@@ -25,9 +26,14 @@ def dumps(obj: object) -> bytes:
     Raises:
         SafeExecError: Some part cannot be serialised. The message gives the path to it.
     """
+    return dumps_with(obj, {})
+
+
+def dumps_with(obj: object, reducers: Mapping[tuple[str, str], Callable[[], Callable[[Any], Any]]]) -> bytes:
+    """`reducers` are as the pickler's `extra_reducers`."""
     serializer = Serializer(Purpose.STORAGE)
     try:
-        pickler, stream = serializer.pickle(obj)
+        pickler, stream = serializer.pickle(obj, extra_reducers=reducers)
     except Exception as error:
         raise object_parts.send_error([("obj", obj)], error) from error
     bytecode = _BYTECODE if pickler.has_code or serializer.has_code else _NO_BYTECODE

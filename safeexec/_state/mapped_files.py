@@ -176,3 +176,15 @@ def close(described: Described, array: Any) -> None:
     """Processes of one host share the pages already."""
     if described.is_writable and described.host != _host():
         live.mapped_root(array).flush()
+
+
+def _reduce_by_name(array: Any) -> Any:
+    root = live.mapped_root(array) if array.size and array.flags.writeable else None
+    if root is None:
+        return NotImplemented
+    root.flush()
+    return open_array, (describe(b"", array), None)
+
+
+#: Reducers for a checkpoint that a task goes on from, so that its later writes still reach the files.
+BY_NAME = dict.fromkeys([("numpy", "memmap"), ("numpy", "ndarray")], lambda: _reduce_by_name)

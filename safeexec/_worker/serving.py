@@ -27,19 +27,21 @@ LoadedCall = tuple[Any, Sequence[Any], dict[str, Any]]
 class Hooks:
     """What a back end's code on the worker may add. By default, nothing."""
 
-    #: Set once the process is being stopped, so that no further call starts.
-    is_leaving = False
+    #: How often the request has been resumed from a checkpoint. Each time it draws other random numbers.
+    resumptions = 0
 
     def send_notice(self, notice: bytes, level: int) -> bool:
         """Get a log record to a driver on another host, ahead of the reply. False if there is no way."""
         return False
 
     def before_call(self, index: int, call: LoadedCall) -> LoadedCall:
-        """The call to make, as number `index` of its request."""
+        """The call to make, as number `index` of its request. What this raises is the call's outcome."""
         return call
 
 
 _NO_HOOKS = Hooks()
+# A call's random numbers go by its position in its `map`. No map has positions this far apart.
+_POSITIONS_PER_RESUMPTION = 10**12 + 39
 
 
 def serve(message: Chunk, blobs: Chunk, hooks: Hooks = _NO_HOOKS) -> list[Chunk]:
@@ -112,6 +114,7 @@ class _Run:
         self._request, self._entries, self._hooks = request, entries, hooks
         head, tail, self._calls = frames
         self._stream = b"".join((head, entries[request.bulk].data, tail)) if request.bulk else head
+        self._position = request.position + hooks.resumptions * _POSITIONS_PER_RESUMPTION
         self._process = this_process.token()
         self._watchdog: _Watchdog | None = None
 
@@ -143,18 +146,16 @@ class _Run:
 
     def _call_own(self, task: running_task.RunningTask) -> None:
         """Call with the arguments that were pickled with the function."""
-        function, args, kwargs = self._load(task, task.begin)
+        function, args, kwargs = self._load(task, task.begin, self._position or None)
         self._prepare_outcomes(task)
+        call = self._call if self._watchdog is None else self._call_in_time
         for index, arguments in enumerate(args if self._request.is_chunk else [args]):
-            if not self._hooks.is_leaving:
-                self._call_in_time(
-                    task, index, (function, arguments, kwargs), is_only=not self._request.is_chunk
-                )
+            call(task, index, (function, arguments, kwargs), is_only=not self._request.is_chunk)
 
     def _call_map(self, task: running_task.RunningTask) -> None:
         """Make a run of the calls of a `map`. Each starts from the driver's state."""
         request = self._request
-        function = self._load(task, task.begin, request.position, request.calls - 1)[0]
+        function = self._load(task, task.begin, self._position, request.calls - 1)[0]
         self._prepare_outcomes(task)
         calls = self._load(task, plain.unpack_calls, self._calls)
         deadline = time.perf_counter() + messages.HAND_BACK_SECONDS if request.may_hand_back else math.inf
@@ -163,7 +164,7 @@ class _Run:
             if index:
                 if time.perf_counter() > deadline:
                     break
-                function = self._load(task, task.begin, request.position + index, len(calls) - 1 - index)[0]
+                function = self._load(task, task.begin, self._position + index, len(calls) - 1 - index)[0]
                 self.outcomes.task = task.loaded
             call(task, index, (function, arguments, {}), is_only=len(calls) == 1)
 
@@ -189,7 +190,8 @@ class _Run:
         self, task: running_task.RunningTask, index: int, call: LoadedCall, *, is_only: bool
     ) -> None:
         """The timeout covers pickling the result too, since that waits for what JAX is still computing."""
-        with self._watchdog.armed() if self._watchdog else contextlib.nullcontext():
+        assert self._watchdog is not None
+        with self._watchdog.armed():
             self._call(task, index, call, is_only=is_only)
 
     def _load(self, task: running_task.RunningTask, load: Callable[..., Any], *args: Any) -> Any:

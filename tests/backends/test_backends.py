@@ -175,13 +175,10 @@ def test_pool_divides_the_cores(monkeypatch):
         assert ex.size == cores_and_devices.cores()
         assert ex.submit(blas_threads).result() == ({1}, "1")
     assert cores_and_devices.for_workers(1, None, [])[0]["PJRT_NPROC"] == str(cores_and_devices.cores())
+    with safeexec.pool(1, initializer=os.putenv, initargs=("OMP_NUM_THREADS", "1")) as ex:
+        assert ex.submit(blas_threads).result()[0] == {1}
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    variables = cores_and_devices.for_workers(2, None, [])[1]
-    assert variables["OMP_NUM_THREADS"] == "7"
-    # Each of these would take precedence.
-    assert not {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"} & (
-        set(variables) - set(os.environ)
-    )
+    assert cores_and_devices.for_workers(2, None, [])[1]["OMP_NUM_THREADS"] == "7"
 
 
 def test_pool_ends_without_a_warning(tmp_path):

@@ -191,6 +191,38 @@ def test_a_loop_of_timeouts_loses_no_worker_but_one_that_stays_away_is_closed(tm
 
 
 @pytest.mark.slow
+def test_closing_just_after_an_interrupt_loses_no_worker(tmp_path):
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "10ms"}), raw("dask", 1) as client:
+        nannies = dict(client.cluster.workers)
+        with safeexec.wrap(client) as ex:
+            ex.interrupt(*occupy(ex, tmp_path, 1))
+        time.sleep(1)
+        client.wait_for_workers(1, 60)
+        assert client.cluster.workers == nannies
+
+
+@pytest.mark.slow
+def test_a_timeout_says_so_although_it_cost_the_task_its_scattered_argument():
+    with raw("dask", 1) as client, safeexec.wrap(client) as ex:
+        future = ex.options(timeout=0.2).submit(time.sleep, client.scatter(1000))
+        assert isinstance(future.exception(60), safeexec.TaskTimeoutError)
+
+
+@pytest.mark.slow
+def test_small_requests_for_a_resource_do_not_starve_an_earlier_large_one(tmp_path):
+    with raw("dask", 1, threads=4, resources={"GPU": 1}) as client, safeexec.wrap(client) as ex:
+        half, whole = (ex.options(resources={"GPU": amount}) for amount in (0.5, 1))
+        occupy(half, tmp_path, 1)
+        large, small = whole.submit(time.monotonic), [half.submit(time.monotonic) for _ in range(3)]
+        assert ex.submit(abs, -1).result(60) == 1
+        probes.release(tmp_path)
+        assert large.result(60) < min(each.result(60) for each in small)
+        for amount in (float("nan"), "1", -1):
+            with pytest.raises(safeexec.InputError, match="must be 0 or more"):
+                ex.options(resources={"GPU": amount})
+
+
+@pytest.mark.slow
 def test_restart_while_a_worker_dies(tmp_path):
     with raw("dask") as client, safeexec.wrap(client) as ex:
         pids = on_every_worker(ex, os.getpid, tmp_path)

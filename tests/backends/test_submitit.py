@@ -2,12 +2,14 @@
 
 import logging
 import os
+import random
 import shutil
 import signal
 import time
 from concurrent.futures import CancelledError
 
 import jax
+import numpy as np
 import probes
 import psutil
 import pytest
@@ -97,6 +99,40 @@ def test_preemption_starts_a_plain_function_again_and_ends_one_that_declines(job
     again, declined = jobs.submit(task), jobs.submit(Declining())
     assert again.result() == 2
     assert "checkpoint function returned None" in str(declined.exception())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_resumed_call_draws_new_numbers_and_still_writes_to_its_files(jobs, tmp_path):
+    class Chain(submitit.helpers.Checkpointable):
+        steps = 0
+
+        def __call__(self, first, second):
+            while self.steps < len(first):
+                first[self.steps], second[self.steps] = np.random.random(), random.random()
+                self.steps += 1
+                if self.steps in (2, 4):
+                    os.kill(os.getpid(), signal.SIGUSR2)
+                    time.sleep(100)
+
+    draws = np.memmap(tmp_path / "draws", float, "w+", shape=(2, 6))
+    jobs.submit(Chain(), draws[0], np.asarray(draws[1])).result()
+    assert len({0.0, *draws.flat}) == 13
+
+
+@pytest.mark.slow
+def test_a_task_that_catches_the_time_limit_keeps_its_result(tmp_path):
+    def task():
+        try:
+            os.kill(os.getpid(), signal.SIGUSR2)
+            time.sleep(100)
+        except submitit.core.utils.UncompletedJobError:
+            return "partial"
+
+    inner = submitit.LocalExecutor(tmp_path)
+    inner.update_parameters(timeout_min=1)  # So short that submitit takes any signal for the limit.
+    with safeexec.wrap(inner) as ex:
+        assert ex.submit(task).result() == inner.submit(task).result() == "partial"
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ from safeexec._errors import (
     WorkerDiedError,
 )
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _SECONDS_TO_DIE = 0.25, 5
 _MAX_NOTICE_PARCELS = 256
 _MAX_IN_GRAPH = 1 << 18  # dask warns of large graphs, so larger blobs go ahead of their task
 _CLOSED = "The dask client is closed. Wrap an open client, and collect results before closing it."
@@ -71,6 +71,7 @@ class DaskBackend(Backend):
         self._greeted: set[str] = set()  # the workers that are known to import safeexec
         self._with_threads: set[str] = set()  # the workers on which tasks have left some running
         self._tasks: dict[_DaskTask, None] = {}
+        self._awaited: dict[str, list[Mapping[str, Any]]] = {}  # see `_claim_resources`
         self._chores: list[Future[Any]] = []
         self._deliveries: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._queue_name = f"safeexec-{os.urandom(8).hex()}"
@@ -242,8 +243,7 @@ class DaskBackend(Backend):
         if worker not in members:
             return False
         if placement.allows(options, worker, members[worker]):
-            others = (task.options for task in self._tasks_on(worker)) if "resources" in options else ()
-            return placement.has_resources_left(options, members[worker], others)
+            return "resources" not in options or self._claim_resources(worker, members[worker], options)
         if options.get("allow_other_workers"):
             running = (each for each in members.items() if each[1].get("slots"))
             return not any(placement.allows(options, *each) for each in running)
@@ -251,9 +251,24 @@ class DaskBackend(Backend):
         if not any(placement.allows(options, *each) for each in (members | replaceable).items()):
             raise InputError(
                 f"No dask worker fits this task's options, {options}. Start one that does, and call "
-                "client.wait_for_workers() before you submit."
+                "client.wait_for_workers() before you submit. A worker that has restarted keeps its name, "
+                "but not its address."
             )
         return False
+
+    def _claim_resources(
+        self, worker: str, description: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> bool:
+        """The oldest task is asked about first. What it waits for counts as taken, or it would starve."""
+        awaited = self._awaited.setdefault(worker, [])
+        others = [*(task.options for task in self._tasks_on(worker)), *awaited]
+        if placement.has_resources_left(options, description, others):
+            return True
+        awaited.append(options)
+        return False
+
+    def flush_tasks(self) -> None:
+        self._awaited.clear()
 
     def submit_to(
         self, worker: Any, fn: Callable[..., bytes], /, *payloads: bytes, **hints: Any
@@ -264,6 +279,7 @@ class DaskBackend(Backend):
             worker, new_key(hints["name"]), SlimFuture(), request, b"".join(blobs), options, inputs
         )
         self._tasks[task] = None
+        self._awaited.clear()
         task.coroutine = self._on_loop(self._run(task))
         return task.future
 
@@ -387,6 +403,13 @@ class DaskBackend(Backend):
                 while address in self._with_threads and not wait([asking], _POLL_SECONDS).done:
                     self.check_open()
 
+    def _wait_for_deaths(self) -> None:
+        """The cluster must learn of each while `LostWorkers` is open, or dask's own timer would start."""
+        deadline = time.monotonic() + _SECONDS_TO_DIE
+        wait(self._chores, _SECONDS_TO_DIE)
+        while self._killed.keys() & self._members.keys() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
     def disconnect(self, *, kill: bool) -> None:
         async def tidy() -> None:
             if self._notices is not None:
@@ -395,6 +418,7 @@ class DaskBackend(Backend):
 
         if not kill:
             self._wait_for_threads()
+            self._wait_for_deaths()
         self._stopped.set()
         self._chore(tidy())
         wait(self._chores, timeout=2)

@@ -1,10 +1,13 @@
 """dask's options for a task, and which workers they allow."""
 
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dask.base import get_annotations
 from distributed.comm.addressing import get_address_host
+
+from safeexec._errors import InputError
 
 
 def read_options(of_executor: Mapping[str, Any], resources: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -14,6 +17,9 @@ def read_options(of_executor: Mapping[str, Any], resources: Mapping[str, Any] | 
         options["resources"] = dict(resources)
     options.pop("pure", None)  # Running an equal call twice gives the same answer.
     options = {name: value("safeexec") if callable(value) else value for name, value in options.items()}
+    for name, amount in (options.get("resources") or {}).items():
+        if not (isinstance(amount, numbers.Real) and float(amount) >= 0):
+            raise InputError(f"The amount of dask's resource {name!r} must be 0 or more, not {amount!r}.")
     if isinstance(options.get("workers"), str | int):
         options["workers"] = [options["workers"]]
     return {name: value for name, value in options.items() if value is not None}

@@ -9,17 +9,9 @@ from collections.abc import Sequence
 from safeexec._compat import jax_presence
 from safeexec._errors import InputError
 
-# Each variable that sets a library's threads, with the others that the library reads if it is not set.
-_THREAD_VARIABLES = {
-    "PJRT_NPROC": ("NPROC",),
-    "OMP_NUM_THREADS": (),
-    "OPENBLAS_NUM_THREADS": ("GOTO_NUM_THREADS", "OMP_NUM_THREADS"),
-    "MKL_NUM_THREADS": ("MKL_DOMAIN_NUM_THREADS", "OMP_NUM_THREADS"),
-    "BLIS_NUM_THREADS": ("OMP_NUM_THREADS",),
-    "VECLIB_MAXIMUM_THREADS": (),
-    "NUMBA_NUM_THREADS": (),
-    "NUMEXPR_NUM_THREADS": ("NUMEXPR_MAX_THREADS", "OMP_NUM_THREADS"),
-}
+# OpenBLAS, MKL, BLIS and numexpr read the first too. Variables of their own would take precedence over it,
+# even where the user sets it later, as in an initializer.
+_THREAD_VARIABLES = "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # A line of `nvidia-smi -L`, with the indented ones of its slices.
 _LISTED_GPU = re.compile(r"^GPU (\d+):.*UUID: ([^)]+)\)\n?((?:[ \t]+MIG.*\n?)*)", re.MULTILINE)
@@ -79,8 +71,8 @@ def _with_slices(named: list[str] | None, count: int, listing: str) -> list[str]
 
 def for_workers(workers: int, devices: str | None, gpus: Sequence[str]) -> list[dict[str, str]]:
     """Variables that the user has set are kept, except those that choose the device."""
-    unset = [name for name, others in _THREAD_VARIABLES.items() if not any(map(os.environ.get, others))]
-    shared = dict.fromkeys(unset, str(max(1, cores() // workers)))
+    of_xla = () if os.environ.get("NPROC") else ("PJRT_NPROC",)  # XLA reads the former without the latter.
+    shared = dict.fromkeys((*_THREAD_VARIABLES, *of_xla), str(max(1, cores() // workers)))
     # Even a worker with a GPU of its own may share it with the driver, which loads the results.
     shared |= {_PREALLOCATE: "false"} | os.environ.copy()
     if jax_presence.imported() and (platforms := sys.modules["jax"].config.jax_platforms):

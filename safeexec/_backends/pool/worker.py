@@ -9,7 +9,6 @@ import sys
 
 from safeexec._backends.pool.channel import CHORE, DISMISSAL, Channel, ProgressFile
 from safeexec._protocol import messages
-from safeexec._system.framing import Chunk
 from safeexec._worker import dedicate, serve
 
 
@@ -36,13 +35,8 @@ def main(descriptor: int, progress_file: int) -> None:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-            if number == 0 and reply and (failure := _failure_in(reply)):
-                channel.send(0, [failure.encode(errors="replace")])
+            if number == 0 and reply and (failures := messages.failures_in(b"".join(reply))):
+                channel.send(0, [failures[0].traceback.encode(errors="replace")])
                 os._exit(1)
             channel.send(number, reply if number else [])
             del request, blobs, reply
-
-
-def _failure_in(reply: list[Chunk]) -> str:
-    kind, content = (messages.Reply(*messages.unpack(b"".join(reply))[0]).outcomes or [])[0]
-    return messages.Failure(*content).traceback if kind == messages.FAILURE else ""

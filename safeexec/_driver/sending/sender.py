@@ -314,8 +314,8 @@ class RemoteDispatcher(Dispatcher):
         """The back end has no reply for these tasks, usually because their worker died."""
         self._show_notices()
         for task in reversed(tasks):
-            failure = error
-            if self._router is not None and isinstance(error, WorkerDiedError):
+            failure = task.timeout_error(str(error)) or error
+            if self._router is not None and isinstance(failure, WorkerDiedError):
                 retries = task.job.options.retries
                 verdict = task.after_death(str(error), self._backend.retries if retries is None else retries)
                 if verdict is None:

@@ -166,24 +166,28 @@ class Task:
     def fail(self, error: BaseException) -> None:
         self.future.fail(explained(error))
 
+    def timeout_error(self, cause: str) -> TaskTimeoutError | None:
+        """For a task that has no reply: the error to give if that is because its time ran out."""
+        if (seconds := self.job.options.timeout) is None:
+            return None
+        stack = self.take_stack()
+        # A worker on another host leaves no file, so the clock must tell.
+        is_far = stack is None and self.worker is not None and self.worker.lacks_files
+        if not (stack or (is_far and time.monotonic() - self.sent_at >= seconds)):
+            return None
+        error = TaskTimeoutError(f"{self.job.label} was ended after its timeout of {seconds:g} s.")
+        error.add_note(stack.partition("\n")[2].rstrip() if stack else cause)
+        return error
+
     def after_death(self, cause: str, retries: int) -> BaseException | None:
         """The error that ends this task now that its worker has died, or None if it may run again."""
-        label, seconds = self.job.label, self.job.options.timeout
-        if seconds is not None:
-            stack = self.take_stack()
-            # A worker on another host leaves no file, so the clock must tell.
-            is_far = stack is None and self.worker is not None and self.worker.lacks_files
-            if stack or (is_far and time.monotonic() - self.sent_at >= seconds):
-                error = TaskTimeoutError(f"{label} was ended after its timeout of {seconds:g} s.")
-                error.add_note(stack.partition("\n")[2].rstrip() if stack else cause)
-                return error
         self.deaths += 1
         if self.deaths <= retries:
             return None
         attempts = f" in each of {self.deaths} attempts" if self.deaths > 1 else ""
         return WorkerDiedError(
-            f"The worker died while running {label}{attempts}: {cause}. Look in its log. If the task is "
-            "safe to repeat, submit it through options(retries=...)."
+            f"The worker died while running {self.job.label}{attempts}: {cause}. Look in its log. If the "
+            "task is safe to repeat, submit it through options(retries=...)."
         )
 
     def take_stack(self) -> str | None:
