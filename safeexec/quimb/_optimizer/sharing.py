@@ -51,16 +51,12 @@ def _plain_tensordot(x: Any, y: Any, axes: Any = None) -> Any:
     return _tensordot_p.bind(x, y, shape=shape, dimension_numbers=(summed, ((), ())), precision=None)
 
 
-def _current_trace() -> Any:
-    with core.take_current_trace() as trace:
-        return trace
-
-
 class SharedWork:
     """The results that terms have in common. Create it inside the trace that surrounds them all."""
 
     def __init__(self) -> None:
-        self._outer = _current_trace()
+        with core.take_current_trace() as trace:
+            self._outer = trace
         self._term: Any = None
         #: The arrays that every term may use, by `id`. Holding them keeps an `id` from being reused.
         self._arrays: dict[int, Any] = {}
@@ -72,7 +68,7 @@ class SharedWork:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Enter it within a term's trace."""
-        self._term = _current_trace()
+        self._term = core.get_opaque_trace_state()
         before, _thread.work = getattr(_thread, "work", None), self
         try:
             yield
@@ -82,7 +78,8 @@ class SharedWork:
     def _key(self, argument: Any) -> Any:
         kind = type(argument)
         if kind is tuple or kind is list:
-            return tuple([each if type(each) is int else self._key(each) for each in argument])
+            is_plain = _STATIC_TYPES.issuperset(map(type, argument))  # such as axes, or a shape
+            return tuple(argument if is_plain else map(self._key, argument))
         if kind in _STATIC_TYPES:
             return kind, argument
         if id(argument) not in self._arrays:
@@ -93,7 +90,7 @@ class SharedWork:
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         # Inside a jit of the user's, JAX caches the trace, which must not hold tracers of ours.
-        if _current_trace() is not self._term:
+        if core.get_opaque_trace_state() != self._term:
             return function(*arguments)
         config: Any = jax.config
         settings = config.jax_enable_x64, config.jax_default_matmul_precision, config.eager_constant_folding
