@@ -186,11 +186,11 @@ def test_a_nearly_unitary_gate_in_a_wide_circuit_is_named():
 
 
 @pytest.mark.parametrize("contract", [False, "split-gate"])
-def test_gates_given_in_32_bits_keep_the_light_cones(contract, capsys):
+def test_gates_in_32_bits_keep_the_light_cones_among_32_bit_angles(contract, capsys):
     def circuit(dtype):
         circuit = qtn.Circuit(40, gate_contract=contract)
         for qubit in range(40):
-            circuit.ry(0.1 * qubit, qubit, parametrize=True)
+            circuit.ry(np.finfo(dtype).dtype.type(0.1 * qubit), qubit, parametrize=True)
         for qubit in range(0, 40, 2):
             circuit.apply_gate_raw(np.array(quimb.rand_uni(4, seed=qubit), dtype), [qubit, qubit + 1])
         return circuit

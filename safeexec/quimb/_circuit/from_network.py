@@ -69,9 +69,4 @@ def sequence_of(
         array = entries_of(tensor, copy=copy) if gate < 0 else positions[slots[gate]].reshape(tensor.shape)
         operands.append(operand_of(tensor.inds, array, gate))
     outputs = list(map(network.site_ind, network.sites))
-    single = {
-        number
-        for number, tensor in enumerate(network)
-        if id(tensor) not in gate_of and tensor.get_params().dtype in (np.float32, np.complex64)
-    }
-    return read_sequence(operands + scale_operands(network), outputs, families, dtype, single=single)
+    return read_sequence(operands + scale_operands(network), outputs, families, dtype)

@@ -9,7 +9,7 @@ merged beyond recognition stays in the initial state, which costs time but chang
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,8 +23,6 @@ from safeexec.quimb._network.constant_states import normalised
 
 _MOST_GATE_QUBITS = 8
 _NEARLY = 1e-4
-#: Up to here a circuit is quick without light cones too.
-FEW_QUBITS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,16 +77,10 @@ def read_sequence(
     families: Sequence[Family | None],
     dtype: Any,
     *,
-    single: Container[int] = (),
     name: str = "the initial state",
 ) -> GateSequence:
-    """`families[g]` is the family of movable tensor `g`, or None if it can take any values.
-
-    The operands numbered in `single` were given in 32 bits, and need be unitary only to that rounding.
-    A circuit that needs no light cones takes them as they are instead, which costs little and loses no digit.
-    """
-    single = single if len(outputs) > FEW_QUBITS else ()
-    peeler = _Peeler(operands, outputs, families, range(len(operands)) if dtype == np.complex64 else single)
+    """`families[g]` is the family of movable tensor `g`, or None if it can take any values."""
+    peeler = _Peeler(operands, outputs, families, SINGLE_ROUNDING if dtype == np.complex64 else ROUNDING)
     gates = peeler.peel()
     ends = peeler.frontier
     rest = [one.renamed(ends.get(i, ("start", i)) for i in one.indices) for one in peeler.remaining.values()]
@@ -153,9 +145,9 @@ class _Peeler:
         operands: Sequence[Operand],
         outputs: Sequence[Hashable],
         families: Sequence[Family | None],
-        single: Container[int],
+        rounding: float,
     ) -> None:
-        self.scale, self._single = 1.0, single
+        self.scale, self._rounding = 1.0, rounding
         self.near_miss: tuple[int, ...] = ()
         self.remaining = dict(enumerate(operands))
         #: The open indices of the remaining tensors, with their wires.
@@ -210,10 +202,9 @@ class _Peeler:
         pattern = tuple(tuple(map(labels.__getitem__, piece.indices)) for piece in pieces)
         movable = pieces[0].gate
         content = self._families[movable] if movable >= 0 else tuple(one.array.tobytes() for one in pieces)
-        rounding = SINGLE_ROUNDING if any(number in self._single for number in block) else ROUNDING
-        key = content, pattern, tuple(piece.array.shape for piece in pieces), len(outputs), rounding
+        key = content, pattern, tuple(piece.array.shape for piece in pieces), len(outputs)
         if key not in self._forms:
-            self._forms[key] = self._form(pieces, pattern, len(outputs), rounding)
+            self._forms[key] = self._form(pieces, pattern, len(outputs), self._rounding)
             if not self._forms[key] and movable < 0 and self._form(pieces, pattern, len(outputs), _NEARLY):
                 self.near_miss = tuple(self.frontier[index] for index in outputs)
         if (form := self._forms[key]) is None:

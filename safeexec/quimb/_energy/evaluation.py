@@ -13,7 +13,7 @@ from safeexec._errors import SafeExecWarning
 from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._circuit.sequence import FEW_QUBITS, GateSequence
+from safeexec.quimb._circuit.sequence import GateSequence
 from safeexec.quimb._energy.routes import Part, choose_route
 from safeexec.quimb._hamiltonian.terms import Overlap, PauliTerm, Term
 from safeexec.quimb._memory_limit import out_of_memory
@@ -25,6 +25,8 @@ Slopes = tuple[complex, Array]
 
 # Larger parts run one after another, since the limit on memory holds for each alone.
 _MOST_BYTES_ON_THREADS = 64 << 20
+# Up to here a circuit is quick without light cones too.
+_FEW_QUBITS = 10
 
 
 class CircuitLoss:
@@ -61,11 +63,12 @@ class CircuitLoss:
         code: NativeCode,
     ) -> "CircuitLoss":
         """By the quickest route. A single `Overlap` makes it a fit."""
-        if sequence.near_miss and len(sequence.factors) > FEW_QUBITS:
+        if sequence.near_miss and len(sequence.factors) > _FEW_QUBITS:
             warnings.warn(
                 f"A gate on the qubits {sequence.near_miss} is nearly unitary, but not to rounding, as "
-                "with printed digits. The result is exact, but the gates before it get no light cones, which "
-                "can be far slower. Replace its matrix by scipy.linalg.polar(matrix)[0].",
+                "with complex64 or with printed digits. The result is exact, but the gates before it get no "
+                "light cones, which can be far slower. Replace its matrix by scipy.linalg.polar(matrix)[0], "
+                "computed in complex128.",
                 SafeExecWarning,
                 stacklevel=2,
             )
