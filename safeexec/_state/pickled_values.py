@@ -209,6 +209,7 @@ class Value:
     def _watch(self, obj: Any) -> bool:
         """False if only pickling `obj` again shows whether it has changed."""
         cls, watch = type(obj), self.watch
+        watch.donation(obj)
         if cls in (tuple, frozenset, pickle.PickleBuffer) or watches.is_fixed(obj):
             return True
         if isinstance(obj, type):

@@ -80,6 +80,22 @@ def test_what_a_task_wrote_over_is_gone(one, define, write):
     assert set(each_way(one, code.task)) == {code.read()} == {one.submit(code.read).result()}
 
 
+@pytest.mark.parametrize("held", ["PARAMS", "STATE['params']", "closure()", "KEY"])
+def test_an_array_that_a_task_donated_is_back(one, define, held):
+    code = define(
+        f"""
+        import jax
+        PARAMS, STATE, KEY = jax.numpy.ones(3), dict(params=jax.numpy.ones(3)), jax.random.key(0)
+        closure = (lambda array: lambda: array)(jax.numpy.ones(3))
+        def task(_):
+            was_deleted = {held}.is_deleted()
+            {held}.delete()  # as a jit does with a donated array whose memory it can use
+            return was_deleted
+        """
+    )
+    assert set(each_way(one, code.task, 8)) == {False}
+
+
 def test_a_task_that_fails_leaves_nothing_behind(remote, define):
     code = define("CONFIG = {'rate': 1}\ndef read(): return CONFIG\ndef fail(): CONFIG['rate'] = 2; 1 / 0")
     assert all(

@@ -22,6 +22,7 @@ from safeexec._serialize.inspecting import bytecode, digests, walk
 from safeexec._serialize.pickling import blobs, classification
 from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import StreamContents
+from safeexec._serialize.pickling.pickler import is_jax_array
 from safeexec._serialize.reducers import classes, functions, live, objects
 
 ABSENT: Any = object()
@@ -70,6 +71,7 @@ class Watch:
 
         def parts(obj: Any) -> Iterable[Any]:
             kind, name = classification.classify(obj)
+            watch.donation(obj)
             if (
                 name
                 or id(obj) in skipped
@@ -140,6 +142,11 @@ class Watch:
     def array(self, array: Any) -> None:
         if is_writable(array):
             self._arrays.append(array)
+
+    def donation(self, obj: Any) -> None:
+        """If `obj` is a JAX array, watch for the one change that it can undergo: a jit may consume it."""
+        if is_jax_array(obj):
+            self._probes.append(obj.is_deleted)
 
     def probe(self, measure: Callable[[], Any]) -> None:
         """Watch the value of `measure()`."""

@@ -209,7 +209,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_object(self, obj: Any) -> Any:
         cls = type(obj)
-        if _is_jax_array(obj) and cls not in objects.registered:
+        if is_jax_array(obj) and cls not in objects.registered:
             if not self._returning:
                 self._jax_arrays.add(cls)
             return self._reduce_jax_array(obj)
@@ -246,6 +246,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_jax_array(self, array: Any) -> Any:
         from safeexec._jax import values
 
+        self.mutable = True  # A call may donate it.
         split = live.split_keys and self._reduce_live(array, live.split_keys.get(array))
         return split or values.reduce(array) or NotImplemented
 
@@ -273,7 +274,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def sends_live(self, obj: Any) -> bool:
         """A jit draws only while it is traced, so it keeps the random numbers that it was sent with."""
-        is_frozen = self._in_wrapper and (live.is_generator(obj) or _is_jax_array(obj))
+        is_frozen = self._in_wrapper and (live.is_generator(obj) or is_jax_array(obj))
         return self._source.purpose in (Purpose.TASK, Purpose.HANDLE) and not is_frozen
 
     def _reduce_live(self, obj: Any, key: bytes | None) -> Any:
@@ -363,7 +364,7 @@ def _is_builder(function: types.FunctionType) -> bool:
     return is_global and str(function.__globals__.get("__name__")).startswith(_BUILDER_PACKAGES)
 
 
-def _is_jax_array(obj: object) -> bool:
+def is_jax_array(obj: object) -> bool:
     """True for a key too, but not for a tracer."""
     return type(obj).__name__ in ("ArrayImpl", "PRNGKeyArray") and names.is_jax(type(obj).__module__)
 
