@@ -52,6 +52,8 @@ class Backend:
     after those two are optional, and are used only together with them.
     """
 
+    #: The engine.
+    executor: Any = None
     #: How often a task is run again after its worker died, unless the user says otherwise.
     retries = 0
     #: A task shorter than this is dwarfed by the round trip, so up to `prefetch` of them queue at a worker.
@@ -67,7 +69,7 @@ class Backend:
     shared_folder: str | None = None
     #: Whether `submit_to` resolves the dask futures in the hint `inputs`.
     resolves_dask_futures = False
-    #: Whether the workers last only from `connect` to `disconnect`, `terminate_workers` or `kill_workers`.
+    #: Whether the workers last only from `connect` to `disconnect`.
     owns_workers = False
     #: A function and its arguments, for each worker to call first.
     worker_initializer: tuple[Callable[..., object], tuple[Any, ...]] | None = None
@@ -94,6 +96,11 @@ class Backend:
     def outlives_workers(self) -> bool:
         """Whether other tasks go on after a worker has died, which every kind of control needs."""
         return not self.holds_queue
+
+    @property
+    def starts_lazily(self) -> bool:
+        """Whether it holds nothing before `connect`, so that a fork of the driver may use it until then."""
+        return self.owns_workers and self.executor is None
 
     def stand_in(self) -> "Backend | None":
         """Another back end to use in place of this one. Asked just before the first task."""
@@ -155,6 +162,13 @@ class Backend:
     def restart(self) -> None:
         """Replace every worker by a fresh one."""
         raise unsupported("restart()", self.executor)
+
+    def ender(self, *, kill: bool) -> Callable[[], object]:
+        """What sends every worker SIGKILL, or else SIGTERM. Raises if the engine has no such thing."""
+        name = "kill_workers" if kill else "terminate_workers"
+        if not hasattr(self.executor, name):
+            raise unsupported(f"{name}()", self.executor or self)
+        return getattr(self.executor, name)  # type: ignore[no-any-return]
 
     def broadcast(self, fn: Callable[..., None], /, *payloads: bytes) -> None:
         """Have the workers that were sent blobs call `fn(*payloads)` soon. It only frees memory."""

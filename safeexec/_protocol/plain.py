@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from safeexec._compat import jax_presence
+from safeexec._serialize.inspecting import walk
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import objects, small_arrays
 from safeexec._system.framing import Chunk
@@ -205,11 +206,12 @@ def _items(iterable: Any) -> Iterable[Any]:
 
 def hold_any_of(iterables: Sequence[Iterable[Any]], ids: Collection[int]) -> bool:
     """Whether the plain data in `iterables` includes an object with one of these ids."""
-    level, seen = [item for each in iterables if type(each) in _CONTAINERS for item in each], set[int]()
-    while level:
-        if any(map(ids.__contains__, map(id, level))):
-            return True
-        containers = {id(each): each for each in level if type(each) in _CONTAINERS and id(each) not in seen}
-        seen.update(containers)
-        level = gc.get_referents(*containers.values())
-    return False
+    items = [item for each in iterables if type(each) in _CONTAINERS for item in each]
+    if _CONTAINERS.isdisjoint(map(type, items)):  # The usual case needs no walk.
+        return any(map(ids.__contains__, map(id, items)))
+    return any(map(ids.__contains__, map(id, walk.reachable(items, _parts))))
+
+
+def _parts(value: object) -> list[Any]:
+    parts = gc.get_referents(value) if type(value) in _CONTAINERS else []
+    return [part for part in parts if type(part) not in ATOMS]

@@ -23,11 +23,13 @@ from safeexec._backends.light_futures import SlimFuture
 from safeexec._compat.dask import client_of, describe_workers, no_workers_timeout
 from safeexec._errors import (
     InputError,
+    LoadError,
     ShutdownError,
     TaskInterruptedError,
     UnsupportedError,
     WorkerDiedError,
 )
+from safeexec._protocol import messages
 
 _POLL_SECONDS, _SECONDS_TO_DIE = 0.25, 5
 _MAX_NOTICE_PARCELS = 256
@@ -328,8 +330,12 @@ class DaskBackend(Backend):
             # Most likely the worker has left, and `_poll` will drop the task once it has seen that.
             await asyncio.sleep(8 * _POLL_SECONDS)
             return WorkerDiedError(f"dask reported {error!r}")
-        error.add_note(f"Dask worker {task.worker} could not call safeexec. Is it installed there?")
-        return error
+        failure = LoadError(
+            f"Dask worker {task.worker} could not call safeexec: {error}. Install {messages.versions()} "
+            "there, as on the driver."
+        )
+        failure.__cause__ = error
+        return failure
 
     # Control
 

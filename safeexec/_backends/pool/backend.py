@@ -174,13 +174,12 @@ class PoolBackend(Backend):
         for process in self._processes.copy():
             process.run_chore(pickle.dumps((fn, payloads)))
 
-    def terminate_workers(self) -> None:
-        for process in self._close():
-            process.kill(signal.SIGTERM)
+    def ender(self, *, kill: bool) -> Callable[[], object]:
+        def end() -> None:
+            for process in self._close():
+                process.kill(signal.SIGKILL if kill else signal.SIGTERM)
 
-    def kill_workers(self) -> None:
-        for process in self._close():
-            process.kill()
+        return end
 
     def _close(self) -> list[WorkerProcess]:
         """Start no more workers. Returns those that there are."""

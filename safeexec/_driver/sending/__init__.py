@@ -1,1 +1,1 @@
-"""Sending tasks to other processes as bytes, and reading the replies. Start at `dispatcher.py`."""
+"""Sending tasks to other processes as bytes, and reading the replies. Start at `sender.py`."""

@@ -17,8 +17,8 @@ from typing import Any
 from safeexec import _worker
 from safeexec._backends.base import Backend
 from safeexec._driver.futures import TaskFuture
+from safeexec._driver.sending.assignment import Assignment, Routing, Worker
 from safeexec._driver.sending.batching import Batch, BatchSizes
-from safeexec._driver.sending.routing import Assignment, Routing, Worker
 from safeexec._driver.sending.task import Task
 
 # A socket takes this much in one piece, so Ctrl-C cannot leave half of it sent.

@@ -15,16 +15,16 @@ from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
 from safeexec import _state, _worker
-from safeexec._backends.base import Backend, unsupported
+from safeexec._backends.base import Backend
 from safeexec._compat import loky
 from safeexec._driver.call import Call
 from safeexec._driver.dispatcher import Dispatcher, Function, FutureFactory
 from safeexec._driver.futures import TaskFuture
 from safeexec._driver.options import Options
+from safeexec._driver.sending.assignment import Worker
 from safeexec._driver.sending.batching import Batch, BatchSizes
 from safeexec._driver.sending.results import Received, show_notice
 from safeexec._driver.sending.router import Router
-from safeexec._driver.sending.routing import Worker
 from safeexec._driver.sending.spool import Spool
 from safeexec._driver.sending.task import Job, Site, Task
 from safeexec._errors import SendError, ShutdownError, TaskInterruptedError, WorkerDiedError, explained
@@ -36,7 +36,6 @@ from safeexec._system.locks import Lock
 from safeexec._system.named_pipe import PipeReader
 from safeexec._system.scratch_folder import scratch
 
-_ENDERS = {False: "terminate_workers", True: "kill_workers"}
 _CLOSED_TOO_SOON = (
     "The inner executor closed before this task's data reached its worker, so the task did not run. Shut "
     "down the wrapper instead: it waits."
@@ -47,7 +46,7 @@ class RemoteDispatcher(Dispatcher):
     """Sends tasks as bytes. Starts nothing before the first one. Is the `Roster` of its back end."""
 
     def __init__(self, backend: Backend, *, cache: bool) -> None:
-        super().__init__(getattr(backend, "executor", None) or backend)
+        super().__init__(backend.executor or backend)
         self.folder = ""  # this executor's part of the scratch folder
         self._owner = os.urandom(6)
         self._disk_cache = DiskCache.from_environment()
@@ -72,11 +71,11 @@ class RemoteDispatcher(Dispatcher):
 
     @property
     def workers(self) -> int | None:
-        return getattr(self._backend, "workers", None)
+        return self._backend.workers
 
     @property
     def is_fit_to_fork(self) -> bool:
-        return self.engine is self._backend and self._backend.owns_workers and self._site is None
+        return self._backend.starts_lazily and self._site is None
 
     def check_options(self, options: Options) -> None:
         if self._backend.outlives_workers:
@@ -402,13 +401,12 @@ class RemoteDispatcher(Dispatcher):
             raise explained(error) from error.__cause__
 
     def end_workers(self, cancel_waiting: Callable[[], None], *, kill: bool) -> None:
-        end = getattr(self._backend if self._backend.owns_workers else self.engine, _ENDERS[kill], None)
-        if end is None:
-            raise unsupported(f"{_ENDERS[kill]}()", self.engine)
+        end = self._backend.ender(kill=kill)
         cancel_waiting()
         end()
         if self._router is not None:
-            self._aborted = WorkerDiedError(f"The workers were ended by {_ENDERS[kill]}().")
+            name = "kill_workers" if kill else "terminate_workers"
+            self._aborted = WorkerDiedError(f"The workers were ended by {name}().")
             self._router.abandon(self._aborted)
 
     def forget(self, keys: list[bytes]) -> None:

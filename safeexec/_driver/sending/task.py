@@ -24,8 +24,8 @@ from safeexec._system import this_process
 from safeexec._system.disk_cache import DiskCache
 
 if TYPE_CHECKING:
+    from safeexec._driver.sending.assignment import Worker
     from safeexec._driver.sending.batching import Batch
-    from safeexec._driver.sending.routing import Worker
 
 # Of the arguments of a `map` in one task.
 _MAX_ARGUMENT_BYTES = 1 << 18
@@ -80,7 +80,7 @@ class Job:
             self.bytes_sent += written
         self.stream_ends = head, tail
         self.count = len(calls.offsets) - 1 if calls else 1
-        #: Those of a `Request`, from `driver` on.
+        #: The fields of a `Request` that all its tasks share, which are those from `driver` on.
         self.fields = (
             this_process.token(),
             site.owner,

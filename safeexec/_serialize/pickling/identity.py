@@ -143,7 +143,7 @@ class IdentityKeys:
 
     def _may_be_static(self, obj: object) -> bool:
         if self._is_handle:
-            return True  # Its digest is paid for once.
+            return True  # A handle is hashed only at `put`, so assuming this costs little.
         function, args, kwargs = self._root[:3]
         jitted = jits.kind_of(getattr(function, "__func__", function))
         return bool(jitted) and any(obj is arg for arg in (*args, *kwargs.values()))

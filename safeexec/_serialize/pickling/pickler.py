@@ -296,7 +296,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_handle(self, handle: Prepickled) -> Any:
         if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE):
-            return NotImplemented  # Its own reduction explains.
+            return NotImplemented  # Its own `__reduce__` raises the error that says why.
         self.contents.handles.append(handle)
         self.blobs.update((blob.key, blob) for blob in (handle.stream, *handle.needs))
         self.wrappers.update(handle.wrappers)
