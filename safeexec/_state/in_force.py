@@ -26,11 +26,11 @@ from safeexec._state import (
 from safeexec._state.capture import Header
 from safeexec._state.imports import when_imported
 from safeexec._state.random_numbers import Stream
+from safeexec._state.random_numbers.worker_generators import OwnGenerators
 from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
 from safeexec._state.variables import ProcessVariables, TaskVariables, initializers
 from safeexec._state.variables.own import own
-from safeexec._state.variables.usage import Usage
-from safeexec._state.worker_generators import OwnGenerators
+from safeexec._state.variables.usage import VariableUse
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot
 
@@ -341,7 +341,9 @@ class StateInForce:
             process.jax.check(self._jax)
 
 
-def _versions(driver: bytes, header: Header, entries: Mapping[bytes, Entry], usage: Usage) -> dict[Any, Any]:
+def _versions(
+    driver: bytes, header: Header, entries: Mapping[bytes, Entry], usage: VariableUse
+) -> dict[Any, Any]:
     """Of the state besides variables that a task can read, and so may fill a variable from."""
     around, hooked = (
         entries[header.surroundings].value(),

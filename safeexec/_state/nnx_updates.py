@@ -66,7 +66,7 @@ class _VariableSnapshot:
         )
 
 
-class UpdateWatch:
+class LoadedVariables:
     """The variables of one load as they were before the task ran."""
 
     def __init__(self, variables: dict[bytes, Any]) -> None:

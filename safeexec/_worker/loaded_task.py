@@ -55,7 +55,7 @@ class LoadedTask:
         self._at_return: dict[bytes, bytes] | None = None
         self._traced: set[str] = set()
         self._own_values: list[Any] = []
-        self._watch: nnx_updates.UpdateWatch | None = None
+        self._watch: nnx_updates.LoadedVariables | None = None
         self._in_script: contextlib.AbstractContextManager[None] | None = None
 
     def load(self, stream: Chunk, buffers: Iterable[Any], variables: TaskVariables | None = None) -> Any:
@@ -70,7 +70,7 @@ class LoadedTask:
             variables.loaded(load, functools.partial(blob_cache.loaded_with_needs, entries))
             self._own_values = variables.own_values()
         if load.nnx_variables:
-            self._watch = nnx_updates.UpdateWatch(load.nnx_variables)
+            self._watch = nnx_updates.LoadedVariables(load.nnx_variables)
         if load.keyed:
             # Arrays that came as blobs are not read now, since their keys say what they hold.
             self._pristine = self._digests(load.arrays)

@@ -13,7 +13,7 @@ from engines import opened
 from samples import import_nnx
 
 import safeexec
-from safeexec._state import worker_generators
+from safeexec._state.random_numbers import worker_generators
 
 pytestmark = [
     pytest.mark.slow_on("spawn", "loky", "dask"),

@@ -33,7 +33,7 @@ from safeexec._state.variables.own import CLOSURE, Slot, Versions, own, spoilt_f
 from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.plans import Manifest, Plan, planner
 from safeexec._state.variables.records import View
-from safeexec._state.variables.usage import INSIDE, NOTHING, Usage
+from safeexec._state.variables.usage import INSIDE, NOTHING, VariableUse
 from safeexec._system.tables import LRU
 
 # On the driver
@@ -127,7 +127,7 @@ class TaskVariables:
         process: ProcessVariables,
         manifest: tuple[bytes, Entry] | None,
         captured: Any,
-        around: Callable[[Usage], Versions],
+        around: Callable[[VariableUse], Versions],
         *,
         has_modules: bool,
         is_initializer: bool,

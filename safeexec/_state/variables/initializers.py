@@ -23,7 +23,7 @@ from safeexec._state.variables import places, script
 from safeexec._state.variables.own import CLOSURE, edit_between, outline, own
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import Plan, planner
-from safeexec._state.variables.usage import Usage
+from safeexec._state.variables.usage import VariableUse
 
 
 def read(initializer: list[Any]) -> tuple[Plan, script.Sent] | None:
@@ -39,7 +39,7 @@ def read(initializer: list[Any]) -> tuple[Plan, script.Sent] | None:
 
 
 def describe(plan: Plan, sent: script.Sent) -> Blob:
-    """Holds the initializer's `Usage`, and the pickle or the outline of each variable that it may set."""
+    """Holds its `VariableUse`, and the pickle or the outline of each variable that it may set."""
     usage = plan.usage
     variables = {
         (script.module_of(cls), cls.__qualname__, name): ABSENT
@@ -59,7 +59,7 @@ def describe(plan: Plan, sent: script.Sent) -> Blob:
     return Blob(blobs.digest(data), data)
 
 
-def adopt(usage: Usage, pickled: dict[Place, Any]) -> None:
+def adopt(usage: VariableUse, pickled: dict[Place, Any]) -> None:
     """On a worker, before its first task."""
 
     def may_have_set(place: Place) -> bool:

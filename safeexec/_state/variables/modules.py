@@ -20,8 +20,9 @@ from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.pickling import aliases
 from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
-from safeexec._state import pickled_values, source_text, sources
-from safeexec._state.sources import Source
+from safeexec._state import pickled_values
+from safeexec._state.module_text import source_text, sources
+from safeexec._state.module_text.sources import Source
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import ABSENT_KEY
 from safeexec._state.variables.own import (

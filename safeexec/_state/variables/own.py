@@ -128,7 +128,7 @@ def spoilt_fills(
     `if not ready: settings.load(); ready = True`, keeping only `ready` would have later tasks skip the load.
 
     Args:
-        setups: See `Usage`. Nothing is known of other fills, so they all go.
+        setups: See `VariableUse`. Nothing is known of other fills, so they all go.
         variables: The name and the value of each one in the task's reach.
     """
     if not overwritten:

@@ -19,13 +19,13 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
-from safeexec._state import sources
+from safeexec._state.module_text import sources
 from safeexec._state.pickled_values import Value
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.reach import Reach
-from safeexec._state.variables.usage import NOTHING, Code, Usage
+from safeexec._state.variables.usage import NOTHING, Code, VariableUse
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 
@@ -57,7 +57,7 @@ Shared = tuple[Place, Place, Place, aliases.Layout | None]
 class Manifest(NamedTuple):
     sources: bytes | None  # the key of a blob that holds a list of them
     variables: list[Variable]
-    usage: Usage
+    usage: VariableUse
     traced: frozenset[Place]  # those that a jit may have built into a trace
     memoised: frozenset[Place]  # those that the results in a `functools.cache` may depend on
     written: frozenset[Place]  # those that the task changes, so that no other may use them meanwhile
@@ -70,7 +70,7 @@ class Plan:
     """What is known of one kind of task, for as long as nothing in its reach changes."""
 
     blob: Blob | None  # holds the manifest. None if that would be empty.
-    usage: Usage
+    usage: VariableUse
     variables: dict[Place, Observation]
     versions: dict[Place, Hashable]
     empty: list[Place]
@@ -240,7 +240,7 @@ def _describe(place: Place, found: Observation) -> Variable:
     )
 
 
-def _is_written(place: Place, found: Observation, usage: Usage) -> bool:
+def _is_written(place: Place, found: Observation, usage: VariableUse) -> bool:
     obj, name = found.obj, places.name_of(place[-1])
     if found.value and any(map(live.is_stream, found.value.live)):
         return True

@@ -16,9 +16,10 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.pickling.contents import LIBRARY, MEMOISED, Mention, package_of
-from safeexec._state import pickled_values, sources
+from safeexec._state import pickled_values
+from safeexec._state.module_text import sources
+from safeexec._state.module_text.sources import Reading, Sources
 from safeexec._state.pickled_values import Value
-from safeexec._state.sources import Reading, Sources
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place

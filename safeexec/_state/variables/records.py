@@ -12,7 +12,7 @@ from safeexec._state.variables import places
 from safeexec._state.variables.own import Slot, Versions, inner_slots, is_inherited, outline, own
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import Manifest, Variable
-from safeexec._state.variables.usage import Usage
+from safeexec._state.variables.usage import VariableUse
 
 #: Slots, each with what a call has put there.
 Filled = list[tuple[Slot, Any]]
@@ -80,7 +80,7 @@ class Record:
         if not self.is_spoilt:
             self.watch.start(restorable=True)
 
-    def lay_fills(self, usage: Usage, variables: Collection[Place]) -> None:
+    def lay_fills(self, usage: VariableUse, variables: Collection[Place]) -> None:
         """Find its slots for a task with this `usage`, and put in what the worker has kept for them."""
         place, step = self.place, self.place[-1]
         is_variable = len(place) == 2 or isinstance(self.holder, type) or step[0] == "cell"

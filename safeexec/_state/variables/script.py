@@ -30,7 +30,7 @@ from safeexec._state.variables.own import (
     own,
 )
 from safeexec._state.variables.places import Place, Step
-from safeexec._state.variables.usage import Usage
+from safeexec._state.variables.usage import VariableUse
 from safeexec._system.forks import PerProcess
 from safeexec._system.tables import LRU
 
@@ -92,7 +92,7 @@ class Sent:
     def empty(self) -> list[Binding]:
         return [each for each in self.bindings if CLOSURE not in each.place and places.is_empty(each.sent)]
 
-    def may_be_filled(self, usage: Usage) -> bool:
+    def may_be_filled(self, usage: VariableUse) -> bool:
         if usage.lazy_parts or usage.is_dynamic or any(map(has_cached_property, self.classes)):
             return True
         assigned = usage.assigned & usage.made_from.keys()  # This leaves out most of `self.x = ...`.
@@ -102,7 +102,7 @@ class Sent:
             each.place[-1] in assigned or isinstance(each.sent, places.CONTAINERS) for each in self.empty()
         )
 
-    def versions(self, digest: Callable[[object], bytes | None], usage: Usage) -> dict[Place, Hashable]:
+    def versions(self, digest: Callable[[object], bytes | None], usage: VariableUse) -> dict[Place, Hashable]:
         found: dict[Place, Hashable] = {}
         for place, holder, step, value in self.bindings:
             if CLOSURE in place and usage.lazy_parts and places.is_empty(value):
@@ -167,7 +167,7 @@ class ScriptVariables:
         self,
         load: context.Load,
         jits: list[Entry],
-        usage: Usage,
+        usage: VariableUse,
         of_modules: list[Any],
         *,
         is_initializer: bool,

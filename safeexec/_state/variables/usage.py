@@ -27,7 +27,7 @@ _SETTERS = frozenset(
 _SETTINGS = frozenset({"config", "environ", "FLAGS"})
 
 
-class Usage(NamedTuple):
+class VariableUse(NamedTuple):
     assigned: Names = frozenset()  # as a variable, an attribute or an entry
     changed: Names = frozenset()  # the variables and parts that are changed in place
     filled: Names = frozenset()  # those of them where the code does not name the entry, as in `x[key] = 1`
@@ -49,7 +49,7 @@ class Usage(NamedTuple):
     reads_environment: bool = False
 
 
-NOTHING = Usage()
+NOTHING = VariableUse()
 
 
 class Code:
@@ -115,7 +115,7 @@ class Code:
         )
 
     def _written(self) -> tuple[frozenset[Path], Names, Names]:
-        """`Usage.writes`, `Usage.restored`, and the parts that look lazy but are also set with no test."""
+        """The fields `writes` and `restored`, and the parts that look lazy but are also set with no test."""
         plain: set[Path] = set()
         lazy: set[Path] = set()
         restored: set[str] = set()
@@ -153,7 +153,7 @@ class Code:
         self,
         under_jits: Iterable[types.CodeType],
         under_caches: Iterable[types.CodeType],
-    ) -> Usage:
+    ) -> VariableUse:
         facts = [bytecode.facts(code) for code in self.everything]
         writes = list(map(_writes, self.everything))
         names = _union(each.names for each in facts)
@@ -185,7 +185,7 @@ class Code:
         # A counter is made from itself, which does not count as a use.
         used = read.union(cached, traced, *(words for name, words in sources.items() if name not in counted))
         counters = counted - used
-        return Usage(
+        return VariableUse(
             assigned=_union(each.assigned for each in writes),
             changed=changed,
             filled=_union(each.filled for each in writes),
@@ -203,7 +203,7 @@ class Code:
         )
 
     def _setups(self, names: Names) -> dict[str, Names]:
-        """`Usage.setups`, for these names."""
+        """`VariableUse.setups`, for these names."""
         writes = collections.defaultdict(list)
         for code in self.called:
             for each in bytecode.facts(code).flow.accesses if code.co_name not in _CONSTRUCTORS else ():
@@ -231,7 +231,7 @@ class Code:
 
 
 class _Writes:
-    """Those of one function. The first four are as in `Usage`."""
+    """Those of one function. The first four are as in `VariableUse`."""
 
     def __init__(self, code: types.CodeType) -> None:
         flow = bytecode.facts(code).flow

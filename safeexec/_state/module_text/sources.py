@@ -21,7 +21,7 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._state import source_text as text
+from safeexec._state.module_text import source_text as text
 
 SWITCH = "__safeexec_local__"
 

@@ -29,7 +29,8 @@ from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import live
-from safeexec._state import generators, pickled_values, worker_generators
+from safeexec._state import pickled_values
+from safeexec._state.random_numbers import generators, worker_generators
 from safeexec._state.variables import places
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step

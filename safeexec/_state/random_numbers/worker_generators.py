@@ -27,8 +27,9 @@ from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling.classification import ATOMS
 from safeexec._serialize.reducers import live, objects
-from safeexec._state import generators, sources
-from safeexec._state.generators import NUMPY, Positioner
+from safeexec._state.module_text import sources
+from safeexec._state.random_numbers import generators
+from safeexec._state.random_numbers.generators import NUMPY, Positioner
 from safeexec._state.variables import TaskVariables, places
 from safeexec._state.variables.own import Slot, inner_slots
 from safeexec._state.variables.plans import Plan
