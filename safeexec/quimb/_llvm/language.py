@@ -177,11 +177,11 @@ class Pointer:
     def store(self, value: Expression) -> None:
         self.builder.store(value.raw, self.raw, align=1)
 
-    def prefetch(self) -> None:
-        """Start to bring its cache line in from memory."""
+    def prefetch(self, *, to_write: bool) -> None:
+        """Start to bring its cache line in. `to_write` also takes it from any other core that has it."""
         option = ir.IntType(32)
         function = declare(self.builder, "llvm.prefetch.p0", ir.VoidType(), [ADDRESS, option, option, option])
-        self.builder.call(function, [self.raw, option(0), option(2), option(1)])
+        self.builder.call(function, [self.raw, option(int(to_write)), option(2), option(1)])
 
     def take_ticket(self) -> Expression:
         """Add one to the word here, atomically, and return what it was."""

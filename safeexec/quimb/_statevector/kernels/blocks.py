@@ -37,7 +37,7 @@ class Block:
                 run = self.start ^ self.offset(inner)
                 writer.clear(vector + run, run_bytes, filled - run.at_most(filled))
 
-    def read_ahead(self, groups: Expression) -> None:
+    def read_ahead(self, groups: Expression, *, writes_state: bool = True) -> None:
         """Ask memory for a share of the next block, which arrives while these groups are worked on."""
         arguments, step = self._writer.arguments, _LINES_AT_ONCE * _CACHE_LINE
         with self._writer.kernel.when(arguments["read_ahead"].compare("!=", 0)):
@@ -46,7 +46,8 @@ class Block:
             for inner in self._writer.kernel.loop(stop, start=self._asked.get(), step=step):
                 offset = self._following ^ self.offset(inner)
                 for vector, line in itertools.product(self.vectors, range(_LINES_AT_ONCE)):
-                    (vector + offset + line * _CACHE_LINE).prefetch()
+                    is_written = writes_state or vector is not self.vectors[0]
+                    (vector + offset + line * _CACHE_LINE).prefetch(to_write=is_written)
                 self._asked.set(inner + step)
 
 
@@ -55,7 +56,10 @@ def blocks(writer: Writer, *names: str) -> Iterator[Block]:
     kernel, arguments = writer.kernel, writer.arguments
     thread = arguments.at("next_thread").take_ticket()
     spare = arguments.pointer("scratch") + thread * arguments["scratch_bytes"]
-    for chunk in kernel.tickets(arguments.at("next_chunk"), arguments["chunks"]):
+    for ticket in kernel.tickets(arguments.at("next_chunk"), arguments["chunks"]):
+        # Neighbouring chunks share pages, within which one core's prefetcher would take lines from another.
+        # So the chunks are taken in the order of their reversed bits.
+        chunk = (ticket << 1 << writer.word(63) - arguments["chunks"].trailing_zeros()).intrinsic("bitreverse")
         sums = arguments.pointer("sums") + chunk * arguments["sums_bytes"]
         writer.clear(sums, arguments["sums_bytes"])
         for number in kernel.loop(arguments["blocks_per_chunk"]):

@@ -30,7 +30,7 @@ def apply_strings(kernel: Kernel, real: str, lanes: int) -> None:
         for inner in kernel.loop(arguments["block_bytes"], step=tile_bytes):
             start = block.start ^ block.offset(inner)
             carry = (inner + tile_bytes).trailing_zeros() - (tile_bytes.bit_length() - 1)
-            block.read_ahead(writer.word(1))
+            block.read_ahead(writer.word(1), writes_state=False)
             totals = Registers(kernel, [writer.zero] * len(tile))
             for at in kernel.loop(arguments["stop"], start=arguments["first"]):
                 family, sums = (
