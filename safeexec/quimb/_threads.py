@@ -1,13 +1,17 @@
 """Threads for work that releases the GIL. What is computed never depends on how many there are."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
 
 import loky
 
 from safeexec._system.forks import PerProcess
 from safeexec.quimb import _blas
+
+T = TypeVar("T")
 
 
 def available() -> int:
@@ -49,3 +53,14 @@ def run_all(tasks: Sequence[Callable[[], object]], threads: int) -> None:
         wait(started)
     for future in started:
         future.result()
+
+
+def in_shares(work: Callable[[range], T], count: int, shares: int, threads: int) -> list[T]:
+    """`work` on each of `shares` consecutive parts of `range(count)`. They do not depend on `threads`."""
+    results: dict[int, T] = {}
+
+    def run(share: int) -> None:
+        results[share] = work(range(share * count // shares, (share + 1) * count // shares))
+
+    run_all([functools.partial(run, share) for share in range(shares)], threads)
+    return [results[share] for share in range(shares)]

@@ -255,19 +255,19 @@ class Sweep:
     def differentiate(self, vector: Array) -> tuple[float, Array]:
         """The energy and its gradient. Threads take shares of the pairs, which are added in a fixed order."""
         starts, entries = range(0, self._pairs, self._height), self._entries(vector)
-        sums: list[Any] = [None] * min(len(starts), _MOST_TASKS)
+        shares = min(len(starts), _MOST_TASKS)
 
-        def add_up(share: int) -> None:
+        def add_up(numbers: range) -> Sequence[Array]:
             run = self._borrow(entries.dtype)
-            for start in starts[share::_MOST_TASKS]:
-                found = run(entries, *self._boundaries(start, self._height))
-                sums[share] = found if sums[share] is None else _added(sums[share], found)
+            found = (run(entries, *self._boundaries(starts[number], self._height)) for number in numbers)
+            total = functools.reduce(_added, found)
             self._idle.append(run)
+            return total
 
         with needing(self.bytes, self.name), np.errstate(all="ignore"):
             self._idle.append(self._borrow(entries.dtype))  # Planned once, before the threads start.
-            threads = min(_threads.available(), max(memory_limit() // self.bytes, 1)) if len(sums) > 1 else 1
-            _threads.run_all([functools.partial(add_up, share) for share in range(len(sums))], threads)
+            threads = min(_threads.available(), max(memory_limit() // self.bytes, 1)) if shares > 1 else 1
+            sums = _threads.in_shares(add_up, len(starts), shares, threads)
             values, gradient, *of_norm = functools.reduce(_added, sums)
             norm, energy = values[START].real, values[DONE].real / values[START].real
             if of_norm:

@@ -8,13 +8,13 @@ import numpy as np
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._statevector import kernels
 from safeexec.quimb._statevector.calls import Call, Kernels
-from safeexec.quimb._statevector.schedule import Program
+from safeexec.quimb._statevector.schedule import Schedule
 
 
 class Buffer:
     """It holds packets or a plain vector of complex numbers, whichever was last asked for."""
 
-    def __init__(self, memory: Array, program: Program, loaded: Kernels) -> None:
+    def __init__(self, memory: Array, program: Schedule, loaded: Kernels) -> None:
         layout, self._layout, self._kernels = program.layout, program.layout, loaded
         self._packets = memory.view(layout.real).reshape(-1, 2, layout.lanes)
         self._numbers = memory.view(np.result_type(layout.real, np.complex64))

@@ -239,7 +239,7 @@ def unpaired(gates: Sequence[Gate]) -> tuple[list[int], complex]:
         if after >= 0 and gates[after].bits == bits and all(nearest[bit][-1] == after for bit in bits):
             if (key := (kept[after].tobytes(), matrix.tobytes())) not in phases:
                 phases[key] = complex((kept[after] @ matrix).trace()) / len(matrix)
-            # A Clifford gate that is no mere phase has at most 0.71 here.
+            # This mean of the diagonal has size 1 if the product is a phase, and otherwise at most 0.71.
             if abs(phases[key]) > 0.9:
                 phase *= phases[key]
                 del kept[after]

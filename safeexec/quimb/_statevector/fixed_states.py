@@ -16,7 +16,7 @@ from safeexec.quimb._network.constant_states import DenseState, dense_state
 from safeexec.quimb._statevector import wide_operators
 from safeexec.quimb._statevector.buffer import Buffer
 from safeexec.quimb._statevector.cliffords import Gate, fixed_gate, index_bits, inverse_of
-from safeexec.quimb._statevector.schedule import Program
+from safeexec.quimb._statevector.schedule import Schedule
 from safeexec.quimb._statevector.statevector import StateVector
 
 _MOST_SLABS = 64
@@ -69,14 +69,14 @@ class Target:
         self._start = NetworkState(sequence.initial_operands, term.qubits, dtype)
         gates = [fixed_gate(index_bits(gate.qubits, self._width), gate.matrix) for gate in sequence.gates]
         self._gates = [*gates, *inverse_of(spared)]
-        self._programs: dict[bool, Program] = {}
+        self._programs: dict[bool, Schedule] = {}
 
     def _run_gates(self, vector: StateVector, *, backwards: bool = False) -> None:
         if not self._gates:
             return
         if backwards not in self._programs:
             gates = inverse_of(self._gates) if backwards else self._gates
-            self._programs[backwards] = Program(
+            self._programs[backwards] = Schedule(
                 self._width, gates, [], self._dtype, is_dense=True, applies_cliffords=True
             )
         vector.on_costate(self._programs[backwards]).forward()

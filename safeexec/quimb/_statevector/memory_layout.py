@@ -16,9 +16,10 @@ from safeexec.quimb._statevector.kernels.instructions import (
 )
 from safeexec.quimb._statevector.subspace import Subspace, as_number, parities, set_bits
 
-#: A block of the state and one of the costate should together fill about half of a core's own cache.
-BLOCK_BYTES = 128 << 10
-#: A piece of each should together fill half of the nearest cache, with no more rows than half of its ways.
+#: Two blocks of each vector, the one in use and the one being read, should fill half of a core's L2 cache.
+BLOCK_BYTES = 64 << 10
+#: A piece of each vector should together fill half of the L1 cache. In a state of one block, a piece consists
+#: of at most `2**PIECE_ROW_BITS` separate ranges of memory, since these all compete for the same sets.
 _PIECE_BYTES, PIECE_ROW_BITS = 8 << 10, 2
 # Memory is quick only if this much is read in a row.
 _RUN_BYTES = 512
@@ -37,8 +38,10 @@ class Layout:
         #: The state has `2**bits` packets, a block `2**block_bits`, and likewise a run and a piece.
         self.bits = max(width - self.lane_bits, TILE_BITS)
         most = max((BLOCK_BYTES // self.packet_bytes).bit_length() - 1, TILE_BITS + 2)
-        # A state of two blocks is quicker in one piece.
-        self.block_bits = self.bits if self.bits <= most + 1 else most
+        # A state of up to four blocks stays in the cache whole, so it is taken as one.
+        self.block_bits = (
+            self.bits if self.packet_bytes << self.bits <= 4 * BLOCK_BYTES else min(most, self.bits)
+        )
         self.run_bits = min(
             (_RUN_BYTES // self.packet_bytes).bit_length() - 1, max(self.block_bits - 4, TILE_BITS)
         )

@@ -14,7 +14,7 @@ from safeexec.quimb._llvm.linker import kernel_addresses, kernel_function
 from safeexec.quimb._statevector.calls import Kernels
 from safeexec.quimb._statevector.kernels import KERNELS
 from safeexec.quimb._statevector.memory_layout import aligned
-from safeexec.quimb._statevector.schedule import Program
+from safeexec.quimb._statevector.schedule import Schedule
 from safeexec.quimb._statevector.statevector import StateVector
 
 #: The working memory that contractions keep between calls. Loading a large one takes less than running it.
@@ -26,7 +26,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self._memory: Array = np.empty(0, np.uint8)
-        self.vectors: dict[Program, StateVector] = {}
+        self.vectors: dict[Schedule, StateVector] = {}
         #: The simulation and its gates' entries, if the memory still holds the state that they ended in.
         self.holds: Hashable = None
 
@@ -48,7 +48,7 @@ class NativeCode:
         self._kernels: dict[Hashable, Kernels] = {}
         self._idle: dict[int, Workspace] = {}
         #: By simulation, and by what a program is made from, so that light cones of one shape share theirs.
-        self.programs: dict[Hashable, Program] = {}
+        self.programs: dict[Hashable, Schedule] = {}
         #: By simulation, its initial state and its targets.
         self.fixed_states: dict[Hashable, Any] = {}
 
@@ -65,7 +65,7 @@ class NativeCode:
     def give_back(self, workspace: Workspace) -> None:
         self._idle[threading.get_ident()] = workspace
 
-    def vector(self, program: Program, workspace: Workspace) -> StateVector:
+    def vector(self, program: Schedule, workspace: Workspace) -> StateVector:
         if (vector := workspace.vectors.get(program)) is None:
             variant = program.layout.real.char, program.layout.lanes
             if variant not in self._kernels:

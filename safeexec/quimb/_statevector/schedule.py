@@ -40,7 +40,7 @@ class _Draft(NamedTuple):
     cost: float
 
 
-class Program:
+class Schedule:
     """Gates on the bits of an index of `width` bits, and for each observable its strings.
 
     Unless it `applies_cliffords`, the Clifford gates are left in `frame`, and the strings are rewritten.

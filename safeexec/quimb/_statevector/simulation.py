@@ -23,7 +23,7 @@ from safeexec.quimb._statevector.cliffords import Gate, fixed_gate, index_bits
 from safeexec.quimb._statevector.costs import Cost, gate_form
 from safeexec.quimb._statevector.fixed_states import NetworkState, Target
 from safeexec.quimb._statevector.native import NativeCode, Workspace
-from safeexec.quimb._statevector.schedule import Program
+from safeexec.quimb._statevector.schedule import Schedule
 from safeexec.quimb._statevector.statevector import StateVector
 from safeexec.quimb._statevector.wide_operators import add_term
 
@@ -131,7 +131,7 @@ class Simulation:
         matrices = (gate.matrix for gate in self.gates if gate.movable >= 0)
         return np.concatenate([np.empty(0, int), *matrices], axis=None)
 
-    def _program(self, code: NativeCode) -> Program:
+    def _program(self, code: NativeCode) -> Schedule:
         """Planned at first use. Light cones of one shape share theirs."""
         gates, top = [], self.width - 1
         for factor in () if self._is_entangled else self._factors:
@@ -154,7 +154,7 @@ class Simulation:
             tuple(tuple(own.items()) for own in strings),
         )
         if key not in code.programs:
-            code.programs[key] = Program(
+            code.programs[key] = Schedule(
                 self.width, gates, strings, self._dtype, is_dense=is_dense, applies_cliffords=bool(self.wide)
             )
         code.programs[self] = code.programs[key]
@@ -176,7 +176,7 @@ class Simulation:
             code.give_back(workspace)
 
     def _fixed_states(
-        self, program: Program, code: NativeCode
+        self, program: Schedule, code: NativeCode
     ) -> tuple[NetworkState | None, dict[Overlap, Target]]:
         operands = [operand for factor in self._factors for operand in factor.operands]
         initial = NetworkState(operands, list(self._local), self._dtype) if self._is_entangled else None

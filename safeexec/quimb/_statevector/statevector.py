@@ -15,7 +15,7 @@ from safeexec.quimb._statevector.cliffords import index_bits
 from safeexec.quimb._statevector.gate_passes import GatePass
 from safeexec.quimb._statevector.kernels.instructions import ALL, TILE_BITS
 from safeexec.quimb._statevector.memory_layout import aligned
-from safeexec.quimb._statevector.schedule import Program, WideGate
+from safeexec.quimb._statevector.schedule import Schedule, WideGate
 from safeexec.quimb._statevector.string_passes import StringPass
 
 # The arrays are kept apart by a distance that is no power of two, or they would compete for the cache's sets.
@@ -31,7 +31,7 @@ class StateVector:
 
     def __init__(
         self,
-        program: Program,
+        program: Schedule,
         memory_of: Callable[[int], Array],
         loaded: Kernels,
         state: Buffer | None = None,
@@ -74,7 +74,7 @@ class StateVector:
             for one in program.steps
         ]
         self._measurements = [self._measurement(own, shared) for own in program.measurements]
-        self._on_costate: dict[Program, StateVector] = {}
+        self._on_costate: dict[Schedule, StateVector] = {}
         self._recorded: list[bytes] | None = None
 
     def _measurement(self, passes: Sequence[StringPass], shared: dict[str, int]) -> tuple[list[Call], Any]:
@@ -112,7 +112,7 @@ class StateVector:
         else:
             _threads.run_all([functools.partial(self._kernels.interpret, call.address)] * threads, threads)
 
-    def on_costate(self, program: Program) -> "StateVector":
+    def on_costate(self, program: Schedule) -> "StateVector":
         """Another program, whose state is this one's costate."""
         if program not in self._on_costate:
             self._on_costate[program] = StateVector(program, aligned, self._kernels, self.costate)
@@ -212,7 +212,7 @@ class StateVector:
         """The value and `adjoint` in a single call, during which other threads can run Python."""
         self.start()
         script, content, original = self._script
-        content[:] = original  # The kernels count in their arguments.
+        content[:] = original  # This resets the counters in the kernels' arguments.
         self._slopes.fill(0)
         self._kernels.interpret(script.address)
         return sum(self._measurements[0][1]), self._slopes.copy()

@@ -4,7 +4,6 @@ A slab is the part of a vector in which some qubits have fixed values. Qubit 0 i
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -51,14 +50,9 @@ class _Slabs:
 
 def _summed(count: int, work: Callable[[int], Any]) -> Any:
     """The sum of `work` on each slab. Threads take fixed shares, so their number changes no digit."""
-    sums: list[Any] = [0] * min(max(count // _LEAST_SLABS_OF_A_SHARE, 1), _MOST_SHARES)
-
-    def add_up(share: int) -> None:
-        sums[share] = sum(map(work, range(share * count // len(sums), (share + 1) * count // len(sums))))
-
-    threads = _threads.available() if len(sums) > 1 else 1
-    _threads.run_all([functools.partial(add_up, share) for share in range(len(sums))], threads)
-    return sum(sums)
+    shares = min(max(count // _LEAST_SLABS_OF_A_SHARE, 1), _MOST_SHARES)
+    threads = _threads.available() if shares > 1 else 1
+    return sum(_threads.in_shares(lambda numbers: sum(map(work, numbers)), count, shares, threads))
 
 
 def apply_gate(matrix: Array, qubits: Sequence[int], state: Array) -> None:
