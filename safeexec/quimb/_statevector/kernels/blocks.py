@@ -59,7 +59,8 @@ def blocks(writer: Writer, *names: str) -> Iterator[Block]:
     for ticket in kernel.tickets(arguments.at("next_chunk"), arguments["chunks"]):
         # Neighbouring chunks share pages, within which one core's prefetcher would take lines from another.
         # So the chunks are taken in the order of their reversed bits.
-        chunk = (ticket << 1 << writer.word(63) - arguments["chunks"].trailing_zeros()).intrinsic("bitreverse")
+        at_the_top = ticket << 1 << writer.word(63) - arguments["chunks"].trailing_zeros()
+        chunk = at_the_top.intrinsic("bitreverse")
         sums = arguments.pointer("sums") + chunk * arguments["sums_bytes"]
         writer.clear(sums, arguments["sums_bytes"])
         for number in kernel.loop(arguments["blocks_per_chunk"]):
