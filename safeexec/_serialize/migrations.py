@@ -2,6 +2,7 @@
 
 A pickle names the functions and classes that rebuild its objects. When one of those moves, a row here leads
 from the stored name to today's. A row is never removed, and its target keeps taking the stored arguments.
+Some stored names are from commits between releases.
 """
 
 import io

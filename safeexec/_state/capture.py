@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from safeexec._compat import jax_presence
-from safeexec._compat.initializers import of_pool
+from safeexec._compat.pool_initializers import of_pool
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention

@@ -10,20 +10,28 @@ from typing import Any
 
 import numpy as np
 import quimb.tensor as qtn
-from quimb.tensor.optimize import Vectorizer, convert_variables_to_numpy, inject_variables, variable_finder
-from quimb.utils import tree_map
+from quimb.tensor.optimize import (
+    Vectorizer,
+    convert_raw_arrays,
+    convert_variables_to_numpy,
+    inject_variables,
+    variable_finder,
+)
+from quimb.utils import tree_flatten, tree_map
 
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.gates import consecutive
-from safeexec.quimb._compat import OptimizerBase
-from safeexec.quimb._sweep.search import Search
+from safeexec.quimb._compat import OptimizerBase, network_in
+from safeexec.quimb._energy.expectation import terms_read
+from safeexec.quimb._hamiltonian.forms import Chain, Product, Summand, read_terms
 
 __all__ = ["Fields", "Vectorizer"]
 
 _PUBLIC = "norm_fn loss_constants loss_kwargs tags shared_tags constant_tags loss_target progbar callback"
-_REBUILT = "handler vectorizer loss_fn"
+_REBUILT = """handler vectorizer loss_fn _autodiff_backend _bounds _expectation _method _multiloss _n _network
+_optimizer _pbar _sources _tn_opt _variables"""
 
 
 class Fields:
@@ -48,7 +56,61 @@ def sweep_result(state: dict[str, Any]) -> dict[str, Any]:
         "circuit": _circuit_at(state["_variables"], run.point),
         "losses": state["_all_losses"][: run.updates + 1],
     }
-    return found | {name: value for name, value in state.items() if not name.startswith("_")}
+    replaced = "_variables", "_state", "_all_losses"
+    return found | {name: value for name, value in state.items() if name not in replaced}
+
+
+def _constants_in_use(given: dict[str, Any], objective: Any) -> dict[str, Any] | None:
+    """The user's own constants where they are unchanged, since those in use were rounded for JAX."""
+
+    def arrays(constant: Any) -> list[Array]:
+        found: list[Array] = []
+
+        def note(array: Any) -> Any:
+            found.append(np.asarray(array))
+            return array
+
+        for leaf in tree_flatten(constant):
+            convert_raw_arrays(leaf, note)
+        return found
+
+    def chosen(name: str, used: Any) -> Any:
+        now, then = arrays(given.get(name)), arrays(used)
+        pairs = zip(now, then, strict=False)
+        if len(now) == len(then) and all(np.array_equal(a.astype(b.dtype), b) for a, b in pairs):
+            return given[name]
+        return tree_map(lambda leaf: convert_raw_arrays(leaf, np.asarray), used)
+
+    return objective and {name: chosen(name, used) for name, used in objective.constants.items()}
+
+
+def _is_hermitian(summand: Summand) -> bool:
+    operator = summand.operator
+    if isinstance(operator, Product):
+        return not (operator.coefficient.imag or np.imag(operator.factors).any())
+    if isinstance(operator, Chain):
+        return all(np.array_equal(array, array.conj().mT) for array in operator.arrays)
+    return len(operator.shape) == 2 and not abs(operator - operator.conj().T).max()
+
+
+def _terms_as_read(arguments: dict[str, Any]) -> dict[Any, Any]:
+    """For each `Expectation` whose terms would be refused or placed differently today, what they meant.
+
+    The release took the Hermitian part of nearly Hermitian terms, and placed a builder's sites in its order.
+    """
+    found = {}
+    for loss, terms in terms_read(arguments).items():
+        given = read_terms(terms)
+        order = given.order or []
+        sites = list(getattr(network_in(arguments["tn"]), "sites", range(len(order))))
+        moved = dict(zip(order, sites, strict=True)) if order != sites and set(order) == set(sites) else {}
+        if moved or not all(map(_is_hermitian, given.summands)):
+            summands = [
+                one._replace(where=tuple(map(moved.get, one.where)) if moved else one.where, epsilon=1.0)
+                for one in given.summands
+            ]
+            found[loss] = given._replace(summands=summands)
+    return found
 
 
 def optimizer(state: dict[str, Any]) -> dict[str, Any]:
@@ -88,19 +150,20 @@ def optimizer(state: dict[str, Any]) -> dict[str, Any]:
     }
     progress = old._progress()
     known = {*arguments, *progress, *_REBUILT.split()}
-    added = {name: value for name, value in state.items() if name not in known and not name.startswith("_")}
+    added = {name: value for name, value in state.items() if name not in known}
     return {
         "arguments": arguments,
         "vector": vector,
         "progress": progress,
         "sources": state.get("_sources", ()),
-        "terms": {},
+        "constants": _constants_in_use(state["loss_constants"], handler.get("_objective")),
+        "terms": _terms_as_read(arguments),
         "attributes": added,
     }
 
 
 def objective_of_checkpoint_1(
-    run: Any, variables: Variables, search: Search, digest: Callable[[object], str]
+    run: Any, variables: Variables, search: Any, digest: Callable[[object], str]
 ) -> float | None:
     """The objective at a checkpoint's point, or None if it is of another problem.
 
@@ -120,4 +183,4 @@ def objective_of_checkpoint_1(
         allowed = (1e-10 if is_exact else 1e-5) * size + 1e-13 * abs(found)
         if abs(found - stored) > allowed:
             return None
-    return objective
+    return float(objective)

@@ -24,13 +24,13 @@ from safeexec.quimb._circuit.cones import light_cones
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.from_network import sequence_of
 from safeexec.quimb._circuit.gates import MovableGates
+from safeexec.quimb._contracting.paths import TreeSearch, shape_of
+from safeexec.quimb._contracting.tree import Tree
 from safeexec.quimb._energy import routes
 from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
 from safeexec.quimb._energy.traced import values_of
 from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
 from safeexec.quimb._network.contraction import Contraction, network_of
-from safeexec.quimb._network.paths import TreeSearch, shape_of
-from safeexec.quimb._network.tree import Tree
 from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation

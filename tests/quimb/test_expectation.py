@@ -29,8 +29,8 @@ from quimb.tensor.array_ops import PArray
 import safeexec
 from safeexec import SafeExecError, SafeExecWarning
 from safeexec.quimb import TNOptimizer, _memory_limit, expectation, sweep
+from safeexec.quimb._contracting import paths
 from safeexec.quimb._energy import routes
-from safeexec.quimb._network import paths
 from safeexec.quimb._statevector.native import Workspace
 
 TERMS = random_terms(1, (4, 0), (2, 0, 3))

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import quimb.tensor as qtn
 from circuit_samples import energy
-from stored_optimizers import OPTIMIZERS, TERMS, chain, make, stepped, swept
+from stored_optimizers import OPTIMIZERS, TERMS, chain, make, mps, stepped, swept
 
-from safeexec import dumps, loads
-from safeexec.quimb import SweepResult, TNOptimizer, expectation
+from safeexec import SafeExecError, dumps, loads
+from safeexec.quimb import SweepResult, TNOptimizer, _memory_limit, expectation
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "quimb-1"
 WITH_BYTECODE = {"traced_energy", "circuit_with_a_loss", "adam", "list_of_losses", "pytree_without_jit"}
@@ -85,3 +86,38 @@ def test_a_copy_keeps_the_terms_that_were_read_and_the_users_attributes(copier):
     twin.reset()
     assert step(twin)[-1] == pytest.approx(energy(chain(), terms))
     assert copier(Counted("first")).label == "first"
+
+
+def test_a_copy_has_the_constants_in_use_until_it_is_reset():
+    target = mps(2)
+    optimizer = make(mps(1), qtn.tensor_network_distance, loss_constants={"tnB": target})
+    before = step(optimizer)
+    target.multiply_(2)
+    twin = loads(dumps(optimizer))
+    assert step(twin) == pytest.approx(before)
+    twin.reset()
+    assert step(twin)[-1] == pytest.approx(qtn.tensor_network_distance(mps(1), target))
+
+
+@pytest.mark.parametrize("name", ["nearly_hermitian", "builder_with_an_order", "constant_changed_later"])
+def test_the_releases_optimiser_keeps_its_loss_where_the_rules_have_changed(name):
+    stored = loads(dumps(loads((GOLDEN / f"{name}.bin").read_bytes())))
+    assert step(stored)[-1] == pytest.approx(stored._loss_in_the_release, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_stored_optimiser_opens_where_its_step_would_not_fit(monkeypatch):
+    circuit = qtn.circ_ansatz_1D_brickwork(22, depth=14, seed=1)
+    data = dumps(make(circuit, expectation([("Z" * 22, range(22), 1.0)])))
+    monkeypatch.setattr(_memory_limit, "_USABLE_SHARE", 1e-6)
+    stored = loads(data)
+    assert stored.get_tn_opt().num_gates == circuit.num_gates
+    with pytest.raises(SafeExecError, match="memory"):
+        step(stored)
+
+
+def test_a_result_keeps_the_users_attributes():
+    result = swept()
+    result.label, result._weight = "first", 2
+    twin = loads(dumps(result))
+    assert (twin.label, twin._weight) == ("first", 2)

@@ -72,7 +72,8 @@ class _Lender(PerProcess):
         from multiprocessing import AuthenticationError, reduction
 
         while True:
-            failures = OSError, EOFError, KeyError, AuthenticationError  # Each is the borrower's to report.
+            # After any of these the borrower's read fails, and it raises the error that the user sees.
+            failures = OSError, EOFError, KeyError, AuthenticationError
             with contextlib.suppress(*failures), self._listener.accept() as borrower:
                 number = int(borrower.recv_bytes())
                 reduction.send_handle(borrower, self._loans[number].descriptor, 0)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from safeexec._compat import initializers
+from safeexec._compat import pool_initializers
 from safeexec._serialize.inspecting import substitution
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling import blobs
@@ -84,7 +84,7 @@ def adopt(usage: VariableUse, pickled: dict[Place, Any]) -> None:
 
 def _holders() -> Iterator[tuple[Place, Any]]:
     """The namespaces and classes that the initializer has, which may be copies of the script's."""
-    for obj in substitution.reachable(initializers.of_this_worker()):
+    for obj in substitution.reachable(pool_initializers.of_this_worker()):
         if isinstance(obj, type):
             yield (script.module_of(obj), obj.__qualname__), obj
         elif type(obj) is types.FunctionType and not functions.library_of(obj):

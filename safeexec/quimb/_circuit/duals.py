@@ -111,7 +111,7 @@ def _method(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         operands = operands[::-1] if reflected else operands
         if not all(isinstance(one, _SCALARS) for one in operands):
-            return function(*operands)  # That calls this for each entry of an array.
+            return function(*operands)  # NumPy calls this method again for each entry of the array.
         values = [np.asarray(one.value if isinstance(one, Dual) else one) for one in operands]
         slopes: dict[int, Any] = {}
         for operand, partial in zip(operands, partials, strict=True):

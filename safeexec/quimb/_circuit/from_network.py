@@ -13,7 +13,7 @@ from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb._arrays import Array, are_single, as_complex
 from safeexec.quimb._circuit.gates import Family, consecutive
 from safeexec.quimb._circuit.sequence import GateSequence, read_sequence
-from safeexec.quimb._network.constant_states import operand_of, scale_operands
+from safeexec.quimb._contracting.constant_states import operand_of, scale_operands
 from safeexec.quimb._precision import in_64_bits
 
 

@@ -17,9 +17,9 @@ import numpy as np
 
 from safeexec.quimb._arrays import ROUNDING, SINGLE_ROUNDING, Array, Operand, isometry_defect
 from safeexec.quimb._circuit.gates import Family
+from safeexec.quimb._contracting.constant_states import normalised
 from safeexec.quimb._hamiltonian.paulis import ALL_AXES, axes_of
 from safeexec.quimb._hamiltonian.terms import Overlap
-from safeexec.quimb._network.constant_states import normalised
 
 _MOST_GATE_QUBITS = 8
 _NEARLY = 1e-4

@@ -14,6 +14,7 @@ from safeexec._errors import InputError
 from safeexec.quimb._captures import captured
 from safeexec.quimb._circuit.from_network import sites_of
 from safeexec.quimb._compat import network_in
+from safeexec.quimb._contracting.paths import checked_optimize
 from safeexec.quimb._energy.circuit_energies import CircuitEnergies
 from safeexec.quimb._energy.mps_energy import mps_energy
 from safeexec.quimb._energy.operation import apply
@@ -23,7 +24,6 @@ from safeexec.quimb._energy.traced_state import identity_of, joined, movable_ent
 from safeexec.quimb._hamiltonian.forms import read_terms
 from safeexec.quimb._hamiltonian.hermitian import gathered, read_with_traced
 from safeexec.quimb._hamiltonian.terms import PauliTerm, Term, constant_like, is_traced
-from safeexec.quimb._network.paths import checked_optimize
 
 # How many later energies of a state can share the pass of the first.
 _ROOM_FOR_LATER_ENERGIES = 63
@@ -125,7 +125,9 @@ def _values(network: Any, observables: Sequence[Sequence[Term]], optimize: Any, 
 def terms_read(*holders: Any) -> dict[Expectation, Any]:
     """For every `Expectation` within these, a copy of its terms. It has the user's form, to be stored."""
     earlier = current_scope().terms
-    return {one: copy.deepcopy(earlier.get(one, one.terms)) for one in captured(Expectation, holders)}
+    found = {one: copy.deepcopy(one.terms) for one in captured(Expectation, holders) if one not in earlier}
+    # While an optimiser is loaded, an object that holds both it and its loss is still empty.
+    return earlier | found
 
 
 def expectation(terms: Any, optimize: Any = None) -> Expectation:

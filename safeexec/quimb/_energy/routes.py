@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 from safeexec._errors import InputError
 from safeexec.quimb._circuit.cones import Cone, light_cones
 from safeexec.quimb._circuit.sequence import GateSequence
-from safeexec.quimb._hamiltonian.terms import MatrixTerm, Overlap, Term
-from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, in_units, memory_limit, require_memory, too_large
-from safeexec.quimb._network.contraction import Contraction, network_of
-from safeexec.quimb._network.paths import (
+from safeexec.quimb._contracting.paths import (
     GRADIENTS_FOR_SEARCH,
     TENSOR_NANOSECONDS,
     TRIAL_NANOSECONDS,
@@ -23,6 +20,9 @@ from safeexec.quimb._network.paths import (
     gradient_nanoseconds,
     shape_of,
 )
+from safeexec.quimb._hamiltonian.terms import MatrixTerm, Overlap, Term
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, in_units, memory_limit, require_memory, too_large
+from safeexec.quimb._network.contraction import Contraction, network_of
 from safeexec.quimb._statevector.costs import Cost, CostModel, Load
 from safeexec.quimb._statevector.native import KEPT_BYTES
 from safeexec.quimb._statevector.simulation import Simulation

@@ -12,6 +12,7 @@ from autoray import do
 
 from safeexec._errors import InputError
 from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
+from safeexec.quimb._contracting.constant_states import DenseState, dense_state
 from safeexec.quimb._energy.routes import Part, choose_route, show_route
 from safeexec.quimb._hamiltonian.paulis import MATRIX_OF, String, X, Z
 from safeexec.quimb._hamiltonian.terms import (
@@ -25,7 +26,6 @@ from safeexec.quimb._hamiltonian.terms import (
     strings_in,
 )
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, memory_limit, require_memory
-from safeexec.quimb._network.constant_states import DenseState, dense_state
 from safeexec.quimb._network.contraction import Contraction
 from safeexec.quimb._network.shared_tree import SharedTree
 

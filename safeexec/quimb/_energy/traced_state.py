@@ -15,8 +15,8 @@ from safeexec.quimb._arrays import are_single, as_complex
 from safeexec.quimb._circuit.from_network import sequence_of, sites_of
 from safeexec.quimb._circuit.gates import Family, FourierFamily, consecutive, known_family
 from safeexec.quimb._circuit.sequence import GateSequence, overlap_with_state
+from safeexec.quimb._contracting.constant_states import operand_of
 from safeexec.quimb._hamiltonian.terms import Overlap, constant_like, is_traced
-from safeexec.quimb._network.constant_states import operand_of
 from safeexec.quimb._network.mps import site_arrays, with_norm_near_one
 from safeexec.quimb._precision import in_64_bits
 

@@ -12,11 +12,11 @@ from safeexec.quimb._autodiff import Graph, gradients, make_plan, ops
 from safeexec.quimb._circuit.cones import Cone, factors_of
 from safeexec.quimb._circuit.gates import MovableGates, consecutive
 from safeexec.quimb._circuit.sequence import GateSequence
+from safeexec.quimb._contracting.paths import gradient_bytes, gradient_nanoseconds, shape_of
+from safeexec.quimb._contracting.tree import Tree
 from safeexec.quimb._hamiltonian.paulis import Z
 from safeexec.quimb._hamiltonian.terms import Overlap, Term
 from safeexec.quimb._network.gate_environments import TreeEnvironments
-from safeexec.quimb._network.paths import gradient_bytes, gradient_nanoseconds, shape_of
-from safeexec.quimb._network.tree import Tree
 from safeexec.quimb._statevector.native import NativeCode
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array, Operand
 from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._network.tree import Tree
+from safeexec.quimb._contracting.tree import Tree
 
 
 class TreeEnvironments:

@@ -15,11 +15,11 @@ import numpy as np
 from autoray import do
 
 from safeexec.quimb._arrays import Array, Operand
+from safeexec.quimb._contracting.constant_states import with_bra
+from safeexec.quimb._contracting.paths import TreeSearch, shape_of
 from safeexec.quimb._hamiltonian.paulis import MATRIX_OF, String, X, Y
 from safeexec.quimb._hamiltonian.terms import constant_like
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
-from safeexec.quimb._network.constant_states import with_bra
-from safeexec.quimb._network.paths import TreeSearch, shape_of
 
 #: The part of a string below a node, which for the plain network is empty; or an observable's number.
 Channel = String | int

@@ -92,7 +92,9 @@ class Handler:
         self._lock = threading.RLock()
         self._has_judged_executor = False
 
-    def set_objective(self, objective: Objective, shortcut: Shortcut | None, holders: Sequence[Any]) -> None:
+    def set_objective(
+        self, objective: Objective, shortcut: Callable[[], Shortcut | None], holders: Sequence[Any]
+    ) -> None:
         """`holders` are the user's functions and objects, through which the losses reach their constants."""
         self._given, self._shortcut, self._holders = objective, shortcut, holders
         self._is_wide = any(np.dtype(info.dtype).char in "dD" for info in objective.infos)
@@ -145,8 +147,9 @@ class Handler:
                 with self.precision():
                     if config.raw_values() != self._settings:
                         self._forget()
-                if self._shortcut and quantity is not Quantity.HESSP and self._may_take_shortcut():
-                    return self._shortcut(vector)
+                is_first_order = quantity is not Quantity.HESSP
+                if is_first_order and (shortcut := self._shortcut()) and self._may_take_shortcut():
+                    return shortcut(vector)
                 return self._evaluate(quantity, vector, tangent)
             except Exception as error:
                 self.failure = error

@@ -10,10 +10,17 @@ import quimb.tensor as qtn
 from quimb.tensor.optimize import ArrayInfo, convert_raw_arrays, inject_variables, variable_finder
 from quimb.utils import tree_flatten, tree_map, tree_unflatten
 
+from safeexec.quimb._arrays import own_copy
+
 
 def copied(target: Any) -> Any:
     """A copy that shares only the arrays."""
     return tree_map(lambda part: part.copy() if hasattr(part, "set_params") else part, target)
+
+
+def snapshot(constant: Any) -> Any:
+    """A copy that the user's later changes in place do not reach."""
+    return convert_raw_arrays(constant, own_copy)
 
 
 def _on_device(array: Any) -> Any:

@@ -25,7 +25,7 @@ from safeexec.quimb._energy.scope import Scope, ScopedLoss, within
 from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
 from safeexec.quimb._optimizer import targets
 from safeexec.quimb._optimizer.handler import Handler
-from safeexec.quimb._optimizer.objective import Objective, copied
+from safeexec.quimb._optimizer.objective import Objective, copied, snapshot
 from safeexec.quimb._optimizer.parts import Quantity
 from safeexec.quimb._optimizer.shortcut import Shortcut, plan_shortcut
 
@@ -94,8 +94,11 @@ class TNOptimizer(OptimizerBase):
     vectorizer: Any
     loss_constants: dict[str, Any]
     _sources: tuple[Any, ...] = ()
+    #: `loss_constants` as they were when the optimiser was made or reset. Only the JAX back end needs them.
+    _constants: dict[str, Any] | None = None
     _variables: Variables | None = None
     _running_thread: int | None = None
+    _is_being_loaded = False
 
     def __init__(
         self,
@@ -169,7 +172,7 @@ class TNOptimizer(OptimizerBase):
         self._own_attributes: set[str] = {"_own_attributes", "_running_thread", "res", *vars(self)} - earlier
 
     def __getstate__(self) -> dict[str, Any]:
-        """The constructor's arguments, and how far the run has come. A copy traces and plans again."""
+        """The constructor's arguments, and how far the run has come. A copy plans at its first step."""
         names = (
             "loss_constants loss_kwargs tags shared_tags constant_tags loss_target optimizer progbar callback"
         )
@@ -179,16 +182,22 @@ class TNOptimizer(OptimizerBase):
             "vector": self.vectorizer.vector,
             "progress": self._progress(),
             "sources": self._sources,
+            "constants": self._constants,
             "terms": self._terms,
             "attributes": {name: one for name, one in vars(self).items() if name not in self._own_attributes},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _migrations.optimizer(state)
-        self.__dict__.update(state["attributes"])
+        self.__dict__.update(state["attributes"], _is_being_loaded=True)
+        arguments, constants = state["arguments"], state.get("constants")
+        in_use = {} if constants is None else {"loss_constants": constants}
         with within(Scope(state["terms"])):
-            TNOptimizer.__init__(self, **state["arguments"] | {"progbar": False})
-        self.progbar, self._sources = state["arguments"]["progbar"], state["sources"]
+            TNOptimizer.__init__(self, **arguments | in_use | {"progbar": False})
+        del self._is_being_loaded
+        self.progbar, self._sources = arguments["progbar"], state["sources"]
+        if constants is not None:  # The next `reset` reads the user's own again.
+            self.loss_constants = tree_map(lambda leaf: leaf, arguments["loss_constants"])
         self._restore_progress(state["progress"])
         if state["vector"] is not None:
             self.vectorizer.vector[:] = state["vector"]
@@ -283,11 +292,13 @@ class TNOptimizer(OptimizerBase):
         if not self.d:
             raise InputError("There is nothing to optimise. Check tags, shared_tags and constant_tags.")
         losses = self.loss_fn if isinstance(self.loss_fn, list) else [self.loss_fn]
-        constants, options = tree_map(lambda leaf: leaf, self.loss_constants), dict(self.loss_kwargs)
-        self._terms = terms_read(losses, constants, options, self._norm_fn)
+        constants, options = tree_map(snapshot, self.loss_constants), dict(self.loss_kwargs)
+        self._constants, self._terms = constants, terms_read(losses, constants, options, self._norm_fn)
         scope = Scope(self._terms, self.handler.cache is not None, self.progbar)
         scoped = [ScopedLoss(loss, scope) for loss in losses]
-        shortcut, layout = self._shortcut(), self.vectorizer.ref_tree
+        shortcut, layout = functools.cache(self._shortcut), self.vectorizer.ref_tree
+        if not self._is_being_loaded:  # A stored result must open also where its next step would not fit.
+            shortcut()
         objective = Objective(self._tagged_target, layout, self.norm_fn, scoped, constants, options)
         self.handler.set_objective(
             objective, shortcut, [self._arguments["tn"], losses, options, self._norm_fn]
@@ -296,7 +307,7 @@ class TNOptimizer(OptimizerBase):
     def _shortcut(self) -> Shortcut | None:
         """None unless the loss is just an energy, and every free gate can be differentiated."""
         loss, network = self._expectation, self._tagged_target
-        if loss is None or self._norm_fn is not identity_fn or self.loss_constants or self.loss_kwargs:
+        if loss is None or self._norm_fn is not identity_fn or self._constants or self.loss_kwargs:
             return None
         if loss.is_projector:
             return None

@@ -11,9 +11,9 @@ from quimb.utils import tree_flatten, tree_map
 
 from safeexec.quimb._arrays import Array, are_single, own_copy
 from safeexec.quimb._circuit.ansatz import Ansatz
-from safeexec.quimb._circuit.digests import network_digest, problem_digest, ties_digest
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.gates import PullBack, consecutive
+from safeexec.quimb._circuit.problem_identity import network_digest, problem_digest, ties_digest
 from safeexec.quimb._compat import network_in
 from safeexec.quimb._optimizer.objective import copied
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from safeexec.quimb._arrays import Array, Operand
 from safeexec.quimb._circuit.sequence import read_sequence
+from safeexec.quimb._contracting.constant_states import DenseState, dense_state
 from safeexec.quimb._hamiltonian.terms import Overlap
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
-from safeexec.quimb._network.constant_states import DenseState, dense_state
 from safeexec.quimb._statevector import wide_operators
 from safeexec.quimb._statevector.buffer import Buffer
 from safeexec.quimb._statevector.cliffords import Gate, fixed_gate, index_bits, inverse_of

@@ -16,9 +16,9 @@ from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.cones import Cone, factors_of
 from safeexec.quimb._circuit.gates import MovableGates, consecutive
 from safeexec.quimb._circuit.sequence import Factor, GateSequence, UnitaryGate
+from safeexec.quimb._contracting.constant_states import dense_state
 from safeexec.quimb._hamiltonian.paulis import String
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm, Term
-from safeexec.quimb._network.constant_states import dense_state
 from safeexec.quimb._statevector.cliffords import Gate, fixed_gate, index_bits
 from safeexec.quimb._statevector.costs import Cost, gate_form
 from safeexec.quimb._statevector.fixed_states import NetworkState, Target

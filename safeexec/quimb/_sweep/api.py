@@ -14,9 +14,9 @@ from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.ansatz import Ansatz, Tags
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.gates import AssumingUnitary
+from safeexec.quimb._contracting.paths import checked_optimize
 from safeexec.quimb._energy.routes import announce
 from safeexec.quimb._hamiltonian.hermitian import Hamiltonian, read_hamiltonian
-from safeexec.quimb._network.paths import checked_optimize
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.fit_target import read_target, target_digest

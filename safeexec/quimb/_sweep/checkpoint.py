@@ -13,8 +13,8 @@ import numpy as np
 from safeexec._errors import FormatError, InputError, InputTypeError
 from safeexec._system.files import write_atomically
 from safeexec.quimb import _migrations
-from safeexec.quimb._circuit.digests import fixed_gates, problem_digest
 from safeexec.quimb._circuit.free_parameters import Variables
+from safeexec.quimb._circuit.problem_identity import fixed_gates, problem_digest
 from safeexec.quimb._sweep.run_state import State
 from safeexec.quimb._sweep.search import Search
 

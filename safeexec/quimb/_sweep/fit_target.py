@@ -9,12 +9,12 @@ import quimb.tensor as qtn
 from safeexec._errors import InputError, InputTypeError
 from safeexec.quimb._arrays import Operand, as_complex, is_isometry
 from safeexec.quimb._circuit.ansatz import Ansatz
-from safeexec.quimb._circuit.digests import array_digest, fixed_gates, network_digest
 from safeexec.quimb._circuit.gate_tensors import Placements
+from safeexec.quimb._circuit.problem_identity import array_digest, fixed_gates, network_digest
 from safeexec.quimb._circuit.sequence import overlap_with_state
 from safeexec.quimb._compat import network_in
+from safeexec.quimb._contracting.constant_states import dense_state, operand_of, scale_operands
 from safeexec.quimb._hamiltonian.terms import Overlap
-from safeexec.quimb._network.constant_states import dense_state, operand_of, scale_operands
 
 _MOST_CHECKED_QUBITS = 8
 

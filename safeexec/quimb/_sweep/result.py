@@ -7,7 +7,8 @@ from safeexec.quimb import _migrations
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._sweep.run_state import State
 
-_STORED = "circuit", "loss", "losses", "sweeps", "converged", "interrupted"
+# These are of the running search. What is computed from them is stored in their place.
+_LIVE = "_variables", "_state", "_all_losses"
 
 
 class SweepResult:
@@ -36,7 +37,8 @@ class SweepResult:
         self.converged, self.interrupted = converged, interrupted
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _STORED}
+        attributes = {name: value for name, value in vars(self).items() if name not in _LIVE}
+        return attributes | {"circuit": self.circuit, "losses": self.losses}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_migrations.sweep_result(state))

@@ -119,7 +119,7 @@ class Assembler:
         np.maximum.at(deaths, buffers, times)
         temporaries = np.array(list(self._sizes), np.int64)
         temporaries = temporaries[deaths[temporaries] >= 0]
-        # At one instruction, births come before deaths.
+        # An instruction's results get their places before its operands give theirs up, so none overlap.
         events = np.argsort(
             np.concatenate([2 * births[temporaries], 2 * deaths[temporaries] + 1]), kind="stable"
         )

@@ -47,7 +47,8 @@ def _in_stages(nodes: list[Node]) -> list[tuple[bool, list[Node]]]:
     """Runs of nodes, and whether XLA computes each. Cheap nodes stay with XLA if that may save a trip."""
     if not any(node.op == "foreign" for node in nodes):
         return [(False, nodes)]
-    stages: dict[Node, int] = {}  # odd for XLA
+    # Stages alternate: the kernels run those with even numbers, and XLA the others.
+    stages: dict[Node, int] = {}
     for node in nodes:
         latest = max((stages[x] for x in node.inputs), default=0)
         in_xla = node.op == "foreign" or (latest % 2 == 1 and node.op in _CHEAP_IN_XLA)

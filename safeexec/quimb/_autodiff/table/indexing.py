@@ -43,7 +43,8 @@ def _read_gather(equation: Any, x: Node, indices: Node) -> Node | None:
     table, is_inside = _windows(x.shape, indices.data, params["slice_sizes"], params["dimension_numbers"])
     if is_inside.all():
         return ops.take(x, table)
-    if params["mode"] != _Mode.FILL_OR_DROP:  # JAX's derivative may drop what the value has moved inside
+    # Other modes clamp an index that is out of range, but JAX's derivative may ignore it. Leave that to JAX.
+    if params["mode"] != _Mode.FILL_OR_DROP:
         return None
     fill = x.graph.constant(params["fill_value"], x.dtype)
     return ops.where(x.graph.constant(is_inside), ops.take(x, table), fill)

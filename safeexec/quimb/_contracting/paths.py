@@ -12,8 +12,8 @@ import cotengra
 from safeexec._errors import InputError, InputTypeError, SafeExecError
 from safeexec._system.tables import LRU
 from safeexec.quimb._arrays import Operand
+from safeexec.quimb._contracting.tree import Indices, Path, Tree
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, memory_limit
-from safeexec.quimb._network.tree import Indices, Path, Tree
 
 # A slice is small enough for every worker to hold one. The number of slices bounds how long a gradient takes.
 _SLICE_BYTES = 1 << 30

@@ -11,9 +11,9 @@ from autoray import do
 from safeexec._errors import InputError
 from safeexec.quimb._arrays import Array, Operand, as_complex
 from safeexec.quimb._blas import one_blas_thread
+from safeexec.quimb._contracting.paths import TreeSearch, path_in_order, shape_of
+from safeexec.quimb._contracting.tree import Path
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, needing
-from safeexec.quimb._network.paths import TreeSearch, path_in_order, shape_of
-from safeexec.quimb._network.tree import Path
 
 _MOST_DENSE_QUBITS = 16
 # A factor up to this can be divided out of one tensor, and its square is still far from overflowing 32 bits.

@@ -1,0 +1,1 @@
+"""Finding an order in which to contract a network, and contracting constant states in it."""
