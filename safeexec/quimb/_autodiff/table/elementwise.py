@@ -141,8 +141,10 @@ def _atan2_rule(node: Node, g: Node, at: int) -> Node:
 
 
 def _extreme_rule(node: Node, g: Node, at: int) -> Node:
-    own, other = (ops.convert(_of("eq", node.inputs[i], node), g.dtype) for i in (at, 1 - at))
-    return g * (own / (other + 1))
+    """Half for a tie. It does not compare with the result, which XLA may compute twice with two roundings."""
+    larger = at if node.op == "max" else 1 - at
+    x, y = node.inputs[larger], node.inputs[1 - larger]
+    return g * ((ops.convert(_of("gt", x, y), g.dtype) + ops.convert(_of("ge", x, y), g.dtype)) / 2)
 
 
 def _div_rule(node: Node, g: Node, at: int) -> Node:
