@@ -4,7 +4,7 @@ import functools
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from safeexec import _state
@@ -53,13 +53,14 @@ class Call:
         engine: object = None,
         *,
         count: int = 1,
+        mapped: Sequence[Iterable[Any]] = (),
         is_initializer: bool = False,
     ) -> None:
-        """`count` is how many calls of a `map` it serves, each of which gets random numbers of its own."""
+        """It serves `count` calls of a `map` over `mapped`, each of which gets random numbers of its own."""
         self.state = given or _state.current()
         pickled = functools.partial(self._pickle, fn, args, kwargs, engine)
         self.state_header, state_blobs, self._files, variable_ids = self.state.for_task(
-            pickled, initialized, 0 if is_initializer else count
+            pickled, initialized, 0 if is_initializer else count, mapped
         )
         if variable_ids and not (args or kwargs):
             self.held_ids = {*self.held_ids, *variable_ids} if self.held_ids else variable_ids
@@ -85,7 +86,8 @@ class Call:
                 module = fn.__module__ or ""
                 is_users = names.is_users(module)
                 return Contents(
-                    fn, {(module, self.name) if is_users else (package_of(module), LIBRARY): False}
+                    (fn, args, kwargs),
+                    {(module, self.name) if is_users else (package_of(module), LIBRARY): False},
                 )
         serializer = Serializer(Purpose.TASK)
         found: dict[Any, int] = {}

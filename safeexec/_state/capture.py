@@ -5,7 +5,7 @@ import contextvars
 import copy
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from safeexec._compat import jax_presence
@@ -28,6 +28,8 @@ from safeexec._state import (
     surroundings,
     variables,
 )
+from safeexec._state.random_numbers import split_keys
+from safeexec._state.random_numbers.numbering import Calls
 from safeexec._state.variables import initializers, script
 from safeexec._state.variables.plans import planner
 from safeexec._system.forks import PerProcess
@@ -45,7 +47,7 @@ class Header(NamedTuple):
     initializer: bytes | None  # that of a wrapped pool
     versions: Any  # see `variables.Captured`
     holds_variables: bool  # whether its function or arguments hold an object of a module's variable
-    numbers: Any  # see `worker_generators.Numbers`
+    numbers: Any  # see `setups.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
     streams: Mapping[bytes, Any]
     context: Mapping[bytes, Any]
@@ -55,7 +57,7 @@ class Header(NamedTuple):
 class Contents(NamedTuple):
     """What was found in a task while it was pickled."""
 
-    call: object  # the function and its arguments
+    call: Any  # the function, its arguments and its keyword arguments
     mentions: Mapping[Mention, bool]
     live: Mapping[bytes, Any] = {}
     sent: script.Sent | None = None
@@ -118,21 +120,29 @@ class DriverState:
         return self._settings.snapshot if self._settings else None
 
     def for_task(
-        self, pickle: Callable[[Sequence[Alias]], Contents], initializer: PoolInitializer | None, count: int
+        self,
+        pickle: Callable[[Sequence[Alias]], Contents],
+        initializer: PoolInitializer | None,
+        count: int,
+        mapped: Sequence[Iterable[Any]],
     ) -> TaskState:
-        """For `count` calls of what `pickle` pickles, or with 0 for an initializer."""
+        """For `count` calls of what `pickle` pickles, or with 0 for an initializer.
+
+        Args:
+            mapped: The further arguments of a `map`.
+        """
         hooked = self._pickled_hooks = self._pickled_hooks or hooks.pickled(self._hooks)
         found = pickle(())
         plan = planner.plan(found.mentions, hooked.values)
-        split_keys = random_numbers.split_keys(plan, found.sent, found.call)
-        if split_keys and random_numbers.mark(split_keys):  # Those travel apart, which is known only now.
+        split = split_keys.find(plan, found.sent, found.call)
+        if split and split_keys.mark(split):  # Those travel apart, which is known only now.
             found = pickle(())
             plan = planner.plan(found.mentions, hooked.values)
-            split_keys = random_numbers.split_keys(plan, found.sent, found.call)
+            split = split_keys.find(plan, found.sent, found.call)
         held_too = plan.aliases.keys() & found.memo.copy() if plan.aliases and found.memo else ()
         if held_too:
             found = pickle([plan.aliases[each] for each in held_too])
-        brings_nothing = count and not (found.sent or found.live or split_keys or held_too)
+        brings_nothing = count and not (found.sent or found.live or split or held_too)
         given, known = (self, initializer, objects.registered.version), plan.notes.get("state")
         if brings_nothing and known and known[0] == given:
             return known[1]  # type: ignore[no-any-return]
@@ -152,7 +162,7 @@ class DriverState:
             held = {key: obj for key, obj in held.items() if live.is_stream(key)}
         initialized = initializer.generators if initializer else None
         streams, numbers = random_numbers.describe(
-            held, split_keys, plan, found.sent, found.call, initialized, count
+            held, split, plan, found.sent, Calls(found.call, count, mapped), initialized
         )
         versions = None
         if found.sent or plan.empty:

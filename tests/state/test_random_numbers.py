@@ -1,6 +1,5 @@
 """No two tasks draw the same numbers, and a seeded script repeats however its tasks are dealt out."""
 
-import collections
 import random
 import re
 import statistics
@@ -13,7 +12,7 @@ from engines import opened
 from samples import import_nnx
 
 import safeexec
-from safeexec._state.random_numbers import worker_generators
+from safeexec._state.random_numbers import numbering
 
 pytestmark = [
     pytest.mark.slow_on("spawn", "loky", "dask"),
@@ -63,6 +62,17 @@ SOURCES = {
         "import collections\nS = collections.namedtuple('S', 'key step')",
         "KEY = S(jax.random.key(1), 0)",
         f"new, sub = jax.random.split(KEY.key); KEY = KEY._replace(key=new); x = {SPLIT}",
+    ),
+    "key behind an alias": (
+        "S = [{}]\ndef state(): return S[0 + len(S) - 1]",
+        "S[0]['k'] = jax.random.key(1)",
+        f"s = state(); s['k'], sub = jax.random.split(s['k']); x = {SPLIT}",
+    ),
+    "key that an object is given": (
+        "S = {}\nclass A:\n def __init__(self, s): self.s = s\n"
+        " def next(self):\n  self.s['k'], sub = jax.random.split(self.s['k'])\n  return sub",
+        "S['k'] = jax.random.key(1)",
+        f"sub = A(S).next(); x = {SPLIT}",
     ),
     "key in an object": (
         "class A:\n def next(self):\n  self.key, sub = jax.random.split(self.key)\n  return sub\nBOX = A()",
@@ -160,6 +170,35 @@ def test_a_key_that_is_only_read_stays(pool, define):
     )
     assert {*pool.map(code.read, range(4)), *pool.map(code.split, range(4))} == {code.read(0)}
     assert list(pool.map(code.peek, range(4))) == [code.peek(0)] * 4
+
+
+@pytest.mark.slow_on("script")
+def test_a_key_that_only_shares_its_name_with_a_split_one_stays(pool, define):
+    code = define(
+        """
+        import types, jax
+        CONFIG, START = types.SimpleNamespace(key=jax.random.key(0)), {"key": jax.random.key(1)}
+        LAZY = None
+        class Trainer:
+            def __init__(self, key): self.key = key
+            def step(self):
+                self.key, sub = jax.random.split(self.key)
+                return float(jax.random.normal(sub))
+        def advance(state):
+            state["key"], sub = jax.random.split(state["key"])
+            return float(jax.random.normal(sub))
+        def trial(given):
+            global LAZY
+            if LAZY is None:
+                LAZY = types.SimpleNamespace(key=jax.random.key(2))
+            state = dict(START)
+            steps = [Trainer(each.key).step() for each in (CONFIG, LAZY, given)]
+            return steps, advance(state)
+        """
+    )
+    found = list(pool.map(code.trial, [code.CONFIG] * 3))
+    assert found == [code.trial(code.CONFIG)] * 3
+    assert (code.CONFIG.key, code.START["key"]) == (jax.random.key(0), jax.random.key(1))
 
 
 def test_an_object_that_splits_its_own_key(pool):
@@ -300,7 +339,7 @@ def test_generators_that_each_worker_makes(pool, one, own, define, setup, monkey
     statements = re.sub(r"\$(\w+)", lambda found: own.name(found[1]), SETUPS[setup])
     code, runs = define(MADE.format(statements.replace("\n", "\n    "))), []
     for ex in (one, pool):
-        monkeypatch.setattr(worker_generators._counters, "by_name", collections.Counter())  # as in a new run
+        monkeypatch.setattr(numbering._counters, "by_name", {})  # as in a new run
         runs.append(draws_of(ex, code.task))
         assert ex.submit(sys.gettrace).result() is None
     draws, constants = zip(*runs[0], strict=True)
@@ -323,6 +362,109 @@ def test_a_generator_that_each_task_seeds_stays_as_seeded(one, define):
     statements = "RNG = random.Random(i); cached(i); SAMPLER.draw(); x = RNG.random() + Sampler(i).draw()"
     task = define(MADE.format(statements)).task
     assert list(one.map(task, range(5))) == list(map(task, range(5)))
+
+
+SEEDED = """
+import functools, random, types, numpy as np
+CONFIG, ENVS, LAST, RNG = types.SimpleNamespace(seed=0, rate=0), {}, {}, None
+class Model:
+    def __init__(self, seed): self.seed, self.w = seed, None
+    def fit(self):
+        if self.seed is None:
+            self.seed = 42
+        if self.seed >= 0:
+            np.random.seed(self.seed)
+        return np.random.rand()
+    def fit_once(self):
+        if self.w is None:
+            np.random.seed(self.seed)
+            self.w = np.random.rand()
+        return self.w, np.random.rand()
+    @functools.cached_property
+    def data(self):
+        np.random.seed(self.seed)
+        return np.random.rand()
+    def score(self): return self.data, np.random.rand()
+def of_a_new_model(seed): return Model(seed).fit_once(), Model(seed + 1).score()
+def of_a_fill(seed):
+    LAST["seed"] = seed
+    if LAST["seed"] is not None:
+        np.random.seed(LAST["seed"])
+    return np.random.rand()
+@functools.cache
+def loader(seed): return np.random.default_rng(seed)
+@functools.cache
+def seeding(seed): np.random.seed(seed)
+def env(name, seed):
+    if (name, seed) not in ENVS:
+        ENVS[name, seed] = random.Random(seed)
+    return ENVS[name, seed]
+def by_cache(seed, episode=0): return loader(seed).random()
+def by_seeding(seed, episode=0): seeding(seed); return np.random.rand()
+def by_dict(seed, episode=0): return env("train", seed).random()
+def by_constant(i): return loader(3).random()
+def by_remainder(i): i = i % 3; return loader(i).random()
+def by_config():
+    global RNG
+    if RNG is None:
+        RNG = np.random.default_rng(CONFIG.seed)
+    return RNG.random() + 0 * CONFIG.rate
+@functools.cache
+def dataset(): np.random.seed(0)
+def after_loading(): dataset(); return np.random.rand()
+"""
+
+
+@pytest.fixture
+def seeded(define, monkeypatch):
+    monkeypatch.setattr(numbering._counters, "by_name", {})
+    return define(SEEDED)
+
+
+def test_a_seed_under_an_if_that_fills_nothing_lasting_stands(one, seeded):
+    for method in ("fit", "fit_once", "score"):
+        found = [one.submit(getattr(seeded.Model(1), method)).result() for _ in range(3)]
+        assert found == [getattr(seeded.Model(1), method)()] * 3
+    for task in (seeded.of_a_new_model, seeded.of_a_fill):
+        assert list(one.map(task, [1, 1, 2])) == list(map(task, [1, 1, 2]))
+    shared = seeded.Model(1)
+    assert distinct([one.submit(shared.fit_once).result() for _ in range(3)])
+
+
+@pytest.mark.slow_on("script")
+@pytest.mark.parametrize("name", ["by_cache", "by_seeding", "by_dict"])
+def test_the_first_task_with_each_key_gets_the_local_numbers(one, pool, seeded, name):
+    task, seeds, runs = getattr(seeded, name), [1, 1, 0, 2, 0, 2, 1], []
+    for ex in (one, pool):
+        numbering._counters.by_name.clear()
+        runs.append([*ex.map(task, seeds, range(7)), *(ex.submit(task, seed=n).result() for n in (3, 3))])
+    assert runs[0] == runs[1]
+    assert distinct(runs[0])
+    assert [runs[0][n] for n in (0, 2, 3, 7)] == [task(seed) for seed in (1, 0, 2, 3)]
+
+
+@pytest.mark.parametrize("name", ["by_constant", "by_remainder"])
+def test_an_argument_that_only_equals_the_key_is_not_taken_for_it(one, seeded, name):
+    assert distinct(list(one.map(getattr(seeded, name), [4, 3, 1, 0, 2])))
+
+
+def test_a_setup_starts_again_when_the_driver_changes_its_seed(one, seeded):
+    for seed in (0, 1, 0):
+        seeded.CONFIG.seed, draws = seed, []
+        for seeded.CONFIG.rate in range(3):
+            draws.append(one.submit(seeded.by_config).result())
+        assert draws[0] == np.random.default_rng(seed).random()
+        assert distinct(draws)
+
+
+def test_the_drivers_later_seed_counts_for_more_than_a_setups(one, pool, seeded):
+    draws = [one.submit(seeded.after_loading).result() for _ in range(3)]
+    numbering._counters.by_name.clear()
+    assert list(one.map(lambda _, task=seeded.after_loading: task(), range(3))) == draws
+    assert draws[0] == np.random.RandomState(0).rand()
+    for ex, seed in ((one, 5), (pool, 6), (pool, 5)):
+        np.random.seed(seed)
+        assert ex.submit(seeded.after_loading).result() == np.random.RandomState(seed).rand()
 
 
 INITIALIZED = """

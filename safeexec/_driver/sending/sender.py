@@ -118,7 +118,14 @@ class RemoteDispatcher(Dispatcher):
         self._check_open(is_new=True)
         try:
             call = Call(
-                fn, (), {}, options.state, self._initialized, self.engine, count=len(calls.offsets) - 1
+                fn,
+                (),
+                {},
+                options.state,
+                self._initialized,
+                self.engine,
+                count=len(calls.offsets) - 1,
+                mapped=iterables,
             )
         except SendError as error:
             new_future(0).fail(error)

@@ -33,6 +33,10 @@ Way = tuple[Scope, tuple[str, ...]]
 ANY = "*"
 
 
+class Inexact(Way):
+    """A way that may lead only to the container of a value, as for `ENVS[i]`, or to one of its choices."""
+
+
 class Access(NamedTuple):
     """One use of a variable. For `CONFIG.model["size"] = 3` the path is `CONFIG`, `model`, `size`."""
 
@@ -138,8 +142,15 @@ class Flow:
         self.guarded: set[Access] = set()
         #: What each local variable is another name for, as in `options = CONFIG.model`.
         self.aliases: dict[str, set[Way]] = {}
+        #: For each local variable, the names of the functions whose result it gets.
+        self.results: dict[str, set[str]] = {}
+        #: The paths that it returns, and those that it stores in each attribute.
+        self.returned: set[Way] = set()
+        self.stored: dict[str, set[Way]] = {}
         #: For each call, the callee's path and the arguments that are paths, by position or keyword.
         self.calls: list[tuple[Way, dict[int | str, Way]]] = []
+        #: The same for each call and each look-up by key, as in `ENVS[seed]`, with the parts of the key.
+        self.applied: list[tuple[Way, dict[int | str, Way]]] = []
         #: For each name that it sets, the words from which the value is made, or that are set along with it.
         self.made_from: dict[str, set[str]] = {}
         #: The paths whose new value comes after a read of the old one, as in `key, sub = split(key)`.
@@ -200,11 +211,23 @@ class Flow:
         """Follows which entries of the interpreter's stack are paths, taking no jumps."""
         stack: list[Any] = []
         keywords: tuple[str, ...] = ()
+        called: list[str] = []  # by the previous instruction
         for step in _instructions(code):
             name, scope = step.opname, _scope(step)
             loaded: list[Any] = [None]  # the new top of the stack
             stack[:0] = [None] * (4 + (step.arg or 0) * name.startswith("CALL") - len(stack))
+            if step.is_jump_target and isinstance(stack[-1], tuple):
+                stack[-1] = Inexact(stack[-1])
             top = stack[-1]
+            if _is_subscript(step) or name in ("STORE_SUBSCR", "CONTAINS_OP"):
+                self._add_look_up(*((top, stack[-2]) if name == "CONTAINS_OP" else stack[-2:]))
+            if name == "RETURN_VALUE" and isinstance(top, tuple):
+                self.returned.add(top)
+            elif name == "STORE_ATTR" and isinstance(stack[-2], tuple):
+                self.stored.setdefault(step.argval, set()).add(stack[-2])
+            elif called and scope and _is_store(step):
+                self.results.setdefault(_words(step, local=True)[0], set()).update(called)
+            called = []
             if scope:
                 variables = list(step.argval if isinstance(step.argval, tuple) else (step.argval,))
                 scope = "local" if scope == "closure" and variables[0] not in free else scope
@@ -212,9 +235,14 @@ class Flow:
                     self.aliases.setdefault(variables[0], set()).add(top)
                 loaded = [(scope, (each,)) for each in variables[_is_store(step) :] if "LOAD" in name]
             elif name in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(top, tuple):
-                stack[-1], loaded = None, [(top[0], (*top[1], step.argval))]
+                stack[-1], loaded = None, [type(top)((top[0], (*top[1], step.argval)))]
             elif _is_subscript(step) and isinstance(stack[-2], tuple):
-                loaded = [(stack[-2][0], stack[-2][1] + (top,) * isinstance(top, str))]
+                kind = type(stack[-2]) if isinstance(top, str) else Inexact
+                loaded = [kind((stack[-2][0], stack[-2][1] + (top,) * isinstance(top, str)))]
+            elif name in ("GET_ITER", "FOR_ITER") and isinstance(top, tuple):
+                loaded = [Inexact(top)]
+            elif name == "BUILD_TUPLE":
+                loaded = [stack[len(stack) - step.argval :]]
             elif name == "KW_NAMES" or (name == "LOAD_CONST" and isinstance(step.argval, tuple)):
                 keywords = code.co_consts[step.arg or 0]
                 loaded = [None] * (name == "LOAD_CONST")
@@ -226,7 +254,15 @@ class Flow:
                 is_named = name == "CALL_KW" or "CALL_KW" not in dis.opmap
                 labels = [*range(step.argval - len(keywords) * is_named), *keywords]
                 given = {k: v for k, v in zip(labels, stack[first:end], strict=False) if isinstance(v, tuple)}
-                self.calls += [(each, given) for each in stack[first - 2 : first] if isinstance(each, tuple)]
+                for callee in (each for each in stack[first - 2 : first] if isinstance(each, tuple)):
+                    self.calls.append((callee, given))
+                    called.append(callee[1][-1])
+                    if callee[1][1:] and callee[1][-1] in ("get", "setdefault", "values"):
+                        self._add_look_up((callee[0], callee[1][:-1]), stack[first] if step.argval else None)
+                        part = (stack[first],) if step.argval and isinstance(stack[first], str) else ()
+                        loaded = [Inexact((callee[0], (*callee[1][:-1], *part)))]
+                    else:
+                        self.applied.append((callee, given))
                 keywords = ()
             elif name == "CALL_FUNCTION_EX":
                 self.calls += [(each, {}) for each in stack[-4:] if isinstance(each, tuple)]
@@ -235,6 +271,12 @@ class Flow:
             stack = [*stack, *[None] * (size - len(stack))][: max(size, 0)]
             if loaded:
                 stack[-len(loaded) :] = loaded
+
+    def _add_look_up(self, container: Any, key: Any) -> None:
+        """Both are entries of the stack, where a list stands for a tuple that the code has built."""
+        if type(container) is tuple:
+            parts = enumerate(key if isinstance(key, list) else [key])
+            self.applied.append((container, {n: each for n, each in parts if isinstance(each, tuple)}))
 
     def _add_import(self, steps: list[dis.Instruction], index: int) -> None:
         module, has_names = steps[index].argval, steps[index - 1].argval

@@ -10,12 +10,8 @@ that seed takes the place of the driver's state. `worker_generators` has the oth
 """
 
 import collections
-import copy
 import ctypes
-import functools
-import gc
 import importlib
-import itertools
 import pickle
 import random
 import sys
@@ -23,16 +19,15 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
-from safeexec._compat import jax_presence
 from safeexec._errors import SendError
-from safeexec._serialize.inspecting import bytecode, walk
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.reducers import live
 from safeexec._state import pickled_values
-from safeexec._state.random_numbers import generators, worker_generators
+from safeexec._state.random_numbers import generators, numbering, setups, split_keys
+from safeexec._state.random_numbers.split_keys import ONE_OF_MANY, Holders
 from safeexec._state.variables import places
-from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
 from safeexec._state.variables.plans import Plan
 from safeexec._state.variables.script import Sent
@@ -50,8 +45,7 @@ _NEVER_DRAW = {"numpy", "jax", "jaxlib", "safeexec", "cloudpickle", *sys.stdlib_
 _END_OF_RANDOM = random.Random.__mro__[1].__basicsize__
 _BYTES_OF_MT19937 = 625 * 4
 _UNUSED_BITS, _MARK = 0x7FFFFFFF, 0x5AFE5EED
-_OF_THE_INITIALIZER = b"initializer"  # as a root: that which the worker's initializer seeded
-_ONE_OF_MANY = live.SPLIT_KEY + b"of many "  # a key that the task may split, or may only read
+_OF_THE_INITIALIZER = b"initializer"  # in place of a root: use the state that the worker's initializer left
 
 
 class Stream(NamedTuple):
@@ -71,9 +65,7 @@ class _Reading(NamedTuple):
 
     may_draw: bool  # from a global generator, in any way
     draws: list[tuple[types.CodeType, Access]]  # the calls that may be draws, such as `np.random.normal`
-    advanced: set[tuple[str, ...]]  # the ways to the keys that it may split, such as `self`, `key`
-    filled: set[str]  # the names of the containers that it stores into by a computed key
-    keywords: set[str]  # the strings in it, by which it may name the field that it replaces
+    split: setups.Split
     words: set[str]
     may_make_one: bool  # whether it makes or seeds a generator anywhere
 
@@ -93,30 +85,11 @@ def _read(plan: Plan) -> _Reading:
         draws = [
             (code, each) for code, flow in called for each in flow.accesses if each.path[-1] in _draw_names()
         ]
-        splits = not words.isdisjoint(("split", "fold_in"))
-        advanced = {
-            ("self", *path[1:]) if scope == "local" and path[:1] == code.co_varnames[:1] else path
-            for code, flow in (called if splits else ())
-            for scope, path in (*flow.advanced, *_rebuilt(flow.accesses))
-        }
-        filled = {each.path[-1] for _, flow in called for each in flow.accesses if each.action == "fill"}
-        keywords = set[str]().union(*(flow.strings for _, flow in called))
-        makes = worker_generators.may_make_one(words, splits=bool(advanced))
+        split = split_keys.names(plan)
+        makes = setups.may_make_one(words, splits=bool(split))
         _refuse_iterators(plan)
-        plan.notes["random"] = _Reading(
-            may_draw, draws if may_draw else [], advanced, filled, keywords, words, makes
-        )
+        plan.notes["random"] = _Reading(may_draw, draws if may_draw else [], split, words, makes)
     return plan.notes["random"]  # type: ignore[no-any-return]
-
-
-def _rebuilt(accesses: list[Access]) -> Iterator[tuple[bytecode.Scope, tuple[str, ...]]]:
-    """The paths that are set after a part of them was read, as in `STATE = STATE._replace(key=key)`."""
-    read: set[tuple[str, ...]] = set()
-    for each in accesses:
-        if each.action == "read":
-            read.update(each.path[:end] for end in range(1, len(each.path)))
-        elif each.action == "assign" and each.path in read and (each.scope != "local" or each.path[1:]):
-            yield each.scope, each.path
 
 
 def _refuse_iterators(plan: Plan) -> None:
@@ -130,7 +103,7 @@ def _refuse_iterators(plan: Plan) -> None:
         facts = bytecode.facts(frame.f_code)
         held = (*frame.f_locals.values(), *map(frame.f_globals.get, facts.globals))
         wrappers = live.loaded_types((NUMPY, "Generator"))
-        if worker_generators.may_make_one(facts.names, splits="split" in facts.names) or any(
+        if setups.may_make_one(facts.names, splits="split" in facts.names) or any(
             live.is_generator(each) or isinstance(each, wrappers) or generators.is_key(each) for each in held
         ):
             raise SendError(
@@ -174,120 +147,13 @@ def _named_modules(plan: Plan, sent: Sent | None, only: str | None = None) -> It
                 yield found.__name__
 
 
-Holders = list[tuple[Any, Step]]
-
-
-class _Replaced:
-    """Holds the parts of a value that is never changed in place, but replaced by a changed copy."""
-
-    def __init__(self, holder: Any, step: Step) -> None:
-        self._where = holder, step
-
-    def __getitem__(self, step: Any) -> Any:
-        return places.read(places.read(*self._where), step)
-
-    def __setitem__(self, step: Any, part: Any) -> None:
-        whole = places.read(*self._where)
-        if isinstance(whole, tuple):
-            whole = tuple.__new__(type(whole), (*whole[: step[1]], part, *whole[step[1] + 1 :]))
-        else:
-            whole = copy.copy(whole)
-            places.write(whole, step, part)
-        places.write(*self._where, whole)
-
-
-def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 3) -> Iterator[tuple[Any, Step]]:
-    """The keys in a value that the task rebuilds. Where it names the fields that it replaces, only those."""
-    whole = places.read(holder, step)
-    if generators.is_key(whole):
-        yield holder, step
-    elif depth and not callable(whole):
-        steps = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))
-        fields = list(map(places.name_of, steps))
-        if isinstance(whole, tuple) and hasattr(whole, "_fields"):
-            steps, fields = [("item", index) for index in range(len(whole))], list(whole._fields)
-        is_by_name = not reading.keywords.isdisjoint(fields)
-        for part, field in zip(steps, fields, strict=True):
-            if field in reading.keywords if is_by_name else "split" in reading.words:
-                yield from _keys_inside(_Replaced(holder, step), ("item", part), reading, depth - 1)
-
-
-def _identity(holder: Any, step: Step) -> tuple[Any, ...]:
-    return (*_identity(*holder._where), step[1]) if type(holder) is _Replaced else (id(holder), step)
-
-
-def split_keys(plan: Plan, sent: Sent | None, call: object) -> Holders:
-    """Where the keys lie that the task replaces by splitting them, as in `KEY, sub = split(KEY)`."""
-    advanced = _read(plan).advanced
-    if not advanced or not jax_presence.imported():
-        return []
-    variables = [(each.place, each.holder, each.step) for each in sent.bindings] if sent else []
-    variables += ((place, places.at(place[:-1]), place[-1]) for place in plan.variables)
-    of_parts = {path[-1] for path in advanced if path[1:]}
-    aliases = {(id(places.read(holder, step)), place[-1]) for place, holder, step in variables}
-    found: Holders = []
-    for place, holder, step in variables:
-        name = places.name_of(step)
-        if len(place) == 2 or CLOSURE in place or step[0] == "cell":
-            owners = (path[-2] for path in advanced if path[1:] and path[-1] == name)  # as in `module.KEY`
-            is_split = (name,) in advanced or any(
-                (id(holder), owner) in aliases or place[0].rpartition(".")[2] == owner for owner in owners
-            )
-        else:
-            is_split = name in of_parts
-        if is_split:
-            found.append((holder, step))
-
-    # Among the arguments, only `self.key, sub = split(self.key)` gives each task a new key.
-    of_self = {path[1] for path in advanced if path[0] == "self" and len(path) == 2}
-
-    def parts(obj: Any, attributes: set[str], entries: set[str]) -> Iterator[Any]:
-        if type(obj) in (types.MethodType, functools.partial):
-            yield from gc.get_referents(obj)
-        for step in itertools.islice(places.steps_into(obj), places.MOST_PARTS):
-            name, wanted = places.name_of(step), entries if step[0] == "item" else attributes
-            if (name,) in advanced if step[0] == "cell" else name in wanted:
-                found.append((obj, step))
-            yield places.read(obj, step)
-
-    in_variables = [places.read(*each[1:]) for each in variables]
-    for roots, attributes, entries in ((in_variables, of_parts, of_parts), ([call], of_self, set[str]())):
-        objects = walk.reachable(roots, functools.partial(parts, attributes=attributes, entries=entries))
-        collections.deque(itertools.islice(objects, 10 * places.MOST_PARTS), 0)
-    keys: Holders = []
-    for holder, step in found:
-        value = places.read(holder, step)
-        is_filled = isinstance(value, dict) and places.name_of(step) in _read(plan).filled
-        if is_filled or type(value) is list:
-            inside = [(value, each) for each in places.steps_into(value)]
-            keys += (each for part in inside for each in _keys_inside(*part, _read(plan)))
-        else:
-            keys += _keys_inside(holder, step, _read(plan))
-    return list({_identity(*each): each for each in keys}.values())
-
-
-def mark(holders: Holders) -> bool:
-    """Have these keys sent as live objects from now on. True if the task must be pickled again."""
-    unmarked = [each for each in holders if not live.split_keys.get(places.read(*each))]
-    sharing = collections.Counter(id(holder) for holder, _ in holders)
-    for holder, step in unmarked:
-        key = places.read(holder, step)
-        # Other variables may hold the same array, and only read it.
-        twin = generators.key_like(key, generators.key_data(key))
-        is_one_of_many = isinstance(holder, dict) and "__name__" not in holder and sharing[id(holder)] > 1
-        kind = _ONE_OF_MANY if is_one_of_many else live.SPLIT_KEY
-        live.split_keys.put(twin, b"%b%b%d" % (kind, this_process.token(), next(_streams.numbers)))
-        places.write(holder, step, twin)
-    return bool(unmarked)
-
-
 class _Streams(PerProcess):
     def renew(self) -> None:
         self.lock = Lock()
-        self.numbers = itertools.count()
         # For each generator: a digest of the state it was left in, and its next stream's root and number.
         self._chains: LRU[bytes, tuple[object, bytes, int]] = LRU(4096)
         self._derived: dict[str, tuple[object, bytes, int]] = {}
+        self.torch_seed: int | None = None
         self._seedings: collections.Counter[str] = collections.Counter()
 
     def take(
@@ -305,7 +171,7 @@ class _Streams(PerProcess):
         if left != state:
             root, number = state, 0
         self._chains.put(key, (generators.digest(move(root, number + count)), root, number + count))
-        if number and key.startswith(_ONE_OF_MANY):  # The driver's has not moved.
+        if number and key.startswith(ONE_OF_MANY):  # The driver's has not moved.
             data = generators.dumps(generators.new_key(generator, root, number))
         return Stream(None, data, root, number)
 
@@ -314,6 +180,22 @@ class _Streams(PerProcess):
         state, is_reseeded = _peek(module)
         self._seedings[module] += is_reseeded
         return state, self._seedings[module]
+
+    def seedings(self) -> dict[str, int]:
+        """How often the driver has been seen to seed each global generator."""
+        with self.lock:
+            return {module: self.look(module)[1] for module in (PYTHON, NUMPY, TORCH)}
+
+    def take_global(self, module: str, generator: Any, count: int) -> Stream:
+        """As `take`. Moving the generator on does not count as a seed of the driver's."""
+
+        def move(root: bytes, number: int) -> Any:
+            generators.seed(generator, root, number)
+            _peek(module)
+            return generator
+
+        self.look(module)
+        return self.take(module.encode(), generator, count, move if count else None)._replace(module=module)
 
     def derive(self, module: str, count: int) -> Stream:
         """Streams for a global generator that leave the driver's alone. Numbers restart when it changes."""
@@ -347,8 +229,10 @@ def _peek(module: str) -> tuple[object, bool]:
             version, words, gauss = random.getstate()
             random.setstate((version, (words[0] & ~_UNUSED_BITS | _MARK, *words[1:]), gauss))
         return _fields_of_random() if is_reseeded else state, is_reseeded
-    if module != NUMPY:
-        return generators.state_of(generators.of_module(module)), False
+    if module == TORCH:  # Only a seed that differs from the last one shows.
+        generator = generators.of_module(module)
+        earlier, _streams.torch_seed = _streams.torch_seed, generator.initial_seed()
+        return generators.state_of(generator), earlier not in (None, _streams.torch_seed)
     numpy_random = sys.modules[NUMPY]
     bits = numpy_random.get_bit_generator()
     if type(bits) is not numpy_random.MT19937:
@@ -397,20 +281,18 @@ def describe(
     holders: Holders,
     plan: Plan,
     sent: Sent | None,
-    call: object,
+    calls: numbering.Calls,
     initialized: Initialized | None,
-    count: int,
 ) -> tuple[dict[bytes, Stream], Any]:
-    """Reserve the streams for `count` calls, and the numbers for `worker_generators`.
+    """Reserve the streams for these calls, and the numbers for `worker_generators`.
 
-    With 0, the driver's generators are sent as they are.
+    With no calls, the driver's generators are sent as they are.
     """
-    reading, numbers = _read(plan), None
+    reading, numbers, count = _read(plan), None, calls.number
     first = initialized.number(plan, count) if initialized and count else None
     seeded = initialized.seeded() if initialized and first is not None and reading.may_draw else []
     if count and (reading.may_make_one or first is not None):
-        split = frozenset(path[-1] for path in reading.advanced)
-        numbers = worker_generators.number(plan, sent, call, split, first, count)
+        numbers = numbering.number(plan, sent, calls, reading.split, first, _streams.seedings)
     if not (held or reading.may_draw):
         return {}, numbers
     given = {module: Stream(module, None, _OF_THE_INITIALIZER, first or 0) for module in seeded}
@@ -440,9 +322,7 @@ def _streams_for(
             if module in given:
                 found[key] = given[module]
             elif module in named or (key in held and not plan.named.isdisjoint(_draw_names())):
-                found[key] = _streams.take(
-                    module.encode(), generator, count, _mover(generator, count)
-                )._replace(module=module)
+                found[key] = _streams.take_global(module, generator, count)
             elif count and (generator or module != TORCH):
                 found[key] = _streams.derive(module, count)
             elif key in held:
@@ -471,7 +351,7 @@ def _mover(generator: Any, count: int) -> Callable[[bytes, int], Any] | None:
 
 def _key_mover(key: bytes, holder: Any, step: Step) -> Callable[[bytes, int], Any]:
     def move(root: bytes, number: int) -> Any:
-        if key.startswith(_ONE_OF_MANY):
+        if key.startswith(ONE_OF_MANY):
             return places.read(holder, step)
         new = generators.new_key(places.read(holder, step), root, number)
         live.split_keys.put(new, key)

@@ -1,15 +1,15 @@
 """Generators that the driver never sees, since each worker makes its own from the same seed.
 
-The driver numbers the calls that may reach one. Before a call, the worker looks for generators in all that it
-keeps: what an initializer set, fills, caches, and the modules that only tasks import. It gives each the
-stream with the call's number. Call 0 gets them as they were made.
+The driver numbers the calls that may reach one, in `numbering`. Before a call, the worker looks for
+generators in all that it keeps: what an initializer set, fills, caches, and the modules that only tasks
+import. It gives each the stream with the call's number. Call 0 gets them as they were made.
 
 That leaves the call that makes one. What its setup draws, such as a model's weights, must be the same on
 every worker, and what it draws afterwards must not. So the worker looks again as soon as the setup ends.
-Python shows that moment only to `sys.settrace`, which is therefore set while a setup has yet to run.
+Python shows that moment only to `sys.settrace`, which is therefore set while a setup has yet to run. A
+branch counts only if it is seen to fill what it tests, so a seed under any other `if` stands.
 """
 
-import collections
 import contextlib
 import functools
 import gc
@@ -19,185 +19,24 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, walk
-from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling.classification import ATOMS
 from safeexec._serialize.reducers import live, objects
 from safeexec._state.module_text import sources
-from safeexec._state.random_numbers import generators
+from safeexec._state.random_numbers import generators, setups
 from safeexec._state.random_numbers.generators import NUMPY, Positioner
+from safeexec._state.random_numbers.setups import Count, Numbers, Setup
+from safeexec._state.random_numbers.tested_parts import TestedParts
 from safeexec._state.variables import TaskVariables, places
-from safeexec._state.variables.own import Slot, inner_slots
-from safeexec._state.variables.plans import Plan
-from safeexec._state.variables.script import Sent
+from safeexec._state.variables.own import Slot
 from safeexec._system.forks import PerProcess
-from safeexec._system.locks import Lock
-from safeexec._system.tables import LRU, IdentityTable
+from safeexec._system.tables import LRU
 
-_MAKERS = frozenset(
-    {"default_rng", "RandomState", "Random", "Generator", "Rngs", "LatinHypercube", "Sobol", "random_state"}
-)
 _MOST_PARTS = 100_000  # of one value that are looked at
-_MAKER_ATTRIBUTES: dict[type, str] = {
-    objects.MEMOISED_TYPE: "__wrapped__",
-    collections.defaultdict: "default_factory",
-    functools.cached_property: "func",
-}
-
-
-class Setup(NamedTuple):
-    """Code that runs once on each worker and may make a generator.
-
-    It is a guarded branch, or a function whose result is kept, by a cache, a `defaultdict` or a property.
-    """
-
-    function: tuple[str, int]  # see `_name`
-    tested: frozenset[str]  # the names in the guard's test. For a `cached_property`, its own and "self".
-    writes: frozenset[str]  # the containers that it may add to
-    seeds: bool  # whether it may seed a global generator
-
-
-class Reached(NamedTuple):
-    """What a task can reach that may make generators."""
-
-    setups: tuple[Setup, ...] = ()
-    imports: tuple[str, ...] = ()  # the user's modules that the driver has not imported
-    split: frozenset[str] = frozenset()  # the names of the JAX keys that it replaces
-
-
-class Numbers(NamedTuple):
-    """Of a request's first call, for the generators in each kind of place. It travels as a plain tuple."""
-
-    reached: bytes  # a pickled `Reached`
-    initialized: int | None
-    kept: int
-    in_arguments: int | None
-
-
-def may_make_one(words: Set[str], *, splits: bool) -> bool:
-    makers = _MAKERS | {"key", "PRNGKey"} if splits else _MAKERS
-    return not makers.isdisjoint(words) or any("seed" in word.lower() for word in words)
-
-
-def _seeds(words: Set[str]) -> bool:
-    return any("seed" in word.lower() for word in words) and not {"random", "torch"}.isdisjoint(words)
-
-
-def _name(code: types.CodeType) -> tuple[str, int]:
-    return code.co_qualname, code.co_firstlineno
-
-
-def _maker(keeper: Any) -> types.CodeType | None:
-    """The code whose results a `functools.cache`, a `defaultdict` or a `cached_property` keeps."""
-    attribute = _MAKER_ATTRIBUTES.get(type(keeper))
-    function = getattr(keeper, attribute) if attribute else None
-    return function.__code__ if type(function) is types.FunctionType else None
-
-
-def _fills(setup: Setup, slot: Slot) -> bool:
-    """Whether `slot` is what the setup tests."""
-    if places.name_of(slot.step) not in setup.tested:
-        return False
-    if "self" in setup.tested:
-        return any(
-            setup.function[0].startswith(f"{each.__qualname__}.") for each in type(slot.holder).__mro__
-        )
-    return slot.place[1] in setup.tested or slot.read() is not ABSENT  # Any object lacks most names.
-
-
-def _in_arguments(call: Any, setups: Collection[Setup]) -> list[Slot]:
-    """The parts of a task's function and arguments that a setup fills, as in `if self.rng is None:`."""
-    function = call[0] if type(call) is tuple else None
-    roots = (
-        call,
-        gc.get_referents(function) if type(function) in (types.MethodType, functools.partial) else (),
-    )
-    slots = inner_slots(("", ""), roots, frozenset().union(*(each.tested for each in setups)))
-    return [slot for slot in slots if any(_fills(each, slot) for each in setups)]
-
-
-# On the driver
-
-
-def _setups(plan: Plan, variables: dict[str, Any], *, splits: bool) -> Iterator[Setup]:
-    def setup(code: types.CodeType, tested: frozenset[str], words: Set[str]) -> Iterator[Setup]:
-        words = frozenset(words).union(*(bytecode.facts(each).words for each in plan.code.named(words)))
-        if may_make_one(words, splits=splits):
-            yield Setup(_name(code), tested, tested | (words & usage.changed), _seeds(words))
-
-    usage = plan.usage
-    empty = {name for name, obj in variables.items() if places.is_empty(obj)}
-    for whole in plan.code.called:
-        flow = bytecode.facts(whole).flow
-        missing = {each.path[-1] for each in flow.accesses if each[:2] == ("assign", "global")} - {*variables}
-        for code in bytecode.nested(whole):
-            for guard in bytecode.facts(code).guards:
-                tested = guard.tested | plan.code.aliased(whole, guard.tested)
-                is_written = usage.assigned | usage.changed | (tested - guard.tested)
-                if tested & ((empty & is_written) | missing | usage.lazy_parts):
-                    yield from setup(code, tested, guard.words)
-    for obj in variables.values():
-        if maker := _maker(obj):
-            tested = frozenset(("self", str(obj.attrname)) if type(obj) is functools.cached_property else ())
-            yield from setup(maker, tested, bytecode.facts(maker).words)
-
-
-def _reached(plan: Plan, sent: Sent | None, split: frozenset[str]) -> tuple[Reached, bytes]:
-    variables = {places.name_of(place[-1]): each.obj for place, each in plan.variables.items()}
-    variables |= {each.place[-1]: each.sent for each in sent.bindings} if sent else {}
-    outline = [(name, type(obj), places.is_empty(obj)) for name, obj in variables.items()]
-    if plan.notes.get("reached", [None])[0] != outline:
-        tops = (bytecode.facts(code).words for code in plan.code.everything if code.co_name == "<module>")
-        modules = plan.versions if any(may_make_one(each, splits=bool(split)) for each in tops) else ()
-        imports = tuple(place[0] for place in modules if not place[1:] and place[0] not in sys.modules)
-        found = Reached(tuple(dict.fromkeys(_setups(plan, variables, splits=bool(split)))), imports, split)
-        plan.notes["reached"] = outline, (found, pickle.dumps(found))
-    return plan.notes["reached"][1]  # type: ignore[no-any-return]
-
-
-class _Counters(PerProcess):
-    def renew(self) -> None:
-        self.lock = Lock()
-        self.by_name: collections.Counter[str] = collections.Counter()
-        self.by_object: IdentityTable[int] = IdentityTable(1 << 16)
-
-
-_counters = _Counters()
-
-
-def number(
-    plan: Plan, sent: Sent | None, call: object, split: frozenset[str], initialized: int | None, count: int
-) -> tuple[Any, ...] | None:
-    """Reserve the numbers for `count` calls, above all that any of their setups has had.
-
-    Args:
-        initialized: Their first number among the calls that reach what an initializer set, if they do.
-    """
-    (setups, imports, _), data = _reached(plan, sent, split)
-    if not (setups or imports or initialized is not None):
-        return None
-    lasting = plan.usage.assigned | plan.usage.changed | plan.usage.lazy_parts
-    named = [*imports, *(name for each in setups for name in each.tested & lasting or each.function[:1])]
-    holders = (
-        [slot.holder for slot in _in_arguments(call, setups)]
-        if any("self" in each.tested for each in setups)
-        else []
-    )
-    with _counters.lock:
-        kept = max(map(_counters.by_name.__getitem__, named), default=0)
-        for name in named:
-            _counters.by_name[name] = kept + count
-        in_arguments = max((_counters.by_object.get(each) or 0 for each in holders), default=None)
-        for each in holders:
-            _counters.by_object.put(each, (in_arguments or 0) + count)
-    return tuple(Numbers(data, initialized, kept, in_arguments))
-
-
-# On a worker
 
 #: Gives a generator or a key the stream with a number.
 Reset = Callable[[int], object]
@@ -229,6 +68,18 @@ def _parts(obj: Any) -> list[tuple[Any, places.Step]]:
     return [(obj, step) for step in itertools.islice(steps, places.MOST_PARTS)]
 
 
+def _reachable(roots: list[Any], holders: list[tuple[Any, places.Step]]) -> Iterator[Any]:
+    """All that may be a generator or hold one. Adds the holder and the step of each part to `holders`."""
+
+    def inside(obj: Any) -> list[Any]:
+        with contextlib.suppress(Exception):  # An object may refuse to be read.
+            holders.extend(found := _parts(obj) if len(holders) < _MOST_PARTS else [])
+            return list(filter(_may_lead_to_one, itertools.starmap(places.read, found)))
+        return []
+
+    return walk.reachable(filter(_may_lead_to_one, roots), inside)
+
+
 def _put_key(holder: Any, step: places.Step, key: Any, number: int) -> None:
     places.write(holder, step, generators.new_key(key, generators.digest(key), number) if number else key)
 
@@ -241,13 +92,23 @@ class _Found(PerProcess):
         # For each thing that is kept: its id and size when it was looked through, and what was in it.
         self.inside: LRU[Hashable, tuple[int, object, list[Reset]]] = LRU(1024)
         self.first_keys: dict[places.Place, Any] = {}  # those that variables were filled with
-        self.seeded: dict[Setup | str, list[Reset]] = {}  # the global generators that each has seeded
+        # The global generators that each has seeded, by module. One that fills by key has some for each key.
+        self.seeded: dict[tuple[Setup | str, int | None], dict[str, Positioner]] = {}
         self.followed: set[Setup] = set()  # those that have run, and filled no slot that shows it
         self.idle: set[Hashable] = set()  # the kinds of task whose last call had no generator and no setup
         self.thread = threading.local()
 
 
 _found = _Found()
+
+
+class _Ran(NamedTuple):
+    """A setup or an import that has run and left something that later calls find."""
+
+    source: Setup | str
+    result: Any = None  # on its way into a cache or a `defaultdict`
+    in_argument: Slot | None = None  # what it has filled, if that is not the worker's to keep
+    is_hidden: bool = False  # whether no slot shows what it has filled
 
 
 class OwnGenerators:
@@ -268,6 +129,8 @@ class OwnGenerators:
         self._numbers = Numbers._make(numbers)
         self._kind = self._numbers.reached, variables.manifest_key
         self._setups, self._imports, self._split = _load(self._numbers.reached)
+        sources = *self._setups, *self._imports
+        self._counts = dict(zip(sources, map(Count._make, self._numbers.counts), strict=True))
         self._variables, self._supplied, self._seed_globals = variables, supplied, seed_globals
         self._position, self._outer_tracer = 0, sys.gettrace()
         self._arguments: list[Slot] = []
@@ -276,22 +139,28 @@ class OwnGenerators:
         # While a setup runs: the global generators before it, and whether it may have seeded them.
         self._before: dict[str, Positioner] | None = None
         self._may_have_seeded = False
+        self._depth = 0  # how many setups are running, one inside the other
+        self._entered: set[Setup] = set()  # since the outermost began
+        self._ran: list[_Ran] = []  # those of them that have ended
 
     def is_idle(self) -> bool:
         return self._kind in _found.idle
 
     def before_call(self, position: int, call: Any) -> None:
         self._position, self._done, self._before = position, set(), None
-        if self._numbers.in_arguments is not None:
-            self._arguments = _in_arguments(call, self._setups)
+        self._depth = 0
+        if self._numbers.in_arguments:
+            self._arguments = setups.in_arguments(call, self._setups)
         for slot in self._variables.slots() if self._split else ():
             if places.is_empty(slot.read()):
                 _found.first_keys.pop(slot.place, None)
         self._look()
         self._trace(list(filter(self._may_run, self._setups)))
         for source in (*filter(sys.modules.__contains__, self._imports), *self._setups):
-            if source not in self._pending:
-                self._give(_found.seeded.get(source, ()), self._numbers.kept)
+            key = self._key(source)
+            has_run = source not in self._pending if key is None else self._number(source)
+            if has_run:
+                self._give_globals(source, _found.seeded.get((source, key), {}))
         _found.thread.current = self
         is_idle = not (self._done or self._pending) and all(map(sys.modules.__contains__, self._imports))
         (_found.idle.add if is_idle else _found.idle.discard)(self._kind)
@@ -300,35 +169,80 @@ class OwnGenerators:
         _found.thread.current = None
         self._trace([])
 
+    # The present call's numbers
+
+    def _key(self, source: Setup | str) -> int | None:
+        """Stands for the key that the call looks up in what `source` fills, if the driver knows it."""
+        firsts = self._counts[source].first_with_key
+        return firsts[self._position] if firsts else None
+
+    def _number(self, source: Setup | str) -> int:
+        number = self._counts[source].number + self._position
+        return 0 if number == self._key(source) else number
+
+    def _number_for(self, slot: Slot, value: Any) -> int:
+        """That of the setups which fill `slot`, as far as their words show."""
+        name, code = places.name_of(slot.step), setups.maker(value)
+        found = (
+            [
+                each
+                for each in self._setups
+                if name in each.tested or (code and setups.name_of(code) == each.function)
+            ]
+            or [each for each in self._setups if name in each.assigns or name in each.writes]
+            or self._setups
+        )
+        return max(map(self._number, found))
+
+    def _number_in_argument(self, slot: Slot) -> int:
+        numbers = self._numbers.in_arguments
+        return numbers.get(slot.place, max(numbers.values())) + self._position
+
     # Finding generators
+
+    def _kept(self) -> Iterator[tuple[Hashable, Any, object, int]]:
+        """Each thing that is kept: its name, itself, its size if a setup fills it, and its number."""
+        variables, initialized = self._variables, self._numbers.initialized
+        if initialized is not None:
+            for place, obj in variables.initialized():
+                yield ("set", place), obj, 0, initialized + self._position
+        for cache in variables.caches() if self._setups else ():
+            code = setups.maker(cache)
+            mine = [each for each in self._setups if code and setups.name_of(code) == each.function]
+            size = cache.cache_info()[1:] if mine else 0
+            yield id(cache), cache, size, max(map(self._number, mine or self._setups))
+        # A memo that grows with each call is not read again, unless a setup fills it.
+        for slot in variables.slots() if self._setups else ():
+            value = slot.read()
+            is_filled = setups.maker(value) or any(slot.place[-1] in each.writes for each in self._setups)
+            yield slot.place, value, slot.size() if is_filled else 0, self._number_for(slot, value)
+        for name in filter(sys.modules.__contains__, self._imports):
+            yield name, vars(sys.modules[name]), 0, self._number(name)
+
+    def _is_split(self, holder: Any, step: places.Step) -> bool:
+        """Whether this is a JAX key that the task replaces."""
+        methods = [method for method, name in self._split if name == places.name_of(step)]
+        is_named = any(not each or setups.has_method(holder, each) for each in methods)
+        return is_named and type(holder) is not tuple and generators.is_key(places.read(holder, step))
 
     def _look(self, *, afresh: bool = False, gives_streams: bool = True) -> None:
         """Through all that the worker keeps. Unless `afresh`, only where something has been put since."""
-        numbers, variables = self._numbers, self._variables
-        kept: list[tuple[Hashable, Any, object, int | None]] = []
-        if numbers.initialized is not None:
-            kept += ((("set", place), obj, 0, numbers.initialized) for place, obj in variables.initialized())
-        for slot in variables.slots() if self._setups or self._split else ():
-            value, number = slot.read(), numbers.kept if self._setups else numbers.initialized
-            if places.name_of(slot.step) in self._split and generators.is_key(value):
-                first = _found.first_keys.setdefault(slot.place, value)
+        initialized = self._numbers.initialized
+        for slot in self._variables.slots() if self._split else ():
+            if self._is_split(slot.holder, slot.step) and (self._setups or initialized is not None):
+                first = _found.first_keys.setdefault(slot.place, slot.read())
                 reset = functools.partial(_put_key, slot.holder, slot.step, first)
+                number = (
+                    self._number_for(slot, first) if self._setups else (initialized or 0) + self._position
+                )
                 self._give([reset], number if gives_streams else None, slot.place)
-            elif self._setups:  # A memo that grows with each call is not read again, unless a setup fills it.
-                is_filled = _maker(value) or any(slot.place[-1] in each.writes for each in self._setups)
-                kept.append((slot.place, value, slot.size() if is_filled else 0, number))
-        for cache in variables.caches() if self._setups else ():
-            is_filled = any(_name(code) == each.function for each in self._setups if (code := _maker(cache)))
-            kept.append((id(cache), cache, cache.cache_info()[1:] if is_filled else 0, numbers.kept))
-        for name in filter(sys.modules.__contains__, self._imports):
-            kept.append((name, vars(sys.modules[name]), 0, numbers.kept))
-        for key, value, size, number in kept:
+        for key, value, size, number in self._kept():
             known = _found.inside.get(key)
             if afresh or known is None or known[:2] != (id(value), size):
                 _found.inside.put(key, known := (id(value), size, self._resets(value)))
             self._give(known[2], number if gives_streams else None)
         for slot in self._arguments:
-            self._give(self._resets(slot.read()), numbers.in_arguments if gives_streams else None)
+            self._give(self._resets(slot.read()), self._number_in_argument(slot) if gives_streams else None)
 
     def _give(self, resets: Iterable[Reset], number: int | None, key: Hashable = None) -> None:
         """Once in each call. With no number, they stay as they are for the rest of it."""
@@ -336,27 +250,26 @@ class OwnGenerators:
             if (key or reset) not in self._done:
                 self._done.add(key or reset)
                 if number is not None:
-                    reset(number + self._position)
+                    reset(number)
+
+    def _give_globals(self, source: Setup | str, seeded: Mapping[str, Positioner]) -> None:
+        """Apart from those that the driver has seeded since, unless this is the first call with its key."""
+        number = self._number(source)
+        overruled = self._counts[source].overruled if number or self._key(source) is None else ()
+        self._give((each for module, each in seeded.items() if module not in overruled), number)
 
     def _resets(self, root: Any) -> list[Reset]:
         holders: list[tuple[Any, places.Step]] = []
-
-        def inside(obj: Any) -> list[Any]:
-            with contextlib.suppress(Exception):  # An object may refuse to be read.
-                holders.extend(found := _parts(obj) if len(holders) < _MOST_PARTS else [])
-                return list(filter(_may_lead_to_one, itertools.starmap(places.read, found)))
-            return []
-
         makers: dict[Hashable, Callable[[], Reset]] = {}
         others = {*map(id, self._supplied.values()), *map(id, generators.of_modules().values())}
-        for obj in walk.reachable(filter(_may_lead_to_one, [root]), inside):
+        for obj in _reachable([root], holders):
             if live.is_generator(obj) and id(obj) not in others:
                 makers[id(obj)] = functools.partial(Positioner, obj)
             elif isinstance(obj, live.loaded_types(("flax.nnx", "RngCount"))):
                 makers[id(obj)] = functools.partial(generators.rewinder, obj)
         for holder, step in holders if self._split else ():
-            key = places.read(holder, step)
-            if places.name_of(step) in self._split and generators.is_key(key) and type(holder) is not tuple:
+            if self._is_split(holder, step):
+                key = places.read(holder, step)
                 makers[id(holder), step] = functools.partial(functools.partial, _put_key, holder, step, key)
         found = {key: _found.resets.get(key) or make() for key, make in makers.items()}
         for key, reset in found.items():
@@ -366,20 +279,20 @@ class OwnGenerators:
     # Following setups
 
     def _slots_of(self, setup: Setup) -> list[Slot]:
-        return [slot for slot in (*self._variables.slots(), *self._arguments) if _fills(setup, slot)]
+        return [slot for slot in (*self._variables.slots(), *self._arguments) if setups.fills(setup, slot)]
 
     def _may_run(self, setup: Setup) -> bool:
         """What is filled by key and has got no generator so far is taken to get none."""
 
         def holds_generators(key: Hashable) -> bool:
             known = _found.inside.get(key)
-            return bool(known and known[2])
+            return bool(known and known[2]) or (setup.seeds and self._key(setup) is not None)
 
         if not setup.tested:
             keepers: dict[Hashable, Any] = {id(each): each for each in self._variables.caches()}
             keepers |= {slot.place: slot.read() for slot in self._variables.slots()}
             for key, keeper in keepers.items():
-                if (code := _maker(keeper)) and _name(code) == setup.function:
+                if (code := setups.maker(keeper)) and setups.name_of(code) == setup.function:
                     is_table = isinstance(keeper, dict)
                     size = len(keeper) if is_table else keeper.cache_info().currsize
                     return not size or (holds_generators(key) and (is_table or any(inspect.getargs(code))))
@@ -403,69 +316,145 @@ class OwnGenerators:
             sys.settrace(self._outer_tracer)
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        code, holder = frame.f_code, "self"
+        code = frame.f_code
         if is_property := code is functools.cached_property.__get__.__code__:  # It stores the result.
-            code, holder = _maker(frame.f_locals["self"]) or code, "instance"
+            code = setups.maker(frame.f_locals["self"]) or code
         name = code.co_qualname, code.co_firstlineno
-        mine = [each for each in self._pending if each.function == name]
-        if not mine or self._before is not None:
+        mine = [each for each in self._pending if each.function == name and each not in self._entered]
+        if not mine:
             return None
-        guards = bytecode.facts(code).guards
-        by_line = {min(g.lines): (each, g) for each in mine for g in guards[::-1] if g.tested <= each.tested}
-        running: tuple[Setup, bytecode.Guard | None] | None = None
         if is_property or not mine[-1].tested:
-            running = mine[-1], None
-            self._begin(seeds=mine[-1].seeds)
+            return self._follow_function(mine[-1], frame.f_locals["instance"] if is_property else None)
+        return self._follow_guards(mine, bytecode.facts(code).guards)
+
+    def _follow_function(self, setup: Setup, owner: Any) -> Any:
+        """The tracer for a function whose result is kept. `owner` is the object of a `cached_property`."""
 
         def on_event(frame: types.FrameType, event: str, value: Any) -> Any:
-            nonlocal running
-            if running and (event == "return" or (running[1] and frame.f_lineno not in running[1].lines)):
-                setup, running = running[0], None
-                owner = frame.f_locals.get(holder) if "self" in setup.tested else None
-                slots = (each for each in self._slots_of(setup) if owner is None or each.holder is owner)
-                is_seen = not setup.tested or any(slots)
-                self._end(setup, None if setup.tested else value, afresh=not is_seen)
-                _found.followed.clear() if is_seen else _found.followed.add(setup)
-                self._trace(list(filter(self._may_run, self._setups)))
-            entered = by_line.get(frame.f_lineno) if event == "line" and not running else None
-            if entered and entered[0] in self._pending:
-                running = entered
-                self._begin(seeds=entered[0].seeds)
+            if event == "return":
+                self._end(_Ran(setup, value) if owner is None else self._lasting(setup, [owner], []))
+                self._settle([setup])
+            return on_event
+
+        self._begin(setup)
+        return on_event
+
+    def _follow_guards(self, mine: list[Setup], guards: list[bytecode.Guard]) -> Any:
+        """The tracer for a function with guarded branches."""
+        by_line = {min(g.lines): (each, g) for each in mine for g in guards[::-1] if g.tested <= each.tested}
+        running: list[tuple[Setup, bytecode.Guard, TestedParts]] = []
+        seen: dict[int, Setup] = {}  # by the line of each test that has been made
+
+        def on_event(frame: types.FrameType, event: str, _: Any) -> Any:
+            while running and (event == "return" or frame.f_lineno not in running[-1][1].lines):
+                ended, _, parts = running.pop()
+                filled = parts.filled(frame)
+                self._end(self._lasting(ended, filled, parts.globals, frame.f_globals))
+                self._settle([ended] if filled else [])
+            if event == "return" and seen:
+                self._settle(seen.values())
+            setup, guard = by_line.get(frame.f_lineno, (None, None)) if event == "line" else (None, None)
+            if setup and guard and setup in self._pending and not any(guard is each[1] for each in running):
+                if frame.f_lineno in seen:  # A loop must not stay traced for a branch that fills nothing.
+                    self._settle([setup])
+                    if setup not in self._pending:
+                        return on_event
+                seen[frame.f_lineno] = setup
+                parts = TestedParts(frame, guard.tested, (slot.holder for slot in self._slots_of(setup)))
+                if parts.may_be_filled:
+                    running.append((setup, guard, parts))
+                    self._begin(setup)
             return on_event
 
         return on_event
 
-    def _begin(self, *, seeds: bool) -> None:
-        self._look(gives_streams=False)  # A generator that the task has put there itself is as it wants it.
-        self._before = generators.positioners() if seeds or self._imports else {}
-        self._may_have_seeded = seeds
+    def _settle(self, followed: Iterable[Setup]) -> None:
+        """Stop tracing for the setups that will not run again, unless this is inside another."""
+        if not self._depth:
+            _found.followed.update(each for each in followed if not self._slots_of(each))
+            self._trace(list(filter(self._may_run, self._setups)))
 
-    def _end(self, source: Setup | str, result: Any = None, *, afresh: bool = False) -> None:
-        """`result` is on its way into a cache or a `defaultdict`."""
-        before, self._before = self._before or {}, None
-        if self._may_have_seeded:
-            seeded = generators.positioners()
-            self._seed_globals()  # for a module that the setup has imported
-            for module, start in (generators.positioners() | before).items():
-                start(0)
-                if seeded[module].root == start.root:
-                    del seeded[module]
-            _found.seeded[source] = list(seeded.values())
-            self._give(seeded.values(), self._numbers.kept)
-        self._give(self._resets(result), self._numbers.kept)
-        self._look(afresh=afresh)
+    def _lasting(self, setup: Setup, filled: list[Any], held: list[Any], scope: Any = None) -> _Ran | None:
+        """None unless a later call would find one of the objects that the setup has `filled`.
+
+        Args:
+            held: The values of some variables in `scope`, which is the setup's global namespace.
+        """
+        ids = set(map(id, filled))
+
+        def is_filled(obj: Any) -> bool:
+            if type(obj) is types.ModuleType:
+                return id(obj) in ids or id(vars(obj)) in ids
+            return id(obj) in ids or (type(obj) is types.FunctionType and id(obj.__code__) in ids)
+
+        def shows_it(slot: Slot) -> bool:
+            return is_filled(slot.holder) or bool(slot.size() and is_filled(slot.read()))
+
+        if not filled:
+            return None
+        if any(map(shows_it, self._variables.slots())):
+            return _Ran(setup)
+        if slot := next(filter(shows_it, self._arguments), None):
+            return _Ran(setup, in_argument=slot)
+        if id(scope) in ids or any(isinstance(each, type | types.ModuleType) for each in filled):
+            return _Ran(setup, is_hidden=True)
+        if any(map(is_filled, _reachable([*held, *(each[1] for each in self._kept())], []))):
+            return _Ran(setup, is_hidden=True)
+        for slot in self._arguments:
+            if any(map(is_filled, _reachable([slot.read()], []))):
+                return _Ran(setup, in_argument=slot)
+        return None
+
+    def _begin(self, source: Setup | str) -> None:
+        seeds = isinstance(source, Setup) and source.seeds
+        if not self._depth:
+            self._look(gives_streams=False)  # A generator that the task has put there is as it wants it.
+            self._before, self._may_have_seeded, self._ran = None, False, []
+        if self._before is None and (seeds or self._imports):
+            self._before = generators.positioners()
+        self._depth += 1
+        self._may_have_seeded |= seeds
+        self._entered.update([source] if isinstance(source, Setup) else ())
+
+    def _end(self, ran: _Ran | None) -> None:
+        """Only the outermost gives out streams, since what it draws must be the same on every worker."""
+        self._depth -= 1
+        self._ran += [ran] if ran else []
+        if self._depth:
+            return
+        self._entered.clear()
+        if self._ran and self._may_have_seeded:
+            self._take_over_globals(self._ran[-1])
+        for each in self._ran[-1:] if ran else self._ran:
+            self._give(self._resets(each.result), self._number(each.source))
+        if any(not each.is_hidden and not each.in_argument for each in self._ran):
+            _found.followed.clear()  # What is new may hold objects whose setups have yet to run.
+        self._look(afresh=any(each.is_hidden for each in self._ran), gives_streams=bool(self._ran))
+
+    def _take_over_globals(self, ran: _Ran) -> None:
+        """Give the global generators that a setup has seeded their streams, and put back the others."""
+        seeded = generators.positioners()
+        self._seed_globals()  # for a module that the setup has imported
+        for module, start in (generators.positioners() | (self._before or {})).items():
+            start(0)
+            if seeded[module].root == start.root:
+                del seeded[module]
+        if ran.in_argument:
+            self._give(seeded.values(), self._number_in_argument(ran.in_argument))
+        else:
+            _found.seeded[ran.source, self._key(ran.source)] = seeded
+            self._give_globals(ran.source, seeded)
 
     @contextlib.contextmanager
     def around_import(self, module: str, top: types.CodeType) -> Iterator[None]:
-        is_outermost = module in self._imports and self._before is None
-        if is_outermost:
-            self._begin(seeds=False)
+        if is_followed := module in self._imports:
+            self._begin(module)
         self._may_have_seeded |= any("seed" in word.lower() for word in top.co_names)
         try:
             yield
         finally:
-            if is_outermost:
-                self._end(module, afresh=True)
+            if is_followed:
+                self._end(_Ran(module, is_hidden=True))
 
 
 def _around_import(module: str, top: types.CodeType) -> contextlib.AbstractContextManager[None]:

@@ -40,6 +40,15 @@ def read(holder: Any, step: Step, default: Any = ABSENT) -> Any:
         return default
 
 
+def part_named(obj: Any, name: str) -> Any:
+    """The entry or attribute that a name in a path of `bytecode` stands for. Runs none of the user's code."""
+    if issubclass(type(obj), dict):
+        return read(obj, ("item", name))
+    member = next((vars(base)[name] for base in type(obj).__mro__ if name in vars(base)), None)
+    is_field = type(member) is types.MemberDescriptorType or name in getattr(type(obj), "_fields", ())
+    return read(obj, ("slot", name) if is_field else name)
+
+
 def at(place: Place) -> Any:
     """What is there in this process."""
     return functools.reduce(read, place[1:], sys.modules.get(place[0], ABSENT))

@@ -106,7 +106,7 @@ class Sent:
         found: dict[Place, Hashable] = {}
         for place, holder, step, value in self.bindings:
             if CLOSURE in place and usage.lazy_parts and places.is_empty(value):
-                found[COPY, *place] = _serial(places.cell(holder, step[1]))
+                found[COPY, *place] = serial(places.cell(holder, step[1]))
             elif CLOSURE not in place or usage.lazy_parts or places.is_record(value):
                 found[COPY, *place] = version(value, digest)
         for function in self.functions:
@@ -128,7 +128,7 @@ class Sent:
 _cells: LRU[int, tuple[types.CellType, bytes]] = LRU(256)
 
 
-def _serial(cell: types.CellType) -> bytes:
+def serial(cell: types.CellType) -> bytes:
     """Tells apart the variables of closures that one function has made."""
     known = _cells.get(id(cell)) or (cell, os.urandom(8))
     _cells.put(id(cell), known)

@@ -16,6 +16,7 @@ Names = frozenset[str]
 Path = tuple[str, ...]
 
 INSIDE = "[]"
+PARAMETER = "()"
 _CONSTRUCTORS = "__init__", "__new__", "__post_init__"
 _LONGEST_CHAIN = 4  # of aliases and calls that is followed
 
@@ -98,7 +99,12 @@ class Code:
             return {way[1]}
         if root == "cls" and _owner(code):
             return {(_owner(code), *rest)}
-        found = [(code, each) for each in flow.aliases.get(root, ())]
+        found = self._given(code, root) if depth else []
+        return {(*path, *rest) for each in found for path in self._resolved(*each, depth - 1)}
+
+    def _given(self, code: types.CodeType, root: str) -> list[tuple[types.CodeType, bytecode.Way]]:
+        """What the local variable `root` is an alias of, or what callers pass for it."""
+        found = [(code, each) for each in bytecode.facts(code).flow.aliases.get(root, ())]
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         for caller, (start, callee), given in (
             self._callers.get(code.co_name, ()) if root in parameters else ()
@@ -106,7 +112,44 @@ class Code:
             position = parameters.index(root) - bool(_owner(code) and callee[1:])
             argument = (start, callee[:-1]) if position < 0 else given.get(root) or given.get(position)
             found += [(caller, argument)] if argument else []
-        return {(*path, *rest) for each in found if depth for path in self._resolved(*each, depth - 1)}
+        return found
+
+    def origins(
+        self,
+        code: types.CodeType,
+        way: bytecode.Way,
+        containers: Collection[str],
+        depth: int = _LONGEST_CHAIN,
+    ) -> set[Path]:
+        """As `_resolved`, but also through results and attributes, for a `way` whose end is written.
+
+        For each parameter that it passes, there is a path of `PARAMETER`, the function's qualified name, the
+        parameter's name, which is "self" for a method's first, and the rest.
+
+        Args:
+            containers: The names of the ends that are changed in place, and not replaced.
+        """
+        (scope, (root, *rest)), flow = way, bytecode.facts(code).flow
+        if scope != "local" or root in flow.imported or root == "cls":
+            return self._resolved(code, way)
+        found, paths = self._given(code, root), set[Path]()
+        for callee in self._named(flow.results.get(root, ())):
+            found += ((callee, each) for each in bytecode.facts(callee).flow.returned)
+        if code.co_name in _CONSTRUCTORS and root in code.co_varnames[1 : code.co_argcount]:
+            position = code.co_varnames.index(root) - 1
+            passed = (
+                (at, given.get(root) or given.get(position))
+                for at, _, given in self._callers.get(_owner(code), ())
+            )
+            found += ((caller, each) for caller, each in passed if each)
+        ways = [(at, (start, (*path, *rest))) for at, (start, path) in found]
+        if root in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            is_self = _owner(code) and root == code.co_varnames[0]
+            paths.add((PARAMETER, code.co_qualname, "self" if is_self else root, *rest))
+            for method in self.called if is_self and rest and (rest[1:] or rest[0] in containers) else ():
+                stored = bytecode.facts(method).flow.stored.get(rest[0], ())  # as by `self.state = state`
+                ways += ((method, (start, (*path, *rest[1:]))) for start, path in stored)
+        return paths.union(*(self.origins(*each, containers, depth - 1) for each in ways if depth))
 
     def aliased(self, code: types.CodeType, local_names: Iterable[str]) -> Names:
         """The names of the variables and parts that these local variables of `code` may stand for."""

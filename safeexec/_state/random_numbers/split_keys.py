@@ -1,0 +1,211 @@
+"""On the driver: the JAX keys that a task replaces by splitting them, as in `KEY, sub = split(KEY)`.
+
+Each task gets another value for those. A key is one of them only if it lies on a path that the code writes.
+"""
+
+import collections
+import copy
+import functools
+import gc
+import itertools
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from safeexec._compat import jax_presence
+from safeexec._serialize.inspecting import bytecode, walk
+from safeexec._serialize.inspecting.bytecode import Access
+from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.reducers import live
+from safeexec._state.random_numbers import generators, setups
+from safeexec._state.random_numbers.call_keys import Invocation
+from safeexec._state.variables import places
+from safeexec._state.variables.own import CLOSURE
+from safeexec._state.variables.places import Step
+from safeexec._state.variables.plans import Plan
+from safeexec._state.variables.script import Sent
+from safeexec._state.variables.usage import PARAMETER, Path
+from safeexec._system import this_process
+
+ONE_OF_MANY = live.SPLIT_KEY + b"of many "  # a key that the task may split, or may only read
+
+Holders = list[tuple[Any, Step]]
+_numbers = itertools.count()
+
+
+class _Reading(NamedTuple):
+    """What the code in a task's reach may replace after reading it."""
+
+    of_variables: set[Path]  # each starts with a variable's name
+    of_parameters: set[Path]  # each starts with a function's qualified name and its parameter's
+    of_self: set[Path]  # each starts with a method's qualified name
+    filled: set[str]  # the names of the containers that it stores into by a computed key
+    keywords: set[str]  # the strings in it, by which it may name the field that it replaces
+    splits: bool  # False if it only names `fold_in`
+
+
+def _read(plan: Plan) -> _Reading:
+    if "split" not in plan.notes:
+        words = set[str]().union(*(bytecode.facts(code).words for code in plan.code.everything))
+        called = () if words.isdisjoint(("split", "fold_in")) else plan.code.called
+        flows = [bytecode.facts(code).flow for code in called]
+        filled = {each.path[-1] for flow in flows for each in flow.accesses if each.action == "fill"}
+        keywords = set[str]().union(*(flow.strings for flow in flows))
+        found = plan.notes["split"] = _Reading(set(), set(), set(), filled, keywords, "split" in words)
+        for whole, code in ((each, part) for each in called for part in bytecode.nested(each)):
+            flow = bytecode.facts(code).flow
+            for way in (*flow.advanced, *_rebuilt(flow.accesses)):
+                is_own = code is whole or way[0] == "local"  # The others are among those of the whole.
+                for path in plan.code.origins(code, way, filled) if is_own else ():
+                    if path[0] != PARAMETER:
+                        found.of_variables.add(path)
+                    elif path[2] == "self":
+                        found.of_self.add((path[1], *path[3:]))
+                    else:
+                        found.of_parameters.add(path[1:])
+    return plan.notes["split"]  # type: ignore[no-any-return]
+
+
+def _rebuilt(accesses: list[Access]) -> Iterator[tuple[bytecode.Scope, tuple[str, ...]]]:
+    """The paths that are set after a part of them was read, as in `STATE = STATE._replace(key=key)`."""
+    read: set[tuple[str, ...]] = set()
+    for each in accesses:
+        if each.action == "read":
+            read.update(each.path[:end] for end in range(1, len(each.path)))
+        elif each.action == "assign" and each.path in read and (each.scope != "local" or each.path[1:]):
+            yield each.scope, each.path
+
+
+def names(plan: Plan) -> setups.Split:
+    """For a worker, which looks for such keys in what it has made itself."""
+    reading = _read(plan)
+    of_self = {("" if path[2:] else path[0], path[-1]) for path in reading.of_self}
+    return frozenset({*of_self, *(("", path[-1]) for path in reading.of_variables)})
+
+
+class _Replaced:
+    """Holds the parts of a value that is never changed in place, but replaced by a changed copy."""
+
+    def __init__(self, holder: Any, step: Step) -> None:
+        self._where = holder, step
+
+    def __getitem__(self, step: Any) -> Any:
+        return places.read(places.read(*self._where), step)
+
+    def __setitem__(self, step: Any, part: Any) -> None:
+        whole = places.read(*self._where)
+        if isinstance(whole, tuple):
+            whole = tuple.__new__(type(whole), (*whole[: step[1]], part, *whole[step[1] + 1 :]))
+        else:
+            whole = copy.copy(whole)
+            places.write(whole, step, part)
+        places.write(*self._where, whole)
+
+
+def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 3) -> Iterator[tuple[Any, Step]]:
+    """The keys in a value that the task rebuilds. Where it names the fields that it replaces, only those."""
+    whole = places.read(holder, step)
+    if generators.is_key(whole):
+        yield holder, step
+    elif depth and not callable(whole):
+        steps = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))
+        fields = list(map(places.name_of, steps))
+        if isinstance(whole, tuple) and hasattr(whole, "_fields"):
+            steps, fields = [("item", index) for index in range(len(whole))], list(whole._fields)
+        is_by_name = not reading.keywords.isdisjoint(fields)
+        for part, field in zip(steps, fields, strict=True):
+            if field in reading.keywords if is_by_name else reading.splits:
+                yield from _keys_inside(_Replaced(holder, step), ("item", part), reading, depth - 1)
+
+
+def _identity(holder: Any, step: Step) -> tuple[Any, ...]:
+    return (*_identity(*holder._where), step[1]) if type(holder) is _Replaced else (id(holder), step)
+
+
+def _follow(obj: Any, path: Sequence[str], depth: int = 2) -> Iterator[tuple[Any, Step]]:
+    """Where `path` ends. It leaves out computed keys, so in a container it may go on from any item."""
+    holders = (obj, *(obj.__mro__[1:-1] if isinstance(obj, type) else type(obj).__mro__[:-1]))
+    steps: list[Step] = [("item", path[0])] if isinstance(obj, dict) else [path[0], ("slot", path[0])]
+    for holder, step in itertools.product(holders, steps):
+        part = places.part_named(holder, path[0])
+        if part is not ABSENT and not isinstance(part, types.MemberDescriptorType | property):
+            if path[1:]:
+                yield from _follow(part, path[1:])
+                return
+            if places.read(holder, step) is part and not isinstance(holder, tuple):
+                yield holder, step
+                return
+    if depth and isinstance(obj, dict | list | tuple):
+        for step in itertools.islice(places.steps_into(obj), places.MOST_PARTS):
+            yield from _follow(places.read(obj, step), path, depth - 1)
+
+
+def _parts(obj: Any) -> Iterator[Any]:
+    if type(obj) in (types.MethodType, functools.partial):
+        yield from gc.get_referents(obj)
+    for step in itertools.islice(places.steps_into(obj), places.MOST_PARTS):
+        yield places.read(obj, step)
+
+
+def _written(plan: Plan, sent: Sent | None, call: Any) -> Iterator[tuple[Any, Step]]:
+    """The places that the task replaces, whatever they hold."""
+    reading = _read(plan)
+    variables = [(each.place, each.holder, each.step) for each in sent.bindings] if sent else []
+    variables += ((place, places.at(place[:-1]), place[-1]) for place in plan.variables)
+    roots = [(holder, step) for place, holder, step in variables if len(place) == 2 or CLOSURE in place]
+    values = [places.read(holder, step) for _, holder, step in variables]
+    for start in (values, [call]):
+        for obj in itertools.islice(walk.reachable(start, _parts), 10 * places.MOST_PARTS):
+            if type(obj) is types.FunctionType:
+                roots += ((obj, ("cell", name)) for name in obj.__code__.co_freevars)
+            elif places.is_record(obj):
+                for method, *rest in reading.of_self:
+                    yield from _follow(obj, rest) if rest and setups.has_method(obj, method) else ()
+    # The code may also name a module that it imports, or the class of a class method.
+    scopes: dict[str, Any] = {
+        place[0].rpartition(".")[2]: sys.modules.get(place[0]) for place in plan.variables
+    }
+    scopes |= {holder.__name__: holder for _, holder, _ in variables if isinstance(holder, type)}
+    for root, *rest in reading.of_variables:
+        named = [each for each in roots if places.name_of(each[1]) == root]
+        if not rest:
+            yield from named
+        for obj in ([places.read(*each) for each in named] or [scopes.get(root)]) if rest else ():
+            yield from _follow(obj, rest)
+    # A key in an argument stays the same, unless it is an attribute that the task sets.
+    task = Invocation.of(*call)
+    for function, parameter, *rest in reading.of_parameters:
+        if rest and task.code and task.code.co_qualname == function:
+            yield from (each for each in _follow(task.argument(parameter), rest) if places.is_record(each[0]))
+
+
+def find(plan: Plan, sent: Sent | None, call: Any) -> Holders:
+    reading = _read(plan)
+    if not (any(reading[:3]) and jax_presence.imported()):
+        return []
+    keys: Holders = []
+    for holder, step in _written(plan, sent, call):
+        value = places.read(holder, step)
+        is_filled = isinstance(value, dict) and places.name_of(step) in reading.filled
+        if is_filled or type(value) is list:
+            inside = [(value, each) for each in places.steps_into(value)]
+            keys += (each for part in inside for each in _keys_inside(*part, reading))
+        else:
+            keys += _keys_inside(holder, step, reading)
+    return list({_identity(*each): each for each in keys}.values())
+
+
+def mark(holders: Holders) -> bool:
+    """Have these keys sent as live objects from now on. True if the task must be pickled again."""
+    unmarked = [each for each in holders if not live.split_keys.get(places.read(*each))]
+    sharing = collections.Counter(id(holder) for holder, _ in holders)
+    for holder, step in unmarked:
+        key = places.read(holder, step)
+        # Other variables may hold the same array, and only read it.
+        twin = generators.key_like(key, generators.key_data(key))
+        is_one_of_many = isinstance(holder, dict) and "__name__" not in holder and sharing[id(holder)] > 1
+        kind = ONE_OF_MANY if is_one_of_many else live.SPLIT_KEY
+        live.split_keys.put(twin, b"%b%b%d" % (kind, this_process.token(), next(_numbers)))
+        places.write(holder, step, twin)
+    return bool(unmarked)
