@@ -12,9 +12,9 @@ from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._system.tables import LRU
 
-#: The level of each logger that has one, the argument of `logging.disable`, and the loggers that have
-#: handlers.
-LogLevels = tuple[dict[str, int], int, list[str]]
+#: The level of each logger that has one, the argument of `logging.disable`, the loggers that have
+#: handlers, and the name of each level.
+LogLevels = tuple[dict[str, int], int, list[str], dict[int, str]]
 
 # A cluster's own logs stay with its workers, at their levels.
 _OF_THE_ENGINE = ("distributed", "tornado", "bokeh", "submitit")
@@ -25,11 +25,12 @@ class _Levels:
 
     def __init__(self) -> None:
         self._blob: Blob | None = None
-        self._outline = 0, False
+        self._outline: object = None
 
     def blob(self) -> Blob:
         loggers = logging.root.manager.loggerDict
-        outline = len(loggers), bool(logging.root.handlers)
+        names = {level: logging.getLevelName(level) for level in logging.getLevelNamesMapping().values()}
+        outline = len(loggers), bool(logging.root.handlers), names
         if stdlib.log_levels_changed() or self._blob is None or outline != self._outline:
             self._outline = outline
             found = {"": logging.root} | {
@@ -39,7 +40,7 @@ class _Levels:
             }
             by_logger = {name: each.level for name, each in found.items() if each.level or not name}
             handled = [name for name, each in found.items() if has_own_handler(each)]
-            data = pickle.dumps((by_logger, logging.root.manager.disable, handled))
+            data = pickle.dumps((by_logger, logging.root.manager.disable, handled, names))
             self._blob = Blob(blobs.digest(data), data)
         return self._blob
 

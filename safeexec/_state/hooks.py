@@ -120,7 +120,7 @@ def are_comparable(captured: Captured) -> bool:
 def are_equal(these: Captured, those: Captured) -> bool:
     try:
         return these == those
-    except Exception:  # A setting has become an array.
+    except Exception:  # A setting holds an array, whose `==` gives no single truth value.
         return False
 
 

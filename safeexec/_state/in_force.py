@@ -28,7 +28,7 @@ from safeexec._state.imports import when_imported
 from safeexec._state.random_numbers import Stream
 from safeexec._state.random_numbers.worker_generators import OwnGenerators
 from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
-from safeexec._state.variables import ProcessVariables, TaskVariables, initializers
+from safeexec._state.variables import JAX_SETTINGS, ProcessVariables, TaskVariables, initializers
 from safeexec._state.variables.own import own
 from safeexec._state.variables.usage import VariableUse
 from safeexec._system.forks import PerProcess
@@ -159,6 +159,11 @@ class StateInForce:
             return True  # One draws from a global generator by name, and the other may.
         if any(each._own_generators and not each._own_generators.is_idle() for each in (self, other)):
             return True
+        if self._header.jax != other._header.jax and (
+            self.variables.shares_fills_from_jax(other.variables)
+            or other.variables.shares_fills_from_jax(self.variables)
+        ):
+            return True  # A fill holds for one set of JAX's settings.
         may_write_any = any(
             each._header.holds_variables and each.variables.may_write() for each in (self, other)
         )
@@ -273,7 +278,9 @@ class StateInForce:
         random_numbers.seed_globals(self.globals, self.position)
 
     def before_call(self, call: Any, identity: Callable[[], Hashable] | None) -> Any:
-        """Comes last, since an import may have seeded a generator. Gives the function to call.
+        """Seed the generators and drop what the call would make stale. Gives the function to call.
+
+        This runs after the call is loaded, since an import during the load may seed a generator.
 
         Args:
             call: The function, its arguments and its keyword arguments.
@@ -284,7 +291,7 @@ class StateInForce:
             for key, obj in self._objects.items():
                 if key.startswith(live.GENERATOR) and key in self._streams and not self._streams[key].module:
                     random_numbers.position_at(obj, self._streams[key], self.position)
-            # Seeding under a running task would keep it from repeating its own seed's numbers.
+            # Other threads share the global generators, and reseeding would disturb a task that seeded one.
             if (
                 len(process.running) == 1
                 or self.variables.has_imported
@@ -350,6 +357,7 @@ def _versions(
         entries[header.hooks].value() if header.hooks else (),
     )
     found: dict[Any, Any] = {("driver", ""): driver, ("directory", ""): around.directory}
+    found[JAX_SETTINGS] = header.jax
     found |= {("context", key): described for key, described in header.context.items()}
     found["hooks", ""] = tuple(data for library, data in hooked if library is None)
     found |= {("hooks", library): data for library, data in hooked if library == "absl.flags"}

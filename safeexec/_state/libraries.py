@@ -88,7 +88,8 @@ def _absl_flags(state: tuple[bool, dict[str, Any]]) -> Block:
         flag = absl.FLAGS[name]
         flag.value, flag.default, flag.present, flag.using_default_value = fields
         flag.allow_override = True
-        if type(flag.parser) is absl.ArgumentParser:  # Or its definition by a later import would replace it.
+        # A later import may define the real flag. absl keeps this stand-in only if it counts as set.
+        if type(flag.parser) is absl.ArgumentParser:
             flag.using_default_value = False
     if state[0]:
         absl.FLAGS.mark_as_parsed()

@@ -15,8 +15,6 @@ from safeexec._serialize.reducers import live
 from safeexec._system import this_process
 from safeexec._system.framing import Chunk
 
-# A read-only array from a file up to this size is copied at `submit`, so that the file may then be rewritten.
-_SMALL_FILE_BYTES = 1 << 18
 _CLOCK_TICK_NS = 10_000_000  # Two writes within this time may leave a file with the same time stamp.
 
 
@@ -67,7 +65,7 @@ def describe(key: bytes, array: Any) -> Described:
         if 0 <= (age := time.time_ns() - stamp[0]) < _CLOCK_TICK_NS:
             time.sleep((_CLOCK_TICK_NS - age) / 1e9)
             stamp = _stamp(path, inode)
-        if stamp and start + high <= stamp[1] <= _SMALL_FILE_BYTES:
+        if stamp and start + high <= stamp[1] <= live.SMALL_FILE_BYTES:
             mapped_from = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY
             copy, stamp = root.base[start + low - mapped_from : start + high - mapped_from], None
     is_memmap = hasattr(array, "filename")

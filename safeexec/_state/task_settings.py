@@ -33,7 +33,7 @@ _Noted = tuple[Hashable, Callable[[], object]]
 class _Change(NamedTuple):
     request: object
     put_back: Callable[[], object]
-    setups: list[Callable[[], bool]]  # After the call, each says whether a setup around the change lasts.
+    setups: list[Callable[[], bool]]  # one for each `if` around the change: did it fill what it tests?
 
 
 #: The first change of each setting by a task that is running, or has just run.

@@ -21,6 +21,9 @@ from safeexec._worker.replies import Outcomes
 
 # Of notices that must wait for the reply, this much is kept from the start, from the end, and of the errors.
 _KEPT_BYTES = 4 << 20
+_STANDARD_NAMES = dict(
+    zip(range(0, 60, 10), ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"), strict=True)
+)
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
 
@@ -191,8 +194,8 @@ class _Collector(PerProcess):
 
     def _adopt(self, levels: LogLevels) -> None:
         task_settings.install()
-        by_logger, disabled, handled = levels
-        _, was_disabled, was_handled = self._levels or ({}, logging.NOTSET, [])
+        by_logger, disabled, handled, names = levels
+        _, was_disabled, was_handled, old_names = self._levels or ({}, logging.NOTSET, [], _STANDARD_NAMES)
         self._levels, forwarder = levels, self._forwarder
         for logger, (own, given) in self._replaced.items():
             if logger.level == given:
@@ -205,6 +208,8 @@ class _Collector(PerProcess):
             else:
                 self._replaced[logger] = logger.level, level
                 logger.setLevel(level)
+        for level, name in names.items() - old_names.items():
+            logging.addLevelName(level, name)
         if disabled != was_disabled:
             logging.disable(disabled)
         # Not on the root unless the driver has one there, or a task's `basicConfig` would do nothing.

@@ -89,3 +89,12 @@ def test_a_read_only_one_whose_file_is_rewritten(pool, tmp_path):
     readable, writable = np.load(path, mmap_mode="r"), np.load(path, mmap_mode="r+")
     pool.submit(add_one, writable).result()
     assert pool.submit(lambda: (add_one(writable), readable[0])[1]).result() == 3
+
+
+def test_a_small_read_only_one_follows_writes_through_another_map(pool, define, tmp_path):
+    code = define("DATA = None\ndef total(): return DATA.sum()")
+    writer = np.memmap(tmp_path / "data", int, "w+", shape=10)
+    code.DATA = np.memmap(tmp_path / "data", int, "r")
+    for value in range(4):
+        writer[:] = value
+        assert pool.submit(code.total).result() == 10 * value

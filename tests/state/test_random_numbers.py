@@ -68,6 +68,16 @@ SOURCES = {
         "S[0]['k'] = jax.random.key(1)",
         f"s = state(); s['k'], sub = jax.random.split(s['k']); x = {SPLIT}",
     ),
+    "key in a loop": (
+        "S = {'a': {}}",
+        "S['a']['k'] = jax.random.key(1)",
+        f"for _, s in S.items(): s['k'], sub = jax.random.split(s['k']); x = {SPLIT}",
+    ),
+    "key behind an index": (
+        "S = [{}]",
+        "S[0]['k'] = jax.random.key(1)",
+        f"S[0]['k'], sub = jax.random.split(S[0]['k']); x = {SPLIT}",
+    ),
     "key that an object is given": (
         "S = {}\nclass A:\n def __init__(self, s): self.s = s\n"
         " def next(self):\n  self.s['k'], sub = jax.random.split(self.s['k'])\n  return sub",
@@ -291,6 +301,12 @@ class Sampler:
 SAMPLER = Sampler()
 @functools.cache
 def cached(seed=0): return np.random.default_rng(seed)
+def closure(rng=None):
+    def draw():
+        nonlocal rng
+        if rng is None: rng = random.Random(0)
+        return rng.random()
+    return draw
 def fill(table):
     if not table:
         table[0] = random.Random(0)
@@ -309,6 +325,7 @@ SETUPS = {
     "part": "if STATE.rng is None: STATE.rng = random.Random(0)\nx = STATE.rng.random()",
     "self": "x = SAMPLER.draw()",
     "self in a fill": "if RNG is None: RNG = Sampler()\nx = RNG.draw()",
+    "closure in a fill": "if RNG is None: RNG = closure()\nx = RNG()",
     "by key": "if i % 3 not in RNGS: RNGS[i % 3] = random.Random(i % 3)\nx = RNGS[i % 3].random()",
     "by name": "if 'rng' not in RNGS: RNGS['rng'] = random.Random(0)\nx = RNGS['rng'].random()",
     "setdefault": "rng = RNGS.setdefault(i % 3, random.Random(i % 3))\nx = rng.random()",

@@ -3,6 +3,8 @@
 import textwrap
 import threading
 
+import jax
+import numpy as np
 import pytest
 from checks import until
 from engines import opened
@@ -709,3 +711,48 @@ def test_a_fill_follows_the_environment_and_context_variables(one, define, monke
         monkeypatch.setenv("RUN_NAME", name)
         code.UNIT.set(unit)
         assert one.submit(code.label).result() == one.submit(code.cached).result() == name + unit
+
+
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_a_change_behind_a_read_only_array(one, define, size):
+    code, series, buffer = (
+        define("DATA = None\ndef total(): return DATA.sum()"),
+        np.zeros(size),
+        bytearray(size),
+    )
+    over_buffer = np.frombuffer(buffer, "u1")
+    series.flags.writeable = over_buffer.flags.writeable = False
+    for code.DATA in (series, np.lib.stride_tricks.sliding_window_view(series, 3), over_buffer):
+        for _ in range(2):
+            series.flags.writeable = True
+            series += 1
+            series.flags.writeable = False
+            buffer[0] += 1
+            assert one.submit(code.total).result() == code.total()
+
+
+def test_fills_follow_jaxs_settings_if_they_may_come_from_jax(one, define):
+    code = define(
+        """
+        import functools, os, jax.numpy as jnp
+        MODEL = TEXT = None
+        @functools.cache
+        def table(): return jnp.ones(1)
+        def load():
+            global MODEL
+            if MODEL is None:
+                MODEL = jnp.ones(1)
+            return MODEL.dtype, table().dtype
+        def read():
+            global TEXT
+            if TEXT is None:
+                TEXT = os.urandom(8)
+            return TEXT
+        """
+    )
+    texts = set()
+    for is_wide in (False, True, False, True):
+        with jax.enable_x64(is_wide):
+            assert one.submit(code.load).result() == (jax.numpy.ones(1).dtype,) * 2
+            texts.add(one.submit(code.read).result())
+    assert len(texts) == 1

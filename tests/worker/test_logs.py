@@ -185,3 +185,10 @@ def test_logging_that_only_the_worker_has_set_up_goes_on(tmp_path):
     """
     assert run_script(script, tmp_path).split() == ["trouble"]
     assert (tmp_path / "own").read_text().split() == ["detail", "trouble"] * 2
+
+
+def test_a_level_has_the_name_that_the_driver_gave_it(pool, caplog):
+    for name in ("NOTICE", "Level 35"):
+        logging.addLevelName(35, name)
+        pool.submit(lambda: logging.getLogger("model").log(35, "note")).result()
+        assert caplog.records[-1].levelname == name

@@ -241,6 +241,8 @@ class Flow:
                 loaded = [kind((stack[-2][0], stack[-2][1] + (top,) * isinstance(top, str)))]
             elif name in ("GET_ITER", "FOR_ITER") and isinstance(top, tuple):
                 loaded = [Inexact(top)]
+            elif name == "UNPACK_SEQUENCE" and type(top) is Inexact:
+                loaded = [top] * step.argval
             elif name == "BUILD_TUPLE":
                 loaded = [stack[len(stack) - step.argval :]]
             elif name == "KW_NAMES" or (name == "LOAD_CONST" and isinstance(step.argval, tuple)):
@@ -257,10 +259,12 @@ class Flow:
                 for callee in (each for each in stack[first - 2 : first] if isinstance(each, tuple)):
                     self.calls.append((callee, given))
                     called.append(callee[1][-1])
-                    if callee[1][1:] and callee[1][-1] in ("get", "setdefault", "values"):
+                    if callee[1][1:] and callee[1][-1] in ("get", "setdefault", "values", "items"):
                         self._add_look_up((callee[0], callee[1][:-1]), stack[first] if step.argval else None)
                         part = (stack[first],) if step.argval and isinstance(stack[first], str) else ()
                         loaded = [Inexact((callee[0], (*callee[1][:-1], *part)))]
+                    elif callee in (("global", ("enumerate",)), ("global", ("reversed",))) and 0 in given:
+                        loaded = [Inexact(given[0])]
                     else:
                         self.applied.append((callee, given))
                 keywords = ()

@@ -228,11 +228,13 @@ def has_only_references(cls: type) -> bool:
 
 
 def is_writable(array: Any) -> bool:
-    """Through itself, or through an array that it is a view of."""
-    while hasattr(array, "flags"):
-        if array.flags.writeable:
+    """Through itself or what it is a view of. One that owns its data can be made writable at any time."""
+    while hasattr(array, "base"):  # `as_strided` puts an object with no flags in between.
+        if hasattr(array, "flags") and (array.flags.writeable or array.flags.owndata):
             return True
         array = array.base
+    with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(array) as buffer:
+        return not buffer.readonly
     return False
 
 

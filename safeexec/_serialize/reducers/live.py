@@ -21,6 +21,9 @@ from safeexec._system.tables import IdentityTable
 # Each key starts with its kind.
 GENERATOR, SPLIT_KEY, VARIABLE, FILE = b"generator ", b"key ", b"variable ", b"file "
 
+#: A read-only array from a file up to this size is copied at `submit`, so that the file may be rewritten.
+SMALL_FILE_BYTES = 1 << 18
+
 #: The JAX keys that tasks split. Each has the same key here as those that it has replaced.
 split_keys: IdentityTable[bytes] = IdentityTable(4096)
 
@@ -75,16 +78,24 @@ def masked(cls: Any, data: Any, mask: Any, fill_value: Any, is_hard: bool) -> An
     return cls(data, mask=mask, fill_value=fill_value, hard_mask=is_hard)
 
 
+def _version_of_file(root: Any) -> object:
+    """A small file goes by its contents, since a write through another map need not change its time."""
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        # Reading past the end of a file that has been cut short would kill the process.
+        if root.offset + root.nbytes <= root.base.size() <= SMALL_FILE_BYTES:
+            return blobs.data_key(root.base[:])
+        return os.stat(root.filename).st_mtime_ns
+    return None
+
+
 def key_of(obj: Any) -> bytes | None:
     """None unless `obj`, which is an array or of one of `types()`, is live."""
     if isinstance(obj, loaded_types(("numpy", "ndarray"))):
         root = mapped_root(obj) if obj.size else None
         if root is None:
             return None
-        written = None
-        if not obj.flags.writeable:  # What a worker has derived from the file must not outlast a change.
-            with contextlib.suppress(OSError, TypeError):
-                written = os.stat(root.filename).st_mtime_ns
+        # What a worker has copied or derived from the file must not outlast a change.
+        written = None if obj.flags.writeable else _version_of_file(root)
         return FILE + blobs.digest(repr((blobs.address(obj), type(obj), root.filename, written)).encode())
     if type(obj) is contextvars.ContextVar:
         return b"%b%b %x" % (VARIABLE, obj.name.encode(), id(obj))

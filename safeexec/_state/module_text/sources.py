@@ -228,7 +228,9 @@ class _Loader(importlib.machinery.SourceFileLoader):
                     stack.enter_context(around(source.name, self.get_code(source.name)))
                 super().exec_module(module)
             except Exception:
-                if not source.edited:  # The driver never ran an edited text. Its variables fill the gap.
+                # A file that was edited after the driver imported it may not run. Its error is ignored, since
+                # the driver then sends all the module's functions and values.
+                if not source.edited:
                     raise
             self._importer.ran[source.name] = source
             self._importer.found_loaded.discard(source.name)

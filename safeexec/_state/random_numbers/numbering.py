@@ -66,10 +66,14 @@ def _read(plan: Plan, variables: dict[str, Any], *, splits: bool) -> Iterator[_R
         flow = bytecode.facts(whole).flow
         missing = {each.path[-1] for each in flow.accesses if each[:2] == ("assign", "global")} - {*variables}
         for code in bytecode.nested(whole):
+            # A closure that the task makes may end up in a fill.
+            in_closure = (
+                bytecode.facts(code).flow.set_once & {*code.co_freevars} if code is not whole else set()
+            )
             for guard in bytecode.facts(code).guards:
                 tested = guard.tested | plan.code.aliased(whole, guard.tested)
                 is_written = usage.assigned | usage.changed | (tested - guard.tested)
-                if filled := tested & ((empty & is_written) | missing | usage.lazy_parts):
+                if filled := tested & ((empty & is_written) | missing | usage.lazy_parts | in_closure):
                     yield from reading(code, tested, filled, guard.words, guard.takes)
     for obj in variables.values():
         if maker := setups.maker(obj):

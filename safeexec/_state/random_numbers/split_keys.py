@@ -55,7 +55,7 @@ def _read(plan: Plan) -> _Reading:
         found = plan.notes["split"] = _Reading(set(), set(), set(), filled, keywords, "split" in words)
         for whole, code in ((each, part) for each in called for part in bytecode.nested(each)):
             flow = bytecode.facts(code).flow
-            for way in (*flow.advanced, *_rebuilt(flow.accesses)):
+            for way in (*flow.advanced, *_rebuilt(flow.accesses), *_behind_a_computed_key(flow.accesses)):
                 is_own = code is whole or way[0] == "local"  # The others are among those of the whole.
                 for path in plan.code.origins(code, way, filled) if is_own else ():
                     if path[0] != PARAMETER:
@@ -74,6 +74,14 @@ def _rebuilt(accesses: list[Access]) -> Iterator[tuple[bytecode.Scope, tuple[str
         if each.action == "read":
             read.update(each.path[:end] for end in range(1, len(each.path)))
         elif each.action == "assign" and each.path in read and (each.scope != "local" or each.path[1:]):
+            yield each.scope, each.path
+
+
+def _behind_a_computed_key(accesses: list[Access]) -> Iterator[bytecode.Way]:
+    """As in `S[i].key, sub = split(S[i].key)`, where the path of each read ends at `S`."""
+    reads = collections.Counter((each.path, each.line) for each in accesses if each.action == "read")
+    for each in accesses:
+        if each.action == "assign" and reads[each.path[:-1], each.line] > 1:
             yield each.scope, each.path
 
 
@@ -159,6 +167,9 @@ def _written(plan: Plan, sent: Sent | None, call: Any) -> Iterator[tuple[Any, St
         for obj in itertools.islice(walk.reachable(start, _parts), 10 * places.MOST_PARTS):
             if type(obj) is types.FunctionType:
                 roots += ((obj, ("cell", name)) for name in obj.__code__.co_freevars)
+                for function, parameter, *rest in reading.of_parameters:
+                    if rest and function == obj.__code__.co_qualname:
+                        yield from _follow(places.read(obj, ("default", parameter)), rest)
             elif places.is_record(obj):
                 for method, *rest in reading.of_self:
                     yield from _follow(obj, rest) if rest and setups.has_method(obj, method) else ()

@@ -38,8 +38,9 @@ from safeexec._system.tables import LRU
 
 # On the driver
 
-# For each empty variable, the variables that a task which filled it could read. A change of any of them must
-# reach the worker, even with a task that does not use it. For a script's, this says where to read it.
+# For each empty variable, the variables that a filling task could read. Their versions go with every later
+# task that reaches the empty one, so that the worker can drop a stale fill. The value is the holder and step
+# at which the driver reads a script's variable, and None for a module's.
 _guards: LRU[Place, dict[Place, tuple[Any, Step] | None]] = LRU(1024)
 
 
@@ -47,7 +48,7 @@ class Captured(NamedTuple):
     """What tells a worker whether its fills still hold, besides the manifest. It travels as a plain tuple."""
 
     reached: Versions  # of the variables that travel with the task
-    others: Versions  # of those that the task cannot reach, but an earlier one that may have filled could
+    others: Versions  # of the variables that only earlier tasks could reach, and may have made a fill from
 
 
 def capture(plan: Plan, sent: script.Sent | None, digest: Callable[[object], bytes | None]) -> Any:
@@ -81,6 +82,9 @@ def capture(plan: Plan, sent: script.Sent | None, digest: Callable[[object], byt
 
 
 # On a worker
+
+#: Among versions, the place of JAX's settings.
+JAX_SETTINGS = "jax", ""
 
 
 def _is_writable_file(obj: Any) -> bool:
@@ -166,6 +170,21 @@ class TaskVariables:
         in_modules = self._manifest.versions if self._manifest else {}
         return {**in_modules, **(self._captured[0] if self._captured else {}), **self._around(self.usage)}
 
+    def _as_guards(self, versions: Versions) -> Versions:
+        """Those of them that what this task fills may depend on."""
+        return {key: each for key, each in versions.items() if key != JAX_SETTINGS or self.usage.may_use_jax}
+
+    def _reaches_fills(self) -> bool:
+        """Whether it may make or read a fill or a cached result."""
+        is_empty = (each.is_empty for each in self._manifest.variables) if self._manifest else ()
+        return bool(self._captured or self.usage.cached or self.usage.lazy_parts or any(is_empty))
+
+    def shares_fills_from_jax(self, other: "TaskVariables") -> bool:
+        """Whether this task may fill something with JAX's help that the other may read."""
+        usage = self.usage
+        may_fill = usage.cached or usage.lazy_parts or (usage.made_from and self._reaches_fills())
+        return bool(usage.may_use_jax and may_fill and other._reaches_fills())
+
     def enter(self, *, is_alone: bool, settings: Callable[[], Any]) -> bool:
         """Bring the modules into line. True if functions or classes were replaced.
 
@@ -176,7 +195,10 @@ class TaskVariables:
         now = own.fills and (self.manifest_key, self._captured, self._around(self.usage))
         if now and process.checked != now:
             process.checked = now
-            if expired := own.expire({**(self._captured[1] if self._captured else {}), **self._versions()}):
+            versions = {**(self._captured[1] if self._captured else {}), **self._versions()}
+            if not self._reaches_fills():  # A `with` block around another task must not cost a model.
+                del versions[JAX_SETTINGS]
+            if expired := own.expire(versions):
                 process.modules.empty(expired)
                 self._forget_what_rests_on({places.name_of(step) for place in expired for step in place[1:]})
         if not self._has_modules:
@@ -316,7 +338,7 @@ class TaskVariables:
                 is_stale = any(guards.get(key, each) != each for key, each in around.items())
                 if is_stale or not usage.cached.isdisjoint(at_risk):
                     cache.cache_clear()
-                process.cache_guards[cache] = {**guards, **around}
+                process.cache_guards[cache] = {**guards, **self._as_guards(around)}
         if at_risk and own.fills:
             self._drop_fills({name for name, words in usage.made_from.items() if words & at_risk})
 
@@ -367,7 +389,7 @@ class TaskVariables:
             named += ((places.name_of(slot.step), slot.value) for slot in every_slot)
             spoilt, versions = (
                 spoilt_fills(slots, overridden - self._split, usage.setups, named),
-                self._versions(),
+                self._as_guards(self._versions()),
             )
             for slot in in_script:
                 own.keep(slot, slot.read(), versions, is_spoilt=slot.place in spoilt)

@@ -288,7 +288,8 @@ class _Own(PerProcess):
         earlier = self.fills.pop(place, None)
         if is_spoilt or value is ABSENT:
             return False
-        # A closure's variables differ from task to task, as arguments do, so they expire only its own fills.
+        # A closure's variables differ from task to task, as arguments do. So a change of one drops only the
+        # fill that is in that variable.
         guards = {key: each for key, each in versions.items() if CLOSURE not in key or key[1:] == place[:3]}
         if earlier is not None and earlier.value is value:
             guards = {**earlier.guards, **guards}

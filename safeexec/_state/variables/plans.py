@@ -5,6 +5,7 @@ A variable is any global or class attribute, whether data or a function.
 
 import dataclasses
 import pickle
+import sys
 import types
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -31,6 +32,7 @@ from safeexec._system.locks import Lock
 
 _MAX_INLINE_BYTES = 1 << 14
 _MAX_PLANS = 512
+_WITHOUT_JAX = {"numpy", "numpy.random", "cloudpickle", *sys.stdlib_module_names}
 
 
 class Variable(NamedTuple):
@@ -143,6 +145,7 @@ class _Planner(PerProcess):
         sent = [each.value for each in found.values() if each.value and each.value.data]
         blob, (by_id, shared) = None, _sharing(found)
         if needed or usage != NOTHING:
+            usage = usage._replace(may_use_jax=not reach.libraries <= _WITHOUT_JAX)
             traced = self._under_jits(reach, mentions, or_transforms=True).variables
             text = [sources.blob(needed)] if needed else []
             variables = [_describe(place, each) for place, each in found.items()]

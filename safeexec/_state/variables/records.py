@@ -181,9 +181,8 @@ class View:
                 filled.append((slot, slot.read()))
         for record in self.records:
             for slot in () if record.is_empty else record.slots.values():
-                places.write(
-                    slot.holder, slot.step, slot.value
-                )  # So the fill does not count as an overwrite.
+                # Take the new fill out until `keep`, or `undo` would see it as a write over the variable.
+                places.write(slot.holder, slot.step, slot.value)
             if record.undo():
                 overwritten.update(map(places.name_of, record.place[1:]))
         return overwritten, filled

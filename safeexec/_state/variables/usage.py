@@ -20,12 +20,12 @@ PARAMETER = "()"
 _CONSTRUCTORS = "__init__", "__new__", "__post_init__"
 _LONGEST_CHAIN = 4  # of aliases and calls that is followed
 
-# Calling one of the first, or writing to one of the second, changes a setting of the process or thread.
+# Calling one of these changes a setting of the process or thread.
 _SETTERS = frozenset(
     {"chdir", "seterr", "simplefilter", "filterwarnings", "set_config", "set_logical_axis_rules"}
     | {"enable_validation", "enable_x64"}
 )
-_SETTINGS = frozenset({"config", "environ", "FLAGS"})
+_SETTINGS = frozenset({"config", "environ", "FLAGS"})  # So does writing to one of these.
 
 
 class VariableUse(NamedTuple):
@@ -35,19 +35,20 @@ class VariableUse(NamedTuple):
     lazy_parts: Names = frozenset()  # attributes, entries and closures' variables that are tested, then set
     # For each name that is set, those that its value is made from or that are set along with it.
     made_from: Mapping[str, Names] = {}
-    # For each name that only one guarded branch sets, with no help from its caller: the words in that branch.
+    # For each name that is set in just one guarded branch, which reads no argument: the words in that branch.
     setups: Mapping[str, Names] = {}
     traced: Names = frozenset()  # what JAX may build into a trace
     cached: Names = frozenset()  # what the results in a `functools.cache` may depend on
     # The paths from a variable that the task may write to, other than to fill or to count. It is in place,
     # as by `update`, if the path ends with `INSIDE`.
     writes: frozenset[Path] = frozenset()
-    # The variables among them that one function writes twice, as it would to put one back.
+    # The variables that one function writes twice, as when it overrides a setting and then restores it.
     restored: Names = frozenset()
     counters: Names = frozenset()  # as in `calls += 1`, if no fill, cache or trace reads them
     is_dynamic: bool = False  # whether it may set variables whose names it computes
     configures: bool = False  # whether it may change a setting, such as one of JAX's
     reads_environment: bool = False
+    may_use_jax: bool = True  # itself or through a library
 
 
 NOTHING = VariableUse()
