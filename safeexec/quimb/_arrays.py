@@ -80,6 +80,11 @@ def are_single(arrays: Iterable[Any]) -> bool:
     return not names.isdisjoint(("float32", "complex64")) and names.isdisjoint(("float64", "complex128"))
 
 
+def is_monomial(matrix: Array) -> bool:
+    """Whether each row and column has one entry that is not zero, as in a diagonal or a permutation."""
+    return bool(np.count_nonzero(matrix) == len(matrix) and matrix.any(0).all() and matrix.any(1).all())
+
+
 def isometry_defect(matrix: Array) -> float:
     """How far a matrix, or the worst in a stack of them, is from an isometry."""
     return float(np.abs(matrix.conj().mT @ matrix - np.eye(matrix.shape[-1])).max())

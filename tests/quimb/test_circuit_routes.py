@@ -18,11 +18,12 @@ from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 
 from safeexec import SafeExecError
-from safeexec.quimb import _memory_limit
+from safeexec.quimb import _memory_limit, expectation, sweep
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.cones import light_cones
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.from_network import sequence_of
+from safeexec.quimb._circuit.gate_tensors import with_angles_freed
 from safeexec.quimb._circuit.gates import MovableGates
 from safeexec.quimb._contracting.paths import TreeSearch, shape_of
 from safeexec.quimb._contracting.tree import Tree
@@ -157,6 +158,85 @@ def test_wide_gates_and_wide_terms(options):
         add_layer(circuit, "RY")
     check(circuit, random_terms(1, (4, 0), (2, 0, 3), (4, 1, 0, 2, 3)))
     check(circuit, *product_of_mpos())
+
+
+def with_gate(apply, qubits=10, **options):
+    circuit = qtn.Circuit(qubits, **options)
+    add_layer(circuit, "U3")
+    apply(circuit)
+    add_layer(circuit, "RY")
+    return circuit
+
+
+NINE = (7, 2, 9, 0, 4, 1, 8, 5, 3)
+PHASES = np.exp(1j * np.arange(512) ** 2)
+WIDE_GATES = {
+    "Z": lambda circuit: circuit.apply_gate("Z", 6, controls=NINE),
+    "U3": lambda circuit: circuit.apply_gate("U3", 0.3, 1.1, 2.0, 6, controls=NINE[:8]),
+    "two targets": lambda circuit: circuit.apply_gate_raw(quimb.rand_uni(4), (6, 3), controls=NINE[:7]),
+    "diagonal": lambda circuit: circuit.apply_gate_raw(np.diag(PHASES), NINE, contract=False),
+    "permutation": lambda circuit: circuit.apply_gate_raw(
+        np.diag(PHASES)[np.arange(512) * 5 % 512], NINE, contract=False
+    ),
+    "dense": lambda circuit: circuit.apply_gate_raw(
+        np.fft.fft(np.diag(PHASES), norm="ortho"), NINE, contract=False
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "U3" else pytest.mark.slow) for name in WIDE_GATES]
+)
+def test_a_gate_on_many_qubits_is_a_gate(name):
+    circuit, terms = with_gate(WIDE_GATES[name]), [("XY", (6, 3), 1.0), ("Y", [7], 0.5)]
+    sequence = Case(circuit, terms).sequence
+    assert (sequence.norm, len(sequence.gates)) == (pytest.approx(1), 21)
+    check(circuit, terms)
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda circuit: circuit.apply_gate_raw(np.diag([2j, -2j]), [6], controls=NINE),
+        lambda circuit: circuit.apply_gate_raw(np.diag([1j, 1 + 1e-12]), [6], controls=NINE),
+        lambda circuit: circuit.apply_gate_raw(np.diag([*PHASES[1:], 1 + 1e-12]), NINE, contract=False),
+        lambda circuit: circuit.apply_gate_raw(np.eye(512)[[1, *range(1, 512)]], NINE, contract=False),
+    ],
+    ids=["a factor under controls", "controlled", "diagonal", "no permutation"],
+)
+def test_a_wide_matrix_that_is_not_unitary_is_no_gate(apply):
+    assert Case(with_gate(apply), [("X", [6], 1.0)]).sequence.norm is None
+
+
+@pytest.mark.slow
+def test_more_controls_than_a_state_vector_could_hold():
+    circuit, angles = qtn.Circuit(70), np.linspace(2.8, 3.1, 69)
+    for qubit, angle in enumerate(angles):
+        circuit.ry(angle, qubit, parametrize=True)
+    circuit.apply_gate("X", 69, controls=range(69))
+    case = Case(circuit, [("Z", [69], 1.0)])
+    value, gradient = Evaluator(case.loss("chosen"), None)(case.variables.start)
+    flipped = np.prod(np.sin(angles / 2) ** 2)
+    assert value == pytest.approx(1 - 2 * flipped, abs=1e-13)
+    assert gradient == pytest.approx(-2 * flipped / np.tan(angles / 2), abs=1e-13)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["two targets", "permutation"])
+def test_a_wide_gate_in_a_target_that_is_made_anew(name):
+    target, circuit = with_gate(WIDE_GATES[name], 17), with_gate(WIDE_GATES["Z"], 17)
+    expected = abs(np.vdot(target.to_dense(), circuit.to_dense())) ** 2
+    assert expectation(target)(circuit) == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.slow
+def test_sweep_moves_a_gate_with_many_controls():
+    circuit = qtn.Circuit(9)
+    for qubit in range(8):
+        circuit.x(qubit)
+    circuit.apply_gate("RY", 0.4, 8, controls=range(8))
+    result = sweep(with_angles_freed(circuit), [("Z", [8], 1.0)], max_sweeps=1)
+    assert result.loss == pytest.approx(-1, abs=1e-9)
 
 
 def test_a_sparse_matrix_without_structure():

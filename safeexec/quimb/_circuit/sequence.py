@@ -15,13 +15,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeexec.quimb._arrays import ROUNDING, SINGLE_ROUNDING, Array, Operand, isometry_defect
+from safeexec.quimb._arrays import ROUNDING, SINGLE_ROUNDING, Array, Operand, is_monomial, isometry_defect
 from safeexec.quimb._circuit.gates import Family
 from safeexec.quimb._contracting.constant_states import normalised
-from safeexec.quimb._hamiltonian.paulis import ALL_AXES, axes_of
+from safeexec.quimb._hamiltonian.paulis import ALL_AXES, Z, axes_of
 from safeexec.quimb._hamiltonian.terms import Overlap
 
-_MOST_GATE_QUBITS = 8
+# The pieces of a split gate are joined into one matrix up to here. Controls need no joining.
+_MOST_JOINED_QUBITS = 8
+# Checking that a dense matrix is unitary takes one product, which at this size takes seconds.
+_MOST_DENSE_QUBITS = 12
+# quimb's tensor for a control, by output, input and bond. Its target has the identity and the gate less that.
+_CONTROL = np.stack([np.eye(2), np.diag([0, 1])], axis=-1)
 _NEARLY = 1e-4
 
 
@@ -30,6 +35,7 @@ class UnitaryGate:
     """`matrix` and `movable` are as an `Operand`'s `array` and `gate`. `axes` are as in `paulis`.
 
     At every angle, a movable gate of quimb's is a real combination of the matrices in `span`.
+    A fixed `matrix` may be for the last of `qubits` only. The others are then controls.
     """
 
     qubits: tuple[int, ...]
@@ -37,6 +43,10 @@ class UnitaryGate:
     movable: int
     axes: tuple[int, ...]
     span: Array | None = None
+
+    @property
+    def controls(self) -> int:
+        return len(self.qubits) - (len(self.matrix).bit_length() - 1)
 
 
 class Factor(NamedTuple):
@@ -195,7 +205,7 @@ class _Peeler:
                 outputs.append(index)
             else:
                 return None
-        if not 0 < len(outputs) == len(inputs) <= _MOST_GATE_QUBITS or len(inner) > _MOST_GATE_QUBITS:
+        if not 0 < len(outputs) == len(inputs) or len(inner) > _MOST_JOINED_QUBITS:
             return None
 
         labels = {index: label for label, index in enumerate(outputs + inputs + inner)}
@@ -224,6 +234,8 @@ class _Peeler:
     def _form(
         self, pieces: Sequence[Operand], pattern: Sequence[Sequence[int]], count: int, rounding: float
     ) -> _Form | None:
+        if len(pieces) > 1 and count > _MOST_JOINED_QUBITS:
+            return _controlled_form(pieces, pattern, count, rounding)
         arguments: list[Any] = [x for one, own in zip(pieces, pattern, strict=True) for x in (one.array, own)]
         tensor, side = np.einsum(*arguments, range(2 * count)), 2**count
         if tensor.shape != (2,) * 2 * count:
@@ -251,6 +263,29 @@ class _Peeler:
         return min(map(form, orders), key=lambda one: sum(axes.bit_count() > 1 for axes in one.axes))
 
 
+def _controlled_form(
+    pieces: Sequence[Operand], pattern: Sequence[Sequence[int]], count: int, rounding: float
+) -> _Form | None:
+    """Of a gate as quimb lays it out with `controls=`: a piece for each control, and then the target."""
+    controls = len(pieces) - 1
+    wires = [*([wire] for wire in range(controls)), range(controls, count)]
+    if any(
+        sorted(labels) != [*own, *(count + wire for wire in own), 2 * count]
+        for labels, own in zip(pattern, wires, strict=True)
+    ):
+        return None
+    *others, target = (one.array.transpose(np.argsort(own)) for one, own in zip(pieces, pattern, strict=True))
+    if set(target.shape) != {2} or not all(np.array_equal(other, _CONTROL) for other in others):
+        return None
+    side = 2 ** (count - controls)
+    idle, change = np.moveaxis(target.reshape(side, side, 2), -1, 0)
+    found = _unitary_part(idle + change, rounding) if np.array_equal(idle, np.eye(side)) else None
+    # Under controls, a factor is not one of the whole gate.
+    if found is None or abs(found[1] - 1) > rounding:
+        return None
+    return _Form(found[0], range(count), (Z,) * controls + axes_of(found[0], rounding / 4), None, 1.0)
+
+
 def _is_upright_or_transposed(positions: Array) -> bool:
     """Whether the rows of a matrix of positions are all the rows of the gate's own, or all its columns."""
     side, column = len(positions), np.sort(positions[:, 0])
@@ -261,11 +296,15 @@ def _is_upright_or_transposed(positions: Array) -> bool:
 def _unitary_part(matrix: Array, rounding: float) -> tuple[Array, float] | None:
     """A unitary and a factor whose product is `matrix`, if there are any."""
     with np.errstate(all="ignore"):
-        scale = float(np.linalg.norm(matrix)) / len(matrix) ** 0.5
+        scale = float((np.abs(matrix) ** 2).sum() / len(matrix)) ** 0.5
         scale = 1.0 if abs(scale - 1) <= ROUNDING / 8 else scale
         unitary = matrix / scale
-        if not isometry_defect(unitary) <= rounding:
+        if len(matrix) > 2**_MOST_JOINED_QUBITS and is_monomial(matrix):
+            sizes = np.abs(unitary).sum(axis=1, keepdims=True)
+            return (unitary / sizes, scale) if np.abs(sizes**2 - 1).max() <= rounding else None
+        if len(matrix) > 2**_MOST_DENSE_QUBITS or not (defect := isometry_defect(unitary)) <= rounding:
             return None
-    while isometry_defect(unitary) > ROUNDING:  # Newton's step, from single precision to double.
+    while defect > ROUNDING:  # Newton's step, from single precision to double.
         unitary = unitary @ (3 * np.eye(len(matrix)) - unitary.conj().T @ unitary) / 2
+        defect = isometry_defect(unitary)
     return unitary, scale

@@ -160,7 +160,7 @@ def _cost(routes: Sequence[Sequence[Part]]) -> float:
 
 
 def _vector_cost(width: int, gates: Sequence[UnitaryGate], strings: int, wide: Sequence[Term]) -> float:
-    passes = sum(4 + 2 ** len(gate.qubits) for gate in gates) + 24 * strings + sum(one.passes for one in wide)
+    passes = sum(4 + len(gate.matrix) for gate in gates) + 24 * strings + sum(one.passes for one in wide)
     return 3 * passes * 2.0**width + 3 * _OPERATION * len(gates)
 
 
@@ -218,7 +218,11 @@ class _Vector:
         self._state, self._width, self._order = initial, width, list(range(width))
         for gate in gates:
             matrix = constant_like(gate.matrix, entries) if gate.movable < 0 else entries[gate.matrix]
-            self._state = matrix @ self._facing(gate.qubits)
+            state, side = self._facing(gate.qubits), len(gate.matrix)
+            if gate.controls:  # They are all 1 in the last rows.
+                self._state = do("concatenate", [state[:-side], matrix @ state[-side:]], like=state)
+            else:
+                self._state = matrix @ state
 
     def _facing(self, qubits: Sequence[int]) -> Any:
         """The state as a matrix whose rows run over `qubits`."""

@@ -11,7 +11,7 @@ from safeexec.quimb._arrays import Array, Operand
 from safeexec.quimb._autodiff import Graph, gradients, make_plan, ops
 from safeexec.quimb._circuit.cones import Cone, factors_of
 from safeexec.quimb._circuit.gates import MovableGates, consecutive
-from safeexec.quimb._circuit.sequence import GateSequence
+from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
 from safeexec.quimb._contracting.paths import gradient_bytes, gradient_nanoseconds, shape_of
 from safeexec.quimb._contracting.tree import Tree
 from safeexec.quimb._hamiltonian.paulis import Z
@@ -29,8 +29,7 @@ def network_of(sequence: GateSequence, cone: Cone, term: Term) -> list[Operand]:
         qubits, axes = gate.qubits, gate.axes
         inputs = [ends[qubit] for qubit in qubits]
         ends.update({qubit: (qubit, number) for qubit, own in zip(qubits, axes, strict=True) if own & ~Z})
-        tensor = Operand((), gate.matrix.reshape((2,) * 2 * len(qubits)), gate.movable)
-        ket.append(tensor.renamed([*(ends[qubit] for qubit in qubits), *inputs]))
+        ket += _gate_operands(gate, [ends[qubit] for qubit in qubits], inputs, ("controls", number))
     if isinstance(term, Overlap):
         return ket + [
             one.mirrored(ends.get(i, ("target", i)) for i in one.indices) for one in term.state[::-1]
@@ -45,6 +44,20 @@ def network_of(sequence: GateSequence, cone: Cone, term: Term) -> list[Operand]:
     columns = [ends[qubit] for qubit in term.qubits]
     bra = [operand.mirrored(map(in_bra, operand.indices)) for operand in reversed(ket)]
     return [*ket, *term.operands(list(map(in_bra, columns)), columns), *bra]
+
+
+def _gate_operands(
+    gate: UnitaryGate, outputs: Sequence[Hashable], inputs: Sequence[Hashable], bond: Hashable
+) -> list[Operand]:
+    """A controlled gate is a sum over `bond`: the identity, and the difference where all controls are 1."""
+    controls = gate.controls
+    indices = [*outputs[controls:], *inputs[controls:]]
+    if not controls:
+        return [Operand((), gate.matrix.reshape((2,) * len(indices)), gate.movable).renamed(indices)]
+    idle = np.eye(len(gate.matrix))
+    target = np.stack([idle, gate.matrix - idle]).reshape(2, *(2,) * len(indices))
+    switches = [Operand((bond, index), np.array([[1, 1], [0, 1]], complex)) for index in inputs[:controls]]
+    return [*switches, Operand((), target).renamed([bond, *indices])]
 
 
 class _Inputs(NamedTuple):

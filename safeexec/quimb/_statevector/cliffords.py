@@ -26,6 +26,8 @@ _REAL_PART, _IMAGINARY_PART = 1, 2
 _REAL, _IMAGINARY = int(Kind.REAL), int(Kind.IMAGINARY)
 _MOST_FLIP_BITS = 2
 _MOST_CLIFFORD_SIDE = 8
+#: A gate on more qubits has too many strings to list.
+MOST_LISTED_QUBITS = 8
 
 
 class Form(NamedTuple):
@@ -43,10 +45,15 @@ class Form(NamedTuple):
     permutes: bool
 
 
+#: Of a gate whose strings are not listed. It counts as too wide for the kernels.
+UNLISTED = Form((), (), (), MOST_LISTED_QUBITS + 1, None, False)
+
+
 class Gate(NamedTuple):
     """`bits` are those of the state's index, for each bit of the matrix's from the lowest.
 
     A fixed gate has a `matrix`. A movable one has None, and its entries are found from `start` on.
+    If a matrix has fewer bits than `bits`, the last of those are controls.
     """
 
     bits: tuple[int, ...]
@@ -140,7 +147,7 @@ def _images(matrix: Array) -> tuple[Pauli, ...] | None:
 
 
 def fixed_gate(bits: tuple[int, ...], matrix: Array) -> Gate:
-    return Gate(bits, form_of(matrix, is_fixed=True), matrix)
+    return Gate(bits, UNLISTED if len(bits) > MOST_LISTED_QUBITS else form_of(matrix, is_fixed=True), matrix)
 
 
 def inverse_of(gates: Sequence[Gate]) -> list[Gate]:

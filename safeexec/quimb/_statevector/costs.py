@@ -9,9 +9,10 @@ from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
 from safeexec.quimb._hamiltonian.paulis import Z
 from safeexec.quimb._hamiltonian.terms import Overlap, PauliTerm, Term
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
-from safeexec.quimb._statevector.cliffords import Form, form_of, general_form
+from safeexec.quimb._statevector.cliffords import MOST_LISTED_QUBITS, UNLISTED, Form, form_of, general_form
 from safeexec.quimb._statevector.fusion import multiplications
 from safeexec.quimb._statevector.schedule import NUMPY_MULTIPLICATIONS, STRING_MULTIPLICATIONS
+from safeexec.quimb._statevector.wide_operators import is_applied_sparsely
 
 # Several diagonal gates share an operation.
 _DIAGONAL_MULTIPLICATIONS = 3
@@ -28,6 +29,8 @@ class Cost(NamedTuple):
 
 
 def gate_form(gate: UnitaryGate) -> Form:
+    if len(gate.qubits) > MOST_LISTED_QUBITS:
+        return UNLISTED
     if gate.movable < 0:
         return form_of(gate.matrix, is_fixed=True)
     return general_form(len(gate.matrix)) if gate.span is None else form_of(gate.span, is_fixed=False)
@@ -39,7 +42,8 @@ def _gate_multiplications(gate: UnitaryGate) -> int:
     if form.images is not None:
         return 0
     if form.flip_bits > 2:
-        return NUMPY_MULTIPLICATIONS + 16 * len(gate.matrix)
+        is_sparse = gate.movable < 0 and is_applied_sparsely(gate.matrix)
+        return NUMPY_MULTIPLICATIONS + 16 * (1 if is_sparse else len(gate.matrix))
     if form.flip_bits == 0:
         return _DIAGONAL_MULTIPLICATIONS
     return multiplications(form.flip_bits, is_rotation=len(form.terms) == 2)

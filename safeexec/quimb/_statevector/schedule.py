@@ -14,6 +14,7 @@ from safeexec.quimb._statevector.gate_passes import GatePass, GateTables
 from safeexec.quimb._statevector.memory_layout import Layout, Numbering
 from safeexec.quimb._statevector.string_passes import WeightedString, string_passes
 from safeexec.quimb._statevector.subspace import Subspace
+from safeexec.quimb._statevector.wide_operators import prepared
 
 #: What the strings with one flip add to a gradient, in real multiplications for each amplitude.
 STRING_MULTIPLICATIONS = 3
@@ -28,6 +29,8 @@ class WideGate(NamedTuple):
 
     gate: Gate
     first: int
+    #: As `wide_operators.prepared` gives it, or None for a movable gate.
+    matrix: Any
 
 
 class _Draft(NamedTuple):
@@ -71,7 +74,8 @@ class Schedule:
         self.steps: list[GatePass | WideGate] = []
         for one in draft.stretches:
             if isinstance(one, Gate):
-                self.steps.append(WideGate(one, tables.skip(one.start)))
+                matrix = None if one.matrix is None else prepared(one.matrix)
+                self.steps.append(WideGate(one, tables.skip(one.start), matrix))
             else:
                 self.steps += tables.passes(one)
         self.measurements = [string_passes(self.layout, numbering, strings) for strings in draft.strings]

@@ -163,8 +163,10 @@ class StateVector:
         for step, call in () if self.costate.is_zero else reversed(self._steps):
             if call is None and step.first >= first:
                 vectors = self.state.amplitudes(), self.costate.amplitudes()
-                slopes = wide_operators.undo_gate(*self._wide_gate(step), *vectors)
-                if step.gate.matrix is None:
+                slopes = wide_operators.undo_gate(
+                    *self._wide_gate(step), *vectors, is_fixed=step.matrix is not None
+                )
+                if step.matrix is None:
                     self._slopes[step.gate.start :][: slopes.size] = slopes.ravel()
             elif call is not None and step.stop > first:
                 call.arguments.first, call.arguments.stop = max(first, step.first), step.stop
@@ -178,9 +180,9 @@ class StateVector:
         self.state.packets()
         self.costate.packets()
 
-    def _wide_gate(self, step: WideGate) -> tuple[Array, Sequence[int]]:
+    def _wide_gate(self, step: WideGate) -> tuple[Any, Sequence[int]]:
         """Its matrix and its qubits."""
-        bits, _, matrix, start = step.gate
+        bits, start, matrix = step.gate.bits, step.gate.start, step.matrix
         if matrix is None:
             matrix = self.entries[start : start + 4 ** len(bits)].reshape(2 ** len(bits), -1)
         return matrix, index_bits(bits, self.program.width)

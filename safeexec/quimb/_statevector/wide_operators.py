@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from safeexec.quimb import _threads
-from safeexec.quimb._arrays import Array
+from safeexec.quimb._arrays import Array, is_monomial
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm
 
 #: Temporary arrays may have this many entries in all, however small the state is. They fit in a cache.
@@ -20,17 +20,23 @@ SPARE_ENTRIES = 1 << 16
 # The copies of a slab that a product with a matrix holds at once.
 _COPIES = 4
 _MOST_SHARES, _LEAST_SLABS_OF_A_SHARE = 16, 16
+# BLAS is as quick with a smaller matrix as a sparse product is.
+_LEAST_SPARSE_SIDE = 32
 
 
 class _Slabs:
-    """Views of a vector, each of which holds all values of `qubits` and has about `size` entries."""
+    """Views of a vector, each of which holds all values of `qubits` and has about `size` entries.
 
-    def __init__(self, vector: Array, qubits: Sequence[int], size: int) -> None:
+    The first `controls` of `qubits` have only the value 1.
+    """
+
+    def __init__(self, vector: Array, qubits: Sequence[int], size: int, controls: int = 0) -> None:
         width = len(vector).bit_length() - 1
         others = [qubit for qubit in range(width) if qubit not in qubits]
-        self._fixed = min(max(width - (size.bit_length() - 1), 0), len(others))
-        order = [*others[: self._fixed], *qubits, *others[self._fixed :]]
-        self._tensor, self._rows = vector.reshape((2,) * width).transpose(order), 2 ** len(qubits)
+        self._fixed = min(max(width - controls - (size.bit_length() - 1), 0), len(others))
+        order = [*qubits[:controls], *others[: self._fixed], *qubits[controls:], *others[self._fixed :]]
+        self._tensor = vector.reshape((2,) * width).transpose(order)[(1,) * controls]
+        self._rows = 2 ** (len(qubits) - controls)
 
     def __len__(self) -> int:
         return 1 << self._fixed
@@ -55,8 +61,23 @@ def _summed(count: int, work: Callable[[int], Any]) -> Any:
     return sum(_threads.in_shares(lambda numbers: sum(map(work, numbers)), count, shares, threads))
 
 
-def apply_gate(matrix: Array, qubits: Sequence[int], state: Array) -> None:
-    slabs, matrix = _Slabs(state, qubits, SPARE_ENTRIES // _COPIES), matrix.astype(state.dtype)
+def is_applied_sparsely(matrix: Array) -> bool:
+    return len(matrix) >= _LEAST_SPARSE_SIDE and is_monomial(matrix)
+
+
+def prepared(matrix: Array) -> Any:
+    """A fixed gate's matrix, in the form in which it is quickest to apply."""
+    return scipy.sparse.csr_array(matrix) if is_applied_sparsely(matrix) else matrix
+
+
+def _gate_slabs(matrix: Any, qubits: Sequence[int], vector: Array) -> _Slabs:
+    """The qubits before those of the matrix are controls."""
+    controls = len(qubits) - (matrix.shape[0].bit_length() - 1)
+    return _Slabs(vector, qubits, SPARE_ENTRIES // _COPIES, controls)
+
+
+def apply_gate(matrix: Any, qubits: Sequence[int], state: Array) -> None:
+    slabs, matrix = _gate_slabs(matrix, qubits, state), matrix.astype(state.dtype, copy=False)
 
     def apply(number: int) -> int:
         slabs.write(number, matrix @ slabs.read(number))
@@ -65,14 +86,14 @@ def apply_gate(matrix: Array, qubits: Sequence[int], state: Array) -> None:
     _summed(len(slabs), apply)
 
 
-def undo_gate(matrix: Array, qubits: Sequence[int], state: Array, costate: Array) -> Array:
-    """Apply its inverse to both vectors. Returns the derivative of their overlap by its entries."""
-    kets, bras = (_Slabs(vector, qubits, SPARE_ENTRIES // _COPIES) for vector in (state, costate))
-    inverse = matrix.conj().T.astype(state.dtype)
+def undo_gate(matrix: Any, qubits: Sequence[int], state: Array, costate: Array, *, is_fixed: bool) -> Array:
+    """Apply its inverse to both vectors. Returns their overlap's derivative by a movable gate's entries."""
+    kets, bras = (_gate_slabs(matrix, qubits, vector) for vector in (state, costate))
+    inverse = matrix.conj().T.astype(state.dtype, copy=False)
 
-    def undo(number: int) -> Array:
+    def undo(number: int) -> Any:
         ket, bra = inverse @ kets.read(number), bras.read(number)
-        slopes: Array = (bra.conj() @ ket.T).astype(complex, copy=False)
+        slopes = 0 if is_fixed else (bra.conj() @ ket.T).astype(complex, copy=False)
         kets.write(number, ket)
         bras.write(number, inverse @ bra)
         return slopes

@@ -27,6 +27,8 @@ _SEGMENT_GROUPS = 48
 _KEPT_ENTRIES = 2**24
 # 64 MiB. A larger environment takes longer to contract than its gates take to converge apart.
 _GROUP_ENTRIES = 2**22
+# A gate on more than six qubits has an environment of gigabytes, so only the global steps move it.
+_MOST_GATE_ENTRIES = 4**6
 
 
 def choose_gates(ansatz: Ansatz, tags: Any, groups: Any) -> list[list[int]]:
@@ -53,7 +55,7 @@ def cut(loss: CircuitLoss, gates: Sequence[int], most: int | None) -> Iterator[G
 
     group: Group = ()
     for gate in gates:
-        if not loss.holding([gate]):
+        if not loss.holding([gate]) or loss.gates.families[gate].size > _MOST_GATE_ENTRIES:
             continue
         require_memory(BYTES_PER_ENTRY * max(sizes((gate,))), "The environment of a single gate")
         if group and (len(group) == most or sum(sizes((*group, gate))) > _GROUP_ENTRIES):
