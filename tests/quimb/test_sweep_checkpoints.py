@@ -167,6 +167,13 @@ def test_the_least_difference_makes_another_problem(change, tmp_path):
         run(tmp_path / "run", **change())
 
 
+def test_a_constant_expression_counts_by_its_exact_value(tmp_path):
+    run(tmp_path / "run", problem(text=np.float32(0.1)), max_sweeps=0)
+    run(tmp_path / "run", problem(text=float(np.float32(0.1))), max_sweeps=0)
+    with pytest.raises(SafeExecError, match="another problem"):
+        run(tmp_path / "run", problem(text=0.1))
+
+
 def test_a_target_is_part_of_the_problem(tmp_path):
     for _ in range(2):
         run(tmp_path / "run", terms=None, target=problem(), max_sweeps=0)

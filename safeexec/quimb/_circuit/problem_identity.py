@@ -90,10 +90,12 @@ def fixed_gates(circuit: Any) -> Descriptions:
 def ties_digest(circuit: Any, expressions: Mapping[int, Any], free: Any) -> str:
     """Of the expressions that move gates, and of the values of the names that are not `free`."""
     functions: dict[int, Any] = {}
-    texts = [
-        (number, [_function_digest(one, functions) if callable(one) else str(one) for one in own])
-        for number, own in sorted(expressions.items())
-    ]
+
+    def text(one: Any) -> Any:
+        # As Python's number, a constant prints exactly. NumPy prints its 32-bit 0.1 as "0.1" too.
+        return _function_digest(one, functions) if callable(one) else str(np.asarray(one).tolist())
+
+    texts = [(number, list(map(text, own))) for number, own in sorted(expressions.items())]
     names = circuit.named_params.items() if expressions else ()
     return digest((texts, sorted((n, str(np.shape(v)) if n in free else array_digest(v)) for n, v in names)))
 
