@@ -1,13 +1,13 @@
 """How much memory a piece of work may take, and the error for work that takes more."""
 
 import contextlib
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from safeexec._errors import InputError
+from safeexec.quimb import _threads
 
 BYTES_PER_ENTRY = 16
 # The rest is left for what no estimate counts, such as the optimiser's own arrays.
@@ -28,9 +28,8 @@ _CGROUP_FILES = {
 def memory_limit() -> int:
     """Most of the least that the machine, this process's cgroups, `ulimit -v` and `ulimit -d` leave free."""
     free = [psutil.virtual_memory().available, *_free_in_cgroups()]
-    for kind, counted in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            free.append(limit - getattr(psutil.Process().memory_info(), counted, 0))
+    for counted, limit in _threads.ulimits().items():
+        free.append(limit - getattr(psutil.Process().memory_info(), counted, 0) - _threads.reserved_bytes())
     return max(int(_USABLE_SHARE * min(free)), 0)
 
 
@@ -62,15 +61,19 @@ def in_units(size: int) -> str:
 
 def too_large(size: int, action: str, reason: str) -> InputError:
     return InputError(
-        f"{action} needs {in_units(size)} of memory, {reason}. Use a shallower circuit or one with fewer "
-        "long-range gates, or search harder for a contraction order with optimize=."
+        f"{action} needs {in_units(size)} of memory, {reason}. Raise the limit on memory, use a shallower "
+        "circuit or one with fewer long-range gates, or search harder for a contraction order with optimize=."
     )
 
 
-def require_memory(size: int, action: str) -> None:
+def fits(size: int) -> bool:
     # Asking the system takes longer than small work does.
-    if size > 1 << 24 and size > (limit := memory_limit()):
-        raise too_large(size, action, f"and the limit here is {in_units(limit)}")
+    return size <= 1 << 24 or size <= memory_limit()
+
+
+def require_memory(size: int, action: str) -> None:
+    if not fits(size):
+        raise too_large(size, action, f"and the limit here is {in_units(memory_limit())}")
 
 
 def out_of_memory(size: int, action: str) -> InputError:
@@ -79,9 +82,14 @@ def out_of_memory(size: int, action: str) -> InputError:
 
 
 @contextlib.contextmanager
-def needing(size: int, action: str) -> Iterator[None]:
-    require_memory(size, action)
+def using(size: int, action: str) -> Iterator[None]:
+    """For work that has passed the limit. The memory that it keeps must not count against it again."""
     try:
         yield
     except MemoryError:
         raise out_of_memory(size, action) from None
+
+
+def needing(size: int, action: str) -> contextlib.AbstractContextManager[None]:
+    require_memory(size, action)
+    return using(size, action)

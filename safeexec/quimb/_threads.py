@@ -2,6 +2,8 @@
 
 import functools
 import os
+import resource
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -13,17 +15,48 @@ from safeexec.quimb import _blas
 
 T = TypeVar("T")
 
+_NAME = "safeexec-engine"
+# In address space: glibc's arena for a thread, the usual stack, and OpenBLAS's buffer for each caller.
+_ARENA_BYTES, _STACK_BYTES, _BLAS_BYTES = 64 << 20, 8 << 20, 32 << 20
+# SciPy's own BLAS, and compiling the kernels.
+_OTHER_BYTES = 48 << 20
+
+
+def ulimits() -> dict[str, int]:
+    """Those of `ulimit -v` and `ulimit -d` that are set, by psutil's name for what they count."""
+    kinds = {"vms": resource.RLIMIT_AS, "data": resource.RLIMIT_DATA}
+    limits = {counted: resource.getrlimit(kind)[0] for counted, kind in kinds.items()}
+    return {counted: limit for counted, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
+def _helper_bytes() -> int:
+    return _ARENA_BYTES + max(resource.getrlimit(resource.RLIMIT_STACK)[0], _STACK_BYTES)
+
+
+def _affordable(threads: int) -> int:
+    """Helpers may take an eighth of what `ulimit` allows."""
+    return min([threads, *(1 + one // 8 // (_helper_bytes() + _BLAS_BYTES) for one in ulimits().values())])
+
+
+def reserved_bytes() -> int:
+    """The address space that work may yet take beside its arrays. BLAS ends the process if it lacks any."""
+    threads = available()
+    started = sum(thread.name.startswith(_NAME) for thread in threading.enumerate())
+    helpers = max(threads - started, 0) if threads > 1 else 0
+    return helpers * _helper_bytes() + threads * _BLAS_BYTES + _OTHER_BYTES
+
 
 def available() -> int:
     """The cores of this process, or `OMP_NUM_THREADS` if that is fewer, as on the workers of `pool()`."""
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    cores = int(loky.cpu_count())
+    cores = _affordable(int(loky.cpu_count()))
     return max(1, min(cores, int(limit))) if limit.isdecimal() else cores
 
 
 class _Helpers(PerProcess):
     def renew(self) -> None:
-        self.pool = ThreadPoolExecutor(os.cpu_count(), "safeexec-engine", initializer=_blas.limit_this_thread)
+        most = _affordable(os.cpu_count() or 1)
+        self.pool = ThreadPoolExecutor(most, _NAME, initializer=_blas.limit_this_thread)
 
 
 _helpers = _Helpers()

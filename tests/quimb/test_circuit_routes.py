@@ -18,7 +18,7 @@ from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 
 from safeexec import SafeExecError
-from safeexec.quimb import _memory_limit, expectation, sweep
+from safeexec.quimb import _memory_limit, _threads, expectation, sweep
 from safeexec.quimb._circuit.ansatz import Ansatz
 from safeexec.quimb._circuit.cones import light_cones
 from safeexec.quimb._circuit.free_parameters import Variables
@@ -409,7 +409,7 @@ def test_the_limit_is_what_ulimit_leaves():
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (512 << 20), before[1]))
     try:
-        limit = _memory_limit.memory_limit()
+        limit, reserved = _memory_limit.memory_limit(), _threads.reserved_bytes()
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
-    assert 256 << 20 < limit < 512 << 20
+    assert limit == pytest.approx(0.9 * max((512 << 20) - reserved, 0), abs=8 << 20)

@@ -16,7 +16,7 @@ from safeexec.quimb._energy.scope import Scope
 from safeexec.quimb._energy.traced import traced_values, values_of
 from safeexec.quimb._energy.traced_state import State, movable_entries
 from safeexec.quimb._hamiltonian.terms import Term, is_overlap
-from safeexec.quimb._memory_limit import needing
+from safeexec.quimb._memory_limit import using
 from safeexec.quimb._network.contraction import Contraction
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
@@ -90,7 +90,7 @@ class CircuitEnergies(Energies):
         return np.where(self._is_projector, values * values.conj(), values).real
 
     def _measured(self, simulation: Simulation, entries: Array) -> Array:
-        with needing(simulation.bytes, simulation.name):
+        with using(simulation.bytes, simulation.name):
             return simulation.measure(entries, self._code)
 
     def linearise(self, point: Array) -> Linearised:
@@ -114,7 +114,7 @@ class CircuitEnergies(Energies):
             environment = np.zeros(len(entries), complex)
             np.add.at(environment, self._slots, slopes * weights[self._slot_owners])
             for part in self._shared:
-                with needing(part.bytes, part.name):
+                with using(part.bytes, part.name):
                     own = part.weighted_slopes(entries, self._code, weights[list(part.observables)].tolist())
                 np.add.at(environment, part.slots, own)
             return by_angles(environment)

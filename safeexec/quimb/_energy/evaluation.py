@@ -16,7 +16,7 @@ from safeexec.quimb._circuit.gates import MovableGates
 from safeexec.quimb._circuit.sequence import GateSequence
 from safeexec.quimb._energy.routes import Part, choose_route
 from safeexec.quimb._hamiltonian.terms import Overlap, PauliTerm, Term
-from safeexec.quimb._memory_limit import out_of_memory
+from safeexec.quimb._memory_limit import fits, out_of_memory
 from safeexec.quimb._parallel import Runner
 from safeexec.quimb._statevector.native import NativeCode
 
@@ -132,7 +132,10 @@ class Evaluator:
 
     def __init__(self, loss: CircuitLoss, executor: Any) -> None:
         self.loss = loss
-        is_small = all(part.bytes <= _MOST_BYTES_ON_THREADS for part in loss.parts)
+        sizes = sorted((part.bytes for part in loss.parts), reverse=True)
+        is_small = max(sizes, default=0) <= _MOST_BYTES_ON_THREADS and fits(
+            sum(sizes[: _threads.available()])
+        )
         self._run = Runner(loss.parts, partial(_load, loss.code), executor, threads=is_small)
 
     def __call__(self, angles: Array) -> tuple[float, Array]:

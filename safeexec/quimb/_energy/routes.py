@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safeexec._errors import InputError
 from safeexec.quimb._circuit.cones import Cone, light_cones
 from safeexec.quimb._circuit.sequence import GateSequence
@@ -113,7 +115,7 @@ class _Chooser:
         self._sequence, self._terms, self._observables, self._search = sequence, terms, observables, search
         self._limit, self._cost_of = memory_limit(), CostModel(sequence, traced=traced)
         self._shapes: dict[int, Shape] = {}
-        self._slice_count = 0
+        self._slice_count, self._traced = 0, traced
         cones = light_cones(sequence, terms)
         self._alone = [self._batch([at], cones[at], Load.of(term)) for at, term in enumerate(terms)]
 
@@ -257,6 +259,12 @@ class _Chooser:
         if one.nanoseconds < math.inf:
             return []
         reason = f"and slicing does not bring that below the limit here, which is {in_units(self._limit)}"
+        if self._sequence.norm is not None and one.cost.bytes < gradient_bytes(tree):
+            reason += (
+                f". A state vector of {len(one.cone.qubits)} qubits would need {in_units(one.cost.bytes)}"
+            )
+            if self._sequence.dtype == np.complex128 and not self._traced:
+                reason += ", or half of that in expectation with 32-bit parameters"
         raise too_large(gradient_bytes(tree), name, reason)
 
 

@@ -16,6 +16,7 @@ from safeexec.quimb._contracting.paths import gradient_bytes, gradient_nanosecon
 from safeexec.quimb._contracting.tree import Tree
 from safeexec.quimb._hamiltonian.paulis import Z
 from safeexec.quimb._hamiltonian.terms import Overlap, Term
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
 from safeexec.quimb._network.gate_environments import TreeEnvironments
 from safeexec.quimb._statevector.native import NativeCode
 
@@ -137,6 +138,9 @@ class Contraction:
             left, right = tree.children[node]
             opened[node] = opened.get(left, 1) * opened.get(right, 1)
         return max(int(whole), *(count * tree.entries[node] for node, count in opened.items()))
+
+    def update_bytes(self, held: Sequence[int], gates: MovableGates) -> int:
+        return max(self.bytes, BYTES_PER_ENTRY * self.environment_entries(held, gates))
 
 
 def _plan(tree: Tree, kinds: Sequence[int]) -> Any:

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import importlib.metadata
+import importlib.util
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -44,6 +47,24 @@ def _platform() -> str:
     """Where JAX computes by default."""
     chosen = jax.default_device.value
     return str(jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen))
+
+
+@functools.cache
+def _has_plugins() -> bool:
+    """Whether JAX may find a platform beside the CPU, in any of the places where it looks for one."""
+    return bool(
+        any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+        or importlib.metadata.entry_points(group="jax_plugins")
+        or os.environ.keys() & {"PJRT_NAMES_AND_LIBRARY_PATHS", "TPU_LIBRARY_PATH"}
+    )
+
+
+def is_on_cpu() -> bool:
+    """It starts JAX's back end only to find out, since that takes about 1 GiB of address space."""
+    is_known = jax.default_device.value is None and (
+        config.chosen_devices()[0] == "cpu" or not _has_plugins()
+    )
+    return is_known or _platform() == "cpu"
 
 
 def _machine() -> _Machine:
@@ -160,7 +181,7 @@ class Handler:
         return self.jit_fn and not settings.jax_disable_jit
 
     def _may_take_shortcut(self) -> bool:
-        return self._may_trace() and not _is_checking_numbers() and _platform() == "cpu"
+        return self._may_trace() and not _is_checking_numbers() and is_on_cpu()
 
     def _evaluate(self, quantity: Quantity, vector: Vector, tangent: Vector | None) -> tuple[float, Vector]:
         for at, branch in enumerate(self._branches):

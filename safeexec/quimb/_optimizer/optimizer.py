@@ -24,10 +24,11 @@ from safeexec.quimb._energy.expectation import Expectation, terms_read
 from safeexec.quimb._energy.scope import Scope, ScopedLoss, within
 from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
 from safeexec.quimb._optimizer import targets
-from safeexec.quimb._optimizer.handler import Handler
+from safeexec.quimb._optimizer.handler import Handler, is_on_cpu
 from safeexec.quimb._optimizer.objective import Objective, copied, snapshot
 from safeexec.quimb._optimizer.parts import Quantity
 from safeexec.quimb._optimizer.shortcut import Shortcut, plan_shortcut
+from safeexec.quimb._threads import ulimits
 
 Loss = Callable[..., Any]
 
@@ -328,6 +329,8 @@ class TNOptimizer(OptimizerBase):
         lacks_slopes = self._variables is not None and self._variables.without_slopes().any()
         if lacks_slopes or not all(isinstance(tensor, qtn.PTensor) for tensor in movable):
             return None
+        if ulimits():
+            is_on_cpu()  # If this starts JAX's back end, the route must fit in what that leaves.
         return plan_shortcut(
             network,
             movable,

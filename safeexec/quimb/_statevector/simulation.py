@@ -19,6 +19,7 @@ from safeexec.quimb._circuit.sequence import Factor, GateSequence, UnitaryGate
 from safeexec.quimb._contracting.constant_states import dense_state
 from safeexec.quimb._hamiltonian.paulis import String
 from safeexec.quimb._hamiltonian.terms import ChainTerm, MatrixTerm, Overlap, PauliTerm, Term
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
 from safeexec.quimb._statevector.cliffords import Gate, fixed_gate, index_bits
 from safeexec.quimb._statevector.costs import Cost, gate_form
 from safeexec.quimb._statevector.fixed_states import NetworkState, Target
@@ -264,6 +265,12 @@ class Simulation:
         states = math.prod(len(self._bases[gate][0]) for gate in held) << self.width
         # A fit keeps none of those states, but takes as long to make them.
         return max(size, states >> 2) if self._overlaps else size**2 + 2 * states
+
+    def update_bytes(self, held: Sequence[int], gates: MovableGates) -> int:
+        """What `_environment` holds at once: the working memory, the state before the gates, and its own."""
+        size = math.prod(gates.families[gate].size for gate in held)
+        own = size if self._overlaps else self.environment_entries(held, gates)
+        return self.bytes + BYTES_PER_ENTRY * ((1 << self.width) + own)
 
     def _environment(
         self, entries: Array, gates: MovableGates, code: NativeCode, held: Sequence[int]

@@ -22,7 +22,7 @@ from safeexec.quimb._sweep.checkpoint import Checkpoint, checked_path
 from safeexec.quimb._sweep.fit_target import read_target, target_digest
 from safeexec.quimb._sweep.following import follow
 from safeexec.quimb._sweep.goal import plan_goal
-from safeexec.quimb._sweep.groups import choose_gates, cut
+from safeexec.quimb._sweep.groups import choose_gates, cut, require_room
 from safeexec.quimb._sweep.result import SweepResult
 from safeexec.quimb._sweep.search import Search
 
@@ -110,6 +110,7 @@ def sweep(
         passed = (
             [group for run in runs for group in cut(goal.loss, run, most)] if goal.loss.is_normalised else []
         )
+        require_room(goal.loss, passed)
         return Search(goal, variables, passed, wrapped, float(tol))
 
     with _borrowed(executor) as wrapped:

@@ -14,7 +14,7 @@ from safeexec.quimb._arrays import Array
 from safeexec.quimb._blas import one_blas_thread
 from safeexec.quimb._circuit.ansatz import Ansatz, listed
 from safeexec.quimb._energy.evaluation import CircuitLoss
-from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, out_of_memory, require_memory
+from safeexec.quimb._memory_limit import out_of_memory, require_memory
 from safeexec.quimb._parallel import map_pure
 from safeexec.quimb._sweep.group_loss import GroupLoss
 
@@ -29,6 +29,7 @@ _KEPT_ENTRIES = 2**24
 _GROUP_ENTRIES = 2**22
 # A gate on more than six qubits has an environment of gigabytes, so only the global steps move it.
 _MOST_GATE_ENTRIES = 4**6
+_UPDATE = "A local update of sweep"
 
 
 def choose_gates(ansatz: Ansatz, tags: Any, groups: Any) -> list[list[int]]:
@@ -57,13 +58,18 @@ def cut(loss: CircuitLoss, gates: Sequence[int], most: int | None) -> Iterator[G
     for gate in gates:
         if not loss.holding([gate]) or loss.gates.families[gate].size > _MOST_GATE_ENTRIES:
             continue
-        require_memory(BYTES_PER_ENTRY * max(sizes((gate,))), "The environment of a single gate")
         if group and (len(group) == most or sum(sizes((*group, gate))) > _GROUP_ENTRIES):
             yield group
             group = ()
         group += (gate,)
     if group:
         yield group
+
+
+def require_room(loss: CircuitLoss, groups: Sequence[Group]) -> None:
+    """Refuse the groups if the largest of their updates does not fit in memory."""
+    held = (pair for group in groups for pair in loss.holding(group).items())
+    require_memory(max((loss.parts[n].update_bytes(own, loss.gates) for n, own in held), default=0), _UPDATE)
 
 
 class Update(NamedTuple):
@@ -126,7 +132,7 @@ def _update_segment(loss: CircuitLoss, segment: Segment, angles: Array, entries:
             try:
                 sums[positions] = sums.get(positions, 0) + cache.around(held)
             except MemoryError:
-                raise out_of_memory(part.bytes, part.name) from None
+                raise out_of_memory(part.update_bytes(held, gates), _UPDATE) from None
             visits[number] -= 1
             if visits[number] and (len(caches) + 1) * cache.size <= max(_KEPT_ENTRIES, cache.size):
                 caches[number] = cache
