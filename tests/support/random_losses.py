@@ -118,6 +118,12 @@ def truncated(a, rows, columns):
     return (u[:, :2] * s[:2] ** 0.5) @ vh[:2]
 
 
+def wide_qr(a, b):
+    """The last row's sign depends on whether an imaginary part is exactly 0, and so on rounding."""
+    r = jnp.linalg.qr(regular(a, 3, 4))[1]
+    return r[:, 1:] * jnp.sign(r.diagonal().real)[:, None] / 9
+
+
 def eigenprojector(a, b):
     values, vectors = jnp.linalg.eigh(regular(a), UPLO="U", symmetrize_input=b.ndim % 2 == 0)
     return (vectors[:, :2] * values[1:]) @ vectors[:, :2].conj().T
@@ -223,7 +229,7 @@ NATIVE = {
     "steps": lambda a, b: a + jnp.ceil(jnp.sqrt(abs(a - lax.stop_gradient(a)))),
     "close eigenvalues": lambda a, b: lowest_projector(jnp.linalg.eigh(crowded(a))[1]),
     "close singular values": lambda a, b: lowest_projector(jnp.linalg.svd(crowded(a))[0]),
-    "wide qr": lambda a, b: jnp.linalg.qr(regular(a, 3, 4))[1][:, 1:] / 9,
+    "wide qr": wide_qr,
     "inverse": lambda a, b: jnp.linalg.inv(jnp.stack([regular(a), regular(b)[::-1]])),
     "determinant": lambda a, b: jnp.linalg.det(regular(a, 4, 4)[::-1] / 3 + np.eye(4, dtype="float32")),
     "cholesky": lambda a, b: jnp.linalg.cholesky(regular(a)),
@@ -316,11 +322,8 @@ def assert_same_as_jax(loss, arrays, *, tolerance=1e-9, hessp=False, transform=j
 
 
 def check(seed):
-    """Where rounding chooses a branch, as for the signs in a QR, JAX with a jit has its own answer."""
-    try:
-        check_recipe(*draw(seed), transform=lambda function: function)  # It is quicker without one.
-    except AssertionError:
-        check_recipe(*draw(seed))
+    # JAX is quicker without a jit here, since the operations recur and the losses do not.
+    check_recipe(*draw(seed), transform=lambda function: function)
 
 
 if __name__ == "__main__":
