@@ -1,6 +1,7 @@
 """Every route gives the dense answer, and the cheap one is chosen."""
 
 import functools
+import itertools
 import resource
 
 import circuit_problems
@@ -18,23 +19,26 @@ from quimb.tensor.array_ops import PArray
 from quimb.tensor.circuit import GATE_SIZE, PARAM_GATES
 
 from safeexec import SafeExecError
-from safeexec.quimb import _memory_limit, _threads, expectation, sweep
+from safeexec.quimb import TNOptimizer, _memory_limit, _threads, expectation, sweep
 from safeexec.quimb._circuit.ansatz import Ansatz
-from safeexec.quimb._circuit.cones import light_cones
+from safeexec.quimb._circuit.cones import Cone, light_cones
 from safeexec.quimb._circuit.free_parameters import Variables
 from safeexec.quimb._circuit.from_network import sequence_of
 from safeexec.quimb._circuit.gate_tensors import with_angles_freed
 from safeexec.quimb._circuit.gates import MovableGates
+from safeexec.quimb._circuit.sequence import with_start_as_gates
 from safeexec.quimb._contracting.paths import TreeSearch, shape_of
 from safeexec.quimb._contracting.tree import Tree
 from safeexec.quimb._energy import routes
 from safeexec.quimb._energy.evaluation import CircuitLoss, Evaluator
 from safeexec.quimb._energy.traced import values_of
 from safeexec.quimb._hamiltonian.hermitian import read_hamiltonian
+from safeexec.quimb._hamiltonian.terms import PauliTerm
 from safeexec.quimb._network.contraction import Contraction, network_of
 from safeexec.quimb._statevector.costs import Cost
 from safeexec.quimb._statevector.native import NativeCode
 from safeexec.quimb._statevector.simulation import Simulation
+from safeexec.quimb._sweep.fit_target import read_target
 from safeexec.quimb._sweep.groups import into_rounds, into_segments
 
 ROUTES = ("simulated", "contracted", "sliced", "chosen")
@@ -237,6 +241,60 @@ def test_sweep_moves_a_gate_with_many_controls():
     circuit.apply_gate("RY", 0.4, 8, controls=range(8))
     result = sweep(with_angles_freed(circuit), [("Z", [8], 1.0)], max_sweeps=1)
     assert result.loss == pytest.approx(-1, abs=1e-9)
+
+
+def stretch(angles):
+    return (np.eye(4) + np.sin(angles[0]) * np.arange(16).reshape(4, 4) * 0.1j).reshape((2,) * 4)
+
+
+def not_unitary(qubits, **options):
+    circuit = qtn.Circuit(qubits, **options)
+    add_layer(circuit, "U3")
+    circuit.apply_gate_raw(np.array([[1, 1], [1, -1]], complex), [1])
+    circuit.cx(1, 2)
+    circuit.apply_gate_raw(np.array([[1, 0.5j], [0, 0]]), [2])
+    add_layer(circuit, "RY")
+    circuit.apply_gate_raw(PArray(stretch, [0.4]), (3, 0), contract=False, transpose=True)
+    circuit.cx(0, 2)
+    add_layer(circuit, "RX")
+    return circuit
+
+
+@pytest.mark.parametrize(
+    ("qubits", "bond", "is_fit"),
+    [(4, 1, False), *(pytest.param(*one, marks=pytest.mark.slow) for one in [(5, 2, True), (17, 2, False)])],
+)
+def test_a_state_vector_takes_gates_that_are_not_unitary(qubits, bond, is_fit):
+    """Each part agrees with its contraction, scale and all, so that a loss may mix the two."""
+    ansatz = Ansatz(not_unitary(qubits, psi0=3 * qtn.MPS_rand_state(qubits, bond, dtype=complex, seed=1)))
+    tensors = list(ansatz.tensors.values())
+    gates, start = MovableGates.of(tensors, assume_unitary=False), Variables(ansatz, ansatz.tensors).start
+    sequence = sequence_of(ansatz.network, tensors, gates.families)
+    terms = read_hamiltonian([("XY", (0, 2), 1.0), ("Z", [3], 0.5)], ansatz.sites).terms
+    if is_fit:
+        terms = [read_target(quimb.rand_ket(2**qubits, seed=1), range(qubits))]
+    whole = with_start_as_gates(sequence, gates.families)
+    cone, code = Cone(2 ** len(whole.gates) - 1, frozenset(range(qubits))), NativeCode(cache=True)
+    sums = terms, [PauliTerm((0,), {(): 1.0})]
+    simulated = [[Simulation(whole, cone, own, Cost(0, 0, 0))] for own in sums]
+    contracted = [routes.choose_route(sequence, own) for own in sums]
+    assert all(isinstance(part, Contraction) for own in contracted for part in own)
+    expected, *others = (
+        Evaluator(CircuitLoss(gates, parts[0], 0.0, is_fit=is_fit, code=code, norm=norm[1]), None)(start)
+        for parts, norm in itertools.product([contracted, simulated], repeat=2)
+    )
+    for value, gradient in others:
+        assert value == pytest.approx(expected[0], abs=1e-12)
+        assert gradient == pytest.approx(expected[1], abs=1e-11)
+
+
+@pytest.mark.slow
+def test_a_deep_circuit_with_a_projector_gets_a_state_vector(capsys):
+    circuit = ising.ansatz(12, 12)
+    circuit.apply_gate_raw(np.diag([1, 0j]), [5])
+    optimizer = TNOptimizer(circuit, expectation([("Z", [5], 1.0)]))
+    assert "2 state vectors of up to 12 qubits." in capsys.readouterr().err
+    assert ising.step(optimizer)[0] == pytest.approx(1, abs=1e-13)
 
 
 def test_a_sparse_matrix_without_structure():

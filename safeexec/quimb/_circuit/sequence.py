@@ -8,6 +8,7 @@ merged beyond recognition stays in the initial state, which costs time but chang
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from safeexec.quimb._circuit.gates import Family
 from safeexec.quimb._contracting.constant_states import normalised
 from safeexec.quimb._hamiltonian.paulis import ALL_AXES, Z, axes_of
 from safeexec.quimb._hamiltonian.terms import Overlap
+from safeexec.quimb._memory_limit import BYTES_PER_ENTRY, fits
 
 # The pieces of a split gate are joined into one matrix up to here. Controls need no joining.
 _MOST_JOINED_QUBITS = 8
@@ -36,6 +38,7 @@ class UnitaryGate:
 
     At every angle, a movable gate of quimb's is a real combination of the matrices in `span`.
     A fixed `matrix` may be for the last of `qubits` only. The others are then controls.
+    Only `with_start_as_gates` gives gates that are not unitary.
     """
 
     qubits: tuple[int, ...]
@@ -43,6 +46,7 @@ class UnitaryGate:
     movable: int
     axes: tuple[int, ...]
     span: Array | None = None
+    is_unitary: bool = True
 
     @property
     def controls(self) -> int:
@@ -88,9 +92,11 @@ def read_sequence(
     dtype: Any,
     *,
     name: str = "the initial state",
+    only_unitary: bool = True,
 ) -> GateSequence:
     """`families[g]` is the family of movable tensor `g`, or None if it can take any values."""
-    peeler = _Peeler(operands, outputs, families, SINGLE_ROUNDING if dtype == np.complex64 else ROUNDING)
+    rounding = SINGLE_ROUNDING if dtype == np.complex64 else ROUNDING
+    peeler = _Peeler(operands, outputs, families, rounding, only_unitary=only_unitary)
     gates = peeler.peel()
     ends = peeler.frontier
     rest = [one.renamed(ends.get(i, ("start", i)) for i in one.indices) for one in peeler.remaining.values()]
@@ -106,6 +112,22 @@ def read_sequence(
         factors.update(dict.fromkeys(qubits, Factor(qubits, members)))
         total *= norm
     return GateSequence([factors[qubit] for qubit in range(len(outputs))], gates, total, dtype)
+
+
+def with_start_as_gates(sequence: GateSequence, families: Sequence[Family]) -> GateSequence | None:
+    """For a state vector: the same state, with gates of any matrix in place of its varying initial state.
+
+    It is not normalised, and has 64 bits, since such gates can leave a state tiny. None if there are no such
+    gates, or if no state vector would fit.
+    """
+    wires = range(len(sequence.factors))
+    if sequence.norm is not None or not fits(2 * BYTES_PER_ENTRY << len(wires)):
+        return None
+    start = read_sequence(sequence.initial_operands, wires, families, sequence.dtype, only_unitary=False)
+    if not start.norm or start.norm == math.inf:
+        return None
+    scale = [] if start.norm == 1 else [UnitaryGate((0,), start.norm * np.eye(2), -1, (0,), is_unitary=False)]
+    return GateSequence(start.factors, [*scale, *start.gates, *sequence.gates], 1.0)
 
 
 def overlap_with_state(operands: Sequence[Operand], width: int, name: str) -> Overlap:
@@ -147,6 +169,7 @@ class _Form(NamedTuple):
     span: Array | None
     #: The block is this multiple of `matrix`.
     scale: float
+    is_unitary: bool = True
 
 
 class _Peeler:
@@ -156,8 +179,10 @@ class _Peeler:
         outputs: Sequence[Hashable],
         families: Sequence[Family | None],
         rounding: float,
+        *,
+        only_unitary: bool,
     ) -> None:
-        self.scale, self._rounding = 1.0, rounding
+        self.scale, self._rounding, self._only_unitary = 1.0, rounding, only_unitary
         self.near_miss: tuple[int, ...] = ()
         self.remaining = dict(enumerate(operands))
         #: The open indices of the remaining tensors, with their wires.
@@ -229,7 +254,7 @@ class _Peeler:
             del self.remaining[number]
         matrix = form.matrix + pieces[0].array.item(0) if movable >= 0 else form.matrix
         self.scale *= form.scale
-        return UnitaryGate(qubits, matrix, movable, form.axes, form.span), inputs
+        return UnitaryGate(qubits, matrix, movable, form.axes, form.span, form.is_unitary), inputs
 
     def _form(
         self, pieces: Sequence[Operand], pattern: Sequence[Sequence[int]], count: int, rounding: float
@@ -244,11 +269,11 @@ class _Peeler:
         if pieces[0].gate >= 0:
             family, tensor = self._families[pieces[0].gate], tensor - pieces[0].array.item(0)
             if not (family and family.is_unitary and _is_upright_or_transposed(tensor.reshape(side, side))):
-                return None
+                return self._as_any_matrix(tensor) if family else None
         elif found := _unitary_part(tensor.reshape(side, side), rounding):
             tensor, scale = found[0].reshape(tensor.shape), found[1]
         else:
-            return None
+            return self._as_any_matrix(tensor)
 
         def form(order: Sequence[int]) -> _Form:
             matrix = tensor.transpose(*range(count), *(count + at for at in order)).reshape(side, side)
@@ -261,6 +286,14 @@ class _Peeler:
         # Any pairing of inputs with outputs is right, and the one that shows what commutes is best.
         orders = itertools.permutations(range(count)) if count <= 3 else [tuple(range(count))]
         return min(map(form, orders), key=lambda one: sum(axes.bit_count() > 1 for axes in one.axes))
+
+    def _as_any_matrix(self, tensor: Array) -> _Form | None:
+        if self._only_unitary:
+            return None
+        count = tensor.ndim // 2
+        return _Form(
+            tensor.reshape(2**count, -1), range(count), (ALL_AXES,) * count, None, 1.0, is_unitary=False
+        )
 
 
 def _controlled_form(

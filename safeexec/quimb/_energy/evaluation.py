@@ -13,7 +13,7 @@ from safeexec._errors import SafeExecWarning
 from safeexec.quimb import _threads
 from safeexec.quimb._arrays import Array
 from safeexec.quimb._circuit.gates import MovableGates
-from safeexec.quimb._circuit.sequence import GateSequence
+from safeexec.quimb._circuit.sequence import GateSequence, with_start_as_gates
 from safeexec.quimb._energy.routes import Part, choose_route
 from safeexec.quimb._hamiltonian.terms import Overlap, PauliTerm, Term
 from safeexec.quimb._memory_limit import fits, out_of_memory
@@ -72,8 +72,9 @@ class CircuitLoss:
                 SafeExecWarning,
                 stacklevel=2,
             )
-        parts = choose_route(sequence, terms, optimize)
-        norm = choose_route(sequence, [PauliTerm((0,), {(): 1.0})], optimize) if sequence.norm is None else ()
+        route = partial(choose_route, sequence, as_gates=with_start_as_gates(sequence, gates.families))
+        parts = route(terms, optimize)
+        norm = route([PauliTerm((0,), {(): 1.0})], optimize) if sequence.norm is None else ()
         is_fit = any(isinstance(term, Overlap) for term in terms)
         return cls(gates, parts, constant, is_fit=is_fit, code=code, norm=norm)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeexec._errors import InputError
+from safeexec.quimb._arrays import Operand
 from safeexec.quimb._circuit.cones import Cone, light_cones
 from safeexec.quimb._circuit.sequence import GateSequence
 from safeexec.quimb._contracting.paths import (
@@ -59,12 +60,15 @@ def choose_route(
     *,
     traced: bool = False,
     observables: Sequence[int] | None = None,
+    as_gates: GateSequence | None = None,
 ) -> list[Part]:
     """Parts whose values add up to the terms'. A `traced` state vector keeps a copy for each gate.
 
     `observables` gives the number of each term's observable, if their values are wanted apart.
+    `as_gates` is what `with_start_as_gates` gives, without which a varying initial state is contracted.
     """
-    parts = _Chooser(sequence, terms, observables or [0] * len(terms), TreeSearch(optimize), traced).parts()
+    owners, search = observables or [0] * len(terms), TreeSearch(optimize)
+    parts = _Chooser(sequence, as_gates or sequence, terms, owners, search, traced).parts()
     if largest := max(parts, key=lambda part: part.bytes, default=None):
         require_memory(largest.bytes, largest.name)
     return parts
@@ -107,16 +111,21 @@ class _Chooser:
     def __init__(
         self,
         sequence: GateSequence,
+        for_vectors: GateSequence,
         terms: Sequence[Term],
         observables: Sequence[int],
         search: TreeSearch,
         traced: bool,
     ) -> None:
         self._sequence, self._terms, self._observables, self._search = sequence, terms, observables, search
-        self._limit, self._cost_of = memory_limit(), CostModel(sequence, traced=traced)
+        self._limit, self._cost_of = memory_limit(), CostModel(for_vectors, traced=traced)
+        self._for_vectors = for_vectors
         self._shapes: dict[int, Shape] = {}
         self._slice_count, self._traced = 0, traced
-        cones = light_cones(sequence, terms)
+        self._cones = light_cones(sequence, terms)
+        # A batch's cone is a state vector's, and so has all the gates that make the initial state.
+        added = len(for_vectors.gates) - len(sequence.gates)
+        cones = [Cone(one.gate_bits << added | (1 << added) - 1, one.qubits) for one in self._cones]
         self._alone = [self._batch([at], cones[at], Load.of(term)) for at, term in enumerate(terms)]
 
     def parts(self) -> list[Part]:
@@ -128,7 +137,7 @@ class _Chooser:
     def _batch(self, terms: list[int], cone: Cone, load: Load) -> _Batch:
         cost = self._cost_of(cone, load)
         # An initial state that varies cannot be taken back by the adjoint method.
-        fits = self._sequence.norm is not None and cost.bytes <= self._limit
+        fits = self._for_vectors.norm is not None and cost.bytes <= self._limit
         return _Batch(terms, cone, load, cost, cost.nanoseconds if fits else math.inf)
 
     def _joined(self, batch: _Batch, other: _Batch) -> _Batch:
@@ -165,7 +174,7 @@ class _Chooser:
         terms, observables = (
             [own[n] for n in sorted(batch.terms)] for own in (self._terms, self._observables)
         )
-        return Simulation(self._sequence, batch.cone, terms, batch.cost, observables)  # type: ignore[arg-type]
+        return Simulation(self._for_vectors, batch.cone, terms, batch.cost, observables)  # type: ignore[arg-type]
 
     def _contracted(self, batch: _Batch) -> list[Part] | None:
         """The batch with its costliest terms contracted, if that beats its state vector."""
@@ -226,6 +235,9 @@ class _Chooser:
         shape = self._shape(one)
         return gradient_nanoseconds(self._search.first(shape)) / _SEARCH_GAIN if shape else math.inf
 
+    def _network(self, number: int) -> list[Operand]:
+        return network_of(self._sequence, self._cones[number], self._terms[number])
+
     def _shape(self, one: _Batch) -> Shape | None:
         """Of the term's network. None for a large sparse matrix, which a network would have to make dense."""
         (number,) = one.terms
@@ -235,7 +247,7 @@ class _Chooser:
                 return None
             require_memory(BYTES_PER_ENTRY * 4 ** len(term.qubits), _name(term))
         if number not in self._shapes:  # The network is not kept: it holds a copy of the initial state.
-            self._shapes[number] = shape_of(network_of(self._sequence, one.cone, term))[0]
+            self._shapes[number] = shape_of(self._network(number))[0]
         return self._shapes[number]
 
     def _slices(self, one: _Batch) -> list[Contraction]:
@@ -252,18 +264,18 @@ class _Chooser:
                 "that does not fit in memory is sliced anyway."
             )
         if gradient_bytes(tree) <= self._limit:
-            slices = Contraction.slices(name, tree, network_of(self._sequence, one.cone, term))
+            slices = Contraction.slices(name, tree, self._network(one.terms[0]))
             for part in slices:
                 part.observables = (self._observables[one.terms[0]],)
             return slices
         if one.nanoseconds < math.inf:
             return []
         reason = f"and slicing does not bring that below the limit here, which is {in_units(self._limit)}"
-        if self._sequence.norm is not None and one.cost.bytes < gradient_bytes(tree):
+        if self._for_vectors.norm is not None and one.cost.bytes < gradient_bytes(tree):
             reason += (
                 f". A state vector of {len(one.cone.qubits)} qubits would need {in_units(one.cost.bytes)}"
             )
-            if self._sequence.dtype == np.complex128 and not self._traced:
+            if self._sequence.dtype == np.complex128 and self._sequence.norm is not None and not self._traced:
                 reason += ", or half of that in expectation with 32-bit parameters"
         raise too_large(gradient_bytes(tree), name, reason)
 

@@ -43,10 +43,12 @@ class Form(NamedTuple):
     images: tuple[Pauli, ...] | None
     #: Whether it is a Clifford gate that permutes basis states, with phases, as CNOT and S do and H does not.
     permutes: bool
+    is_unitary: bool = True
 
 
 #: Of a gate whose strings are not listed. It counts as too wide for the kernels.
 UNLISTED = Form((), (), (), MOST_LISTED_QUBITS + 1, None, False)
+NOT_UNITARY = UNLISTED._replace(is_unitary=False)
 
 
 class Gate(NamedTuple):

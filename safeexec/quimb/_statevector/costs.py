@@ -9,7 +9,14 @@ from safeexec.quimb._circuit.sequence import GateSequence, UnitaryGate
 from safeexec.quimb._hamiltonian.paulis import Z
 from safeexec.quimb._hamiltonian.terms import Overlap, PauliTerm, Term
 from safeexec.quimb._memory_limit import BYTES_PER_ENTRY
-from safeexec.quimb._statevector.cliffords import MOST_LISTED_QUBITS, UNLISTED, Form, form_of, general_form
+from safeexec.quimb._statevector.cliffords import (
+    MOST_LISTED_QUBITS,
+    NOT_UNITARY,
+    UNLISTED,
+    Form,
+    form_of,
+    general_form,
+)
 from safeexec.quimb._statevector.fusion import multiplications
 from safeexec.quimb._statevector.schedule import NUMPY_MULTIPLICATIONS, STRING_MULTIPLICATIONS
 from safeexec.quimb._statevector.wide_operators import is_applied_sparsely
@@ -29,6 +36,8 @@ class Cost(NamedTuple):
 
 
 def gate_form(gate: UnitaryGate) -> Form:
+    if not gate.is_unitary:
+        return NOT_UNITARY
     if len(gate.qubits) > MOST_LISTED_QUBITS:
         return UNLISTED
     if gate.movable < 0:
@@ -76,6 +85,8 @@ class CostModel:
     def __init__(self, sequence: GateSequence, *, traced: bool) -> None:
         self._traced, self._itemsize = traced, np.dtype(sequence.dtype).itemsize
         self._entangled = {qubit for qubit, factor in enumerate(sequence.factors) if len(factor.qubits) > 1}
+        # The state before each of these is kept. They are in every cone.
+        self._copies = sum(not gate.is_unitary for gate in sequence.gates)
         prices = np.array(
             [12 * len(gate.matrix) if traced else _gate_multiplications(gate) for gate in sequence.gates], int
         )
@@ -94,7 +105,7 @@ class CostModel:
                 uses_numpy |= price > NUMPY_MULTIPLICATIONS
         uses_numpy |= not self._entangled.isdisjoint(cone.qubits)
         # The state and the costate, and at most half a vector for NumPy's temporary arrays.
-        size = 2 * self._itemsize + uses_numpy * self._itemsize // 2
+        size = (2 + self._copies) * self._itemsize + uses_numpy * self._itemsize // 2
         size += self._traced * BYTES_PER_ENTRY * (gates + int(load.multiplications) // STRING_MULTIPLICATIONS)
         total *= 2.0 ** min(width, 900)
         time = _CALL_NANOSECONDS + _GATE_NANOSECONDS * gates + _MULTIPLICATION_NANOSECONDS * total

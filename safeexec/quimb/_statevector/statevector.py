@@ -43,9 +43,12 @@ class StateVector:
         chunks = max((blocks.chunks for blocks in every), default=1)
         sums_bytes = max((one.sums_bytes for one in passes), default=0) + 1024
         scratch_bytes = 2 * sums_bytes
+        wide = [step for step in program.steps if isinstance(step, WideGate)]
+        kept = [step.first for step in wide if not step.gate.form.is_unitary]
         sizes = {
             "state": 0 if state else layout.state_bytes,
             "costate": 0 if state else layout.state_bytes,
+            "kept": len(kept) * layout.state_bytes,
             "tables": program.table_bytes,
             "sums": sums_bytes * chunks,
             "scratch": scratch_bytes * min(self._threads, chunks),
@@ -55,6 +58,9 @@ class StateVector:
             arrays[name], memory = memory[:size], memory[size + _GAP :]
         self.state = state or Buffer(arrays["state"], program, loaded)
         self.costate = Buffer(arrays["costate"], program, loaded)
+        # A gate that is not unitary cannot be taken back, so the state before it is kept.
+        copies = arrays.pop("kept").reshape(len(kept), layout.state_bytes).view(complex)
+        self._before = dict(zip(kept, copies[:, : self.state.size], strict=True))
         self._first_run = np.zeros((1 << layout.run_bits, 2, layout.lanes), layout.real)
         self._first_run[0, 0, 0] = 1
         self.entries = np.append(program.constants, np.zeros(program.entry_count))[len(program.constants) :]
@@ -133,6 +139,8 @@ class StateVector:
                 break
             if call is None:
                 if step.first >= first:
+                    if step.first in self._before:
+                        self._before[step.first][:] = self.state.amplitudes()
                     wide_operators.apply_gate(*self._wide_gate(step), self.state.amplitudes())
             elif step.stop > first:
                 call.arguments.first, call.arguments.stop = max(first, step.first), min(stop, step.stop)
@@ -162,10 +170,7 @@ class StateVector:
         first = self.program.first_movable
         for step, call in () if self.costate.is_zero else reversed(self._steps):
             if call is None and step.first >= first:
-                vectors = self.state.amplitudes(), self.costate.amplitudes()
-                slopes = wide_operators.undo_gate(
-                    *self._wide_gate(step), *vectors, is_fixed=step.matrix is not None
-                )
+                slopes = self._undo(step)
                 if step.matrix is None:
                     self._slopes[step.gate.start :][: slopes.size] = slopes.ravel()
             elif call is not None and step.stop > first:
@@ -175,6 +180,13 @@ class StateVector:
                 self._run(call, kernels.adjoint, ALL)
                 self._run(call, kernels.add_slopes)
         return self._slopes.copy()
+
+    def _undo(self, step: WideGate) -> Array:
+        gate, state, costate = self._wide_gate(step), self.state.amplitudes(), self.costate.amplitudes()
+        if step.first not in self._before:
+            return wide_operators.undo_gate(*gate, state, costate, is_fixed=step.matrix is not None)
+        state[:] = self._before[step.first]
+        return wide_operators.undo_any_matrix(*gate, state, costate)
 
     def _as_packets(self) -> None:
         self.state.packets()

@@ -101,6 +101,19 @@ def undo_gate(matrix: Any, qubits: Sequence[int], state: Array, costate: Array, 
     return np.asarray(_summed(len(kets), undo))
 
 
+def undo_any_matrix(matrix: Any, qubits: Sequence[int], before: Array, costate: Array) -> Array:
+    """As `undo_gate`, for the costate alone. `before` is the state that the matrix was applied to."""
+    kets, bras = (_gate_slabs(matrix, qubits, vector) for vector in (before, costate))
+    adjoint = matrix.conj().T
+
+    def undo(number: int) -> Any:
+        slopes = (bra := bras.read(number)).conj() @ kets.read(number).T
+        bras.write(number, adjoint @ bra)
+        return slopes
+
+    return np.asarray(_summed(len(kets), undo))
+
+
 def add_term(
     term: MatrixTerm | ChainTerm, qubits: Sequence[int], weight: float, state: Array, costate: Array
 ) -> float:
