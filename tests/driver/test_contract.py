@@ -254,6 +254,6 @@ def test_work_is_finished_at_exit(tmp_path):
 
 @pytest.mark.slow
 def test_max_tasks_per_child_counts_each_call_of_a_map():
-    with opened("spawn", 1, max_tasks_per_child=10) as ex:
-        pids = [pid for _ in range(2) for pid in ex.map(lambda _: os.getpid(), range(30))]
-    assert len(set(pids)) == 6
+    with opened("spawn", 1, max_tasks_per_child=1) as ex:  # With more, Python 3.11 itself can hang.
+        pids = [pid for size in (2, 16) for pid in ex.map(lambda _: os.getpid(), range(size))]
+    assert len(set(pids)) == 18

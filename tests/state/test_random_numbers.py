@@ -498,6 +498,7 @@ def task(_): return RNG.normal(), GIVEN.normal(), STATE.rng.random(), np.random.
 
 @pytest.mark.slow_on("script")
 @pytest.mark.parametrize("backend", ["pool", "loky"])
+@pytest.mark.usefixtures("no_library_state")
 def test_generators_that_an_initializer_seeds(define, backend):
     code, runs = define(INITIALIZED), []
     for workers in (1, 2):

@@ -411,6 +411,7 @@ def test_an_override_is_neither_kept_nor_hidden_by_a_fill(one, define, name):
     assert list(one.map(lambda each: task(*each), calls * 4)) == [70, 10, 10, 50, 10] * 4
 
 
+@pytest.mark.usefixtures("no_library_state")
 def test_a_task_that_could_override_but_does_not_loads_once(one, define, tmp_path):
     text = LOADING.format(textwrap.dedent(LOADERS["none"]))
     code = define(f"{text}def trial(size=None):\n    global SIZE\n    SIZE = size or SIZE\n    return get()")
@@ -731,6 +732,7 @@ def test_a_change_behind_a_read_only_array(one, define, size):
             assert one.submit(code.total).result() == code.total()
 
 
+@pytest.mark.usefixtures("no_library_state")
 def test_fills_follow_jaxs_settings_if_they_may_come_from_jax(one, define):
     code = define(
         """
