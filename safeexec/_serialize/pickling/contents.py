@@ -26,9 +26,10 @@ class Address(NamedTuple):
 #   the package and the code of a function that travels by value;
 #   an installed package, and `LIBRARY`;
 #   `MEMOISED`, and the name of a function under a `functools.cache` that travels by value;
-#   None, and the name of a method that is held as a bound one.
+#   None, and the name of a method that is held as a bound one;
+#   None, and `KEY` for a JAX key, or `RANDOM` and the name of a library's function for random numbers.
 Mention = tuple[str | None, str | types.CodeType]
-LIBRARY, MEMOISED = "*", "<cache>"
+LIBRARY, MEMOISED, KEY, RANDOM = "*", "<cache>", "<key>", "<random>"
 
 
 def package_of(module: str) -> str:
@@ -53,6 +54,8 @@ class StreamContents:
         by_value = {id(each.__code__): (each.__globals__.get("__package__"), each.__code__) for each in own}
         return [*by_value.values(), *(name for name, _ in self.named), *self.others]
 
-    def note_library(self, module: object) -> None:
+    def note_library(self, module: object, held: object = None) -> None:
         if not names.is_users(module):
             self.others[package_of(str(module)), LIBRARY] = None
+            if "random" in str(module) and (name := getattr(held, "__name__", None)):  # for its aliases
+                self.others[None, f"{RANDOM}{name}"] = None

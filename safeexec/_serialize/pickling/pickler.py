@@ -16,7 +16,7 @@ from safeexec._serialize.pickling import blobs, classification
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.classification import Kind
-from safeexec._serialize.pickling.contents import MEMOISED, Address, StreamContents
+from safeexec._serialize.pickling.contents import KEY, MEMOISED, Address, StreamContents
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.returning import ResultIdentities, TaskObjects
 from safeexec._serialize.pickling.serial_numbers import serials
@@ -193,7 +193,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if names.is_users(name[0]):
             self.contents.named.append((name, obj))
         else:
-            self.contents.note_library(name[0])
+            self.contents.note_library(name[0], obj)
         if kind is Kind.MODULE:
             return objects.module, name[:1]
         if kind is Kind.WRAPPER:
@@ -221,7 +221,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif reduction and reduction[0] is objects.memoised:
             self.contents.others[MEMOISED, getattr(obj, "__name__", "")] = None
         elif reduction is None and callable(obj):  # It may be compiled code, which pickle sends by name.
-            self.contents.note_library(getattr(obj, "__module__", None) or cls.__module__)
+            self.contents.note_library(getattr(obj, "__module__", None) or cls.__module__, obj)
         if reduction and reduction[0] is names.resolve and names.is_users(reduction[1][0]):
             self.contents.named.append((reduction[1], obj))
         if self._keys and (key := self._keys.object_key(obj)):
@@ -247,6 +247,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         from safeexec._jax import values
 
         self.mutable = True  # A call may donate it.
+        if (array.shape == (2,) and array.dtype == "uint32") or type(array).__name__ == "PRNGKeyArray":
+            self.contents.others[None, KEY] = None
         split = live.split_keys and self._reduce_live(array, live.split_keys.get(array))
         return split or values.reduce(array) or NotImplemented
 
