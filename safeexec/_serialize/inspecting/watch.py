@@ -191,6 +191,9 @@ class Watch:
             and [*map(operator.call, self._probes), *map(_checksum, self._arrays)] == self._measured
         )
 
+    def has_changed_array(self) -> bool:
+        return [*map(_checksum, self._arrays)] != self._measured[len(self._measured) - len(self._arrays) :]
+
     def restore(self) -> bool:
         """Put back what was there at the `start`. False if something cannot be, such as a large array."""
         for undo in self._undo:
