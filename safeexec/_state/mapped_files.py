@@ -14,6 +14,7 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.reducers import live
 from safeexec._system import this_process
 from safeexec._system.framing import Chunk
+from safeexec._system.tables import LRU
 
 _CLOCK_TICK_NS = 10_000_000  # Two writes within this time may leave a file with the same time stamp.
 
@@ -42,6 +43,7 @@ def _host() -> str:
 
 _files: weakref.WeakKeyDictionary[Any, tuple[str | None, int]] = weakref.WeakKeyDictionary()
 _written: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the inodes sent as writable
+_saved: LRU[tuple[str | None, int], tuple[int, int]] = LRU(4096)  # each file's stamp when it was last saved
 
 
 def describe(key: bytes, array: Any) -> Described:
@@ -59,6 +61,8 @@ def describe(key: bytes, array: Any) -> Described:
     spare = os.urandom(blobs.KEY_BYTES) if is_writable else blobs.digest(this_process.token(), key)
     layout = (start + low, start + high), address - low, array.shape, array.strides, array.dtype
     stamp = copy = None
+    if not is_writable:
+        _have_writes_stamped(path, inode)
     if is_writable:
         _written[root.base] = inode
     elif root.mode == "r" and inode not in _written.values() and (stamp := _stamp(path, inode)):
@@ -70,6 +74,15 @@ def describe(key: bytes, array: Any) -> Described:
             copy, stamp = root.base[start + low - mapped_from : start + high - mapped_from], None
     is_memmap = hasattr(array, "filename")
     return Described(path, inode, _host(), *layout, is_memmap, is_writable, spare, stamp, copy)
+
+
+def _have_writes_stamped(path: str | None, inode: int) -> None:
+    """A write through a map changes the file's time only if its page is saved already, so save them all."""
+    stamp = _stamp(path, inode)
+    if stamp and stamp[1] > live.SMALL_FILE_BYTES and _saved.get((path, inode)) != stamp:
+        with contextlib.suppress(OSError), open(path or "", "rb") as file:
+            os.fsync(file)
+        _saved.put((path, inode), stamp)
 
 
 def _stamp(path: str | None, inode: int) -> tuple[int, int] | None:

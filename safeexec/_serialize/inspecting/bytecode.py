@@ -17,6 +17,13 @@ from safeexec._serialize.inspecting import walk
 _CHANGING_METHODS = frozenset(
     {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
 )
+# If its result is thrown away, a call of one of these has changed its object or its first argument.
+_IN_PLACE_METHODS = frozenset({"fill", "sort", "reverse", "partition", "resize", "copy_", "load_state_dict"})
+_IN_PLACE_FUNCTIONS = frozenset(
+    {"copyto", "putmask", "put_along_axis", "fill_diagonal", "at", "shuffle", "setitem"}
+    | {"heappush", "heapify", "insort", "np.put", "np.place", "numpy.put", "numpy.place", "nnx.update"}
+)
+_IN_PLACE_WORDS = {"out", "put", "place", *_IN_PLACE_METHODS, *_IN_PLACE_FUNCTIONS}
 _BY_COMPUTED_NAME = frozenset(
     {"getattr", "setattr", "delattr", "attrgetter", "vars", "dir", "__dict__", "getmembers", "eval", "exec"}
 )
@@ -58,6 +65,8 @@ class Guard(NamedTuple):
     lines: frozenset[int]
     words: frozenset[str]  # those in these lines, as in `Facts.words`
     takes: frozenset[str]  # the local variables that it reads, and that may get their value elsewhere
+    # If it is part of an expression, as in `RNGS.setdefault(...).normal()`: the offsets of the later calls.
+    later_calls: frozenset[int]
 
 
 def nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -98,6 +107,10 @@ class Facts:
             {"import_module", "__import__"} & self.names or {"sys", "modules"} <= self.names
         )
         self.traces = not self.names.isdisjoint(_TRANSFORMS)
+        #: Whether it shows any way of writing to an array.
+        self.writes_in_place = not self.words.isdisjoint(_IN_PLACE_WORDS) or any(
+            step.opname in ("STORE_SUBSCR", "STORE_SLICE") or _is_augmented(step) for step in steps
+        )
         #: Whether it may assign to a global, or to a variable of an enclosing function.
         self.rebinds = not {"globals", "exec"}.isdisjoint(self.globals) or any(
             step.opname.startswith(("STORE_", "DELETE_")) for step in (*on_globals, *on_cells)
@@ -149,7 +162,9 @@ class Flow:
         self.stored: dict[str, set[Way]] = {}
         #: For each call, the callee's path and the arguments that are paths, by position or keyword.
         self.calls: list[tuple[Way, dict[int | str, Way]]] = []
-        #: The same for each call and each look-up by key, as in `ENVS[seed]`, with the parts of the key.
+        #: For each path that is an argument of a call, the index of the first such call.
+        self.passed: dict[Way, int] = {}
+        #: As `calls`, and each look-up by key, as in `ENVS[seed]`, with the parts of the key.
         self.applied: list[tuple[Way, dict[int | str, Way]]] = []
         #: For each name that it sets, the words from which the value is made, or that are set along with it.
         self.made_from: dict[str, set[str]] = {}
@@ -212,7 +227,8 @@ class Flow:
         stack: list[Any] = []
         keywords: tuple[str, ...] = ()
         called: list[str] = []  # by the previous instruction
-        for step in _instructions(code):
+        steps = _instructions(code)
+        for index, step in enumerate(steps):
             name, scope = step.opname, _scope(step)
             loaded: list[Any] = [None]  # the new top of the stack
             stack[:0] = [None] * (4 + (step.arg or 0) * name.startswith("CALL") - len(stack))
@@ -256,8 +272,12 @@ class Flow:
                 is_named = name == "CALL_KW" or "CALL_KW" not in dis.opmap
                 labels = [*range(step.argval - len(keywords) * is_named), *keywords]
                 given = {k: v for k, v in zip(labels, stack[first:end], strict=False) if isinstance(v, tuple)}
+                for argument in given.values():
+                    self.passed.setdefault(argument, index)
                 for callee in (each for each in stack[first - 2 : first] if isinstance(each, tuple)):
                     self.calls.append((callee, given))
+                    if way := _changed_by(callee, given, is_statement=steps[index + 1].opname == "POP_TOP"):
+                        self.accesses.append(Access("change", way[0], way[1], index, _start(step)[0]))
                     called.append(callee[1][-1])
                     if callee[1][1:] and callee[1][-1] in ("get", "setdefault", "values", "items"):
                         self._add_look_up((callee[0], callee[1][:-1]), stack[first] if step.argval else None)
@@ -294,6 +314,16 @@ class Flow:
                 return
 
 
+def _changed_by(callee: Way, given: dict[int | str, Way], *, is_statement: bool) -> Way | None:
+    """What a call writes to, if it is one of a library's that is known to work in place."""
+    scope, path = callee
+    if "out" in given and path[0] in ("np", "numpy", "torch"):
+        return given["out"]
+    if is_statement and not _IN_PLACE_FUNCTIONS.isdisjoint((path[-1], ".".join(path[-2:]))):
+        return given.get(0)
+    return (scope, path[:-1]) if is_statement and path[1:] and path[-1] in _IN_PLACE_METHODS else None
+
+
 def _guards(code: types.CodeType) -> Iterator[Guard]:
     steps = _instructions(code)
     lines = [_start(step)[0] for step in steps]
@@ -310,11 +340,15 @@ def _guards(code: types.CodeType) -> Iterator[Guard]:
         found = (step for step, line in zip(steps, lines, strict=True) if line in wanted)
         return {word for step in found for word in _words(step, local=local)}
 
+    calls = [index for index, step in enumerate(steps) if step.opname.startswith("CALL")]
     for index, (step, line) in enumerate(zip(steps, lines, strict=True)):
         if "_IF_" in step.opname and step.argval > step.offset:
             inside = {line, *_branch_lines(steps, lines, index)} - {0}
+            is_or = "OR_POP" in step.opname or "COPY" in (each.opname for each in steps[index - 2 : index])
+            end = step.argval if is_or and inside == {line} else sys.maxsize
         elif step.argval == "setdefault":
-            inside = {line}
+            call = next((n for n in calls if n > index and _start(steps[n]) == _start(step)), index)
+            inside, end = {*lines[index : call + 1]} - {0} or {line}, steps[call].offset + 1
         else:
             continue
         is_handler = steps[index - 1].opname == "CHECK_EXC_MATCH"
@@ -326,7 +360,9 @@ def _guards(code: types.CodeType) -> Iterator[Guard]:
         tested |= words_in({line - 1} & earlier, local=True)
         read = words_in(inside, local=True) & stored.keys()
         takes = frozenset(name for name in read if not stored[name] <= inside | ({line - 1} & earlier))
-        yield Guard(frozenset(tested), frozenset(inside), frozenset(words_in(inside, local=False)), takes)
+        later = frozenset(steps[n].offset for n in calls if steps[n].offset >= end and lines[n] in inside)
+        words = frozenset(words_in(inside, local=False))
+        yield Guard(frozenset(tested), frozenset(inside), words, takes, later)
 
 
 def _branch_lines(steps: list[dis.Instruction], lines: list[int], jump: int) -> list[int]:

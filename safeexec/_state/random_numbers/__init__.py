@@ -73,7 +73,7 @@ class _Reading(NamedTuple):
 def _read(plan: Plan) -> _Reading:
     if "random" not in plan.notes:
         facts = [bytecode.facts(code) for code in plan.code.everything]
-        words = set().union(*(each.words for each in facts))
+        words = setups.words_of(plan)
         is_opaque = any(
             each.computes_globals or each.computes_imports or each.computes_attributes for each in facts
         )

@@ -14,12 +14,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import bytecode
+from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.reducers import objects
 from safeexec._state.random_numbers import call_keys, generators, setups
 from safeexec._state.random_numbers.call_keys import Invocation
 from safeexec._state.random_numbers.setups import Count, Numbers, Reached, Setup
 from safeexec._state.variables import places, script
-from safeexec._state.variables.own import CLOSURE
+from safeexec._state.variables.own import CLOSURE, inner_slots
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import Plan
 from safeexec._system.forks import PerProcess
@@ -48,11 +49,18 @@ class _Reading(NamedTuple):
     takes_objects: bool  # whether it reads `self` or another local variable, whose origin may be unknown
 
 
+def _is_definition(obj: object) -> bool:
+    """A class, or a function of Python's or of Cython's."""
+    return type(obj) is type or (callable(obj) and hasattr(type(obj), "__code__"))
+
+
 def _read(plan: Plan, variables: dict[str, Any], *, splits: bool) -> Iterator[_Reading]:
     def reading(
         code: types.CodeType, tested: frozenset[str], filled: Set[str], words: Set[str], takes: Set[str]
     ) -> Iterator[_Reading]:
         words = frozenset(words).union(*(bytecode.facts(each).words for each in plan.code.named(words)))
+        held = (variables[word] for word in words & variables.keys())  # perhaps under another name
+        words |= {str(getattr(each, "__name__", "")) for each in held if _is_definition(each)}
         if setups.may_make_one(words, splits=splits):
             seeds = any("seed" in word.lower() for word in words) and bool({"random", "torch"} & words)
             writes, assigns = tested | (words & usage.changed), words & usage.assigned
@@ -174,9 +182,29 @@ class _Source(NamedTuple):
     has_run: bool  # on the driver
 
 
+def _holders(setup: Setup, plan: Plan, variables: Mapping[Place, Any]) -> list[Hashable]:
+    """Names for the objects whose part the setup may fill, and for the fills that may come to hold one."""
+    found: list[Hashable] = []
+    for place, obj in variables.items():
+        if places.is_empty(obj) or type(obj) is objects.MEMOISED_TYPE:
+            found.append(place[-1])
+        elif not issubclass(type(obj), type | types.ModuleType):
+            for slot in inner_slots(place, obj, plan.usage.lazy_parts):
+                if setups.fills(setup, slot) or slot.empty is not ABSENT or not slot.is_tested:
+                    found.append(script.serial(slot.holder))
+    return found
+
+
 def _source(
-    reading: _Reading, plan: Plan, sent: script.Sent | None, variables: dict[Place, Any], calls: Calls
+    reading: _Reading,
+    plan: Plan,
+    sent: script.Sent | None,
+    variables: dict[Place, Any],
+    calls: Calls,
+    *,
+    sees_all: bool,
 ) -> _Source:
+    """`sees_all` is False if an initializer or an import may have made objects that the driver lacks."""
     kept = {place: obj for place, obj in variables.items() if places.name_of(place[-1]) in reading.filled}
     names: list[Hashable] = [place for place in kept if CLOSURE not in place]
     for place, holder, step, _ in sent.bindings if sent else ():
@@ -185,7 +213,16 @@ def _source(
     caches = [obj for obj in kept.values() if type(obj) is objects.MEMOISED_TYPE]
     if caches:  # Modules may have it under several names.
         names = [(caches[0].__module__, reading.code.co_qualname)]
-    names += reading.filled - {places.name_of(place[-1]) for place in kept}
+    parts = reading.filled - {places.name_of(place[-1]) for place in kept}
+    names += parts
+    accesses = bytecode.facts(reading.code).flow.accesses
+    of_self = {each.path[1] for each in accesses if each.action == "assign" and each.path[:-1] == ("self",)}
+    is_property = any(type(obj) is functools.cached_property for obj in kept.values())
+    if is_property or reading.filled <= of_self | (parts & plan.usage.lazy_parts):  # Each object has its own.
+        holders = [
+            (name, each) for each in _holders(reading.setup, plan, variables) for name in reading.filled
+        ]
+        names = [*holders, *(() if holders and sees_all else names)]
     call = Invocation.of(*calls.call)
     note = f"keys of {reading.setup.function} {sorted(reading.filled)} in {id(call.code)}"
     if note not in plan.notes:
@@ -252,7 +289,8 @@ def number(
     readings, imports, data = _reached(plan, by_name, split)
     if not (readings or imports or initialized is not None):
         return None
-    sources = [_source(each, plan, sent, variables, calls) for each in readings]
+    sees_all = initialized is None and not imports
+    sources = [_source(each, plan, sent, variables, calls, sees_all=sees_all) for each in readings]
     sources += (_Source([(module,)], {}, [()], has_run=False) for module in imports)
     seeded = seedings() if imports or any(each.setup.seeds for each in readings) else {}
     with _counters.lock:

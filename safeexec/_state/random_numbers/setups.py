@@ -10,10 +10,13 @@ import types
 from collections.abc import Collection, Set
 from typing import Any, NamedTuple
 
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.pickling.contents import RANDOM
 from safeexec._serialize.reducers import objects
 from safeexec._state.variables import places
 from safeexec._state.variables.own import Slot, inner_slots
+from safeexec._state.variables.plans import Plan
 
 _MAKERS = frozenset(
     {"default_rng", "RandomState", "Random", "Generator", "Rngs", "LatinHypercube", "Sobol", "random_state"}
@@ -62,6 +65,12 @@ class Numbers(NamedTuple):
     initialized: int | None
     counts: tuple[Any, ...]  # a `Count` for each setup, and then for each import
     in_arguments: dict[places.Place, int]  # for each slot that `in_arguments` finds
+
+
+def words_of(plan: Plan) -> set[str]:
+    """Those in its code, and the true names of the functions that it has imported under others."""
+    held = (name.removeprefix(RANDOM) for name in plan.named if name.startswith(RANDOM))
+    return set(held).union(*(bytecode.facts(code).words for code in plan.code.everything))
 
 
 def may_make_one(words: Set[str], *, splits: bool) -> bool:

@@ -13,10 +13,10 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.pickling.contents import KEY
 from safeexec._serialize.reducers import live
 from safeexec._state.random_numbers import generators, setups
 from safeexec._state.random_numbers.call_keys import Invocation
@@ -42,20 +42,23 @@ class _Reading(NamedTuple):
     of_self: set[Path]  # each starts with a method's qualified name
     filled: set[str]  # the names of the containers that it stores into by a computed key
     keywords: set[str]  # the strings in it, by which it may name the field that it replaces
-    splits: bool  # False if it only names `fold_in`
+    splits: bool  # whether it names `split`
 
 
 def _read(plan: Plan) -> _Reading:
     if "split" not in plan.notes:
-        words = set[str]().union(*(bytecode.facts(code).words for code in plan.code.everything))
-        called = () if words.isdisjoint(("split", "fold_in")) else plan.code.called
+        words = setups.words_of(plan)
+        is_named = not words.isdisjoint(("split", "fold_in"))
+        has_key = KEY in plan.named or "PRNGKey" in words or {"random", "key"} <= words
+        called = plan.code.called if is_named or has_key else ()
         flows = [bytecode.facts(code).flow for code in called]
         filled = {each.path[-1] for flow in flows for each in flow.accesses if each.action == "fill"}
-        keywords = set[str]().union(*(flow.strings for flow in flows))
+        keywords = set[str]().union(*(flow.strings for flow in flows if is_named))
         found = plan.notes["split"] = _Reading(set(), set(), set(), filled, keywords, "split" in words)
         for whole, code in ((each, part) for each in called for part in bytecode.nested(each)):
             flow = bytecode.facts(code).flow
-            for way in (*flow.advanced, *_rebuilt(flow.accesses), *_behind_a_computed_key(flow.accesses)):
+            ways = *flow.advanced, *_rebuilt(flow.accesses), *_behind_a_computed_key(flow.accesses)
+            for way in ways if is_named else _handed_on(flow, plan.usage.restored):
                 is_own = code is whole or way[0] == "local"  # The others are among those of the whole.
                 for path in plan.code.origins(code, way, filled) if is_own else ():
                     if path[0] != PARAMETER:
@@ -65,6 +68,16 @@ def _read(plan: Plan) -> _Reading:
                     else:
                         found.of_parameters.add(path[1:])
     return plan.notes["split"]  # type: ignore[no-any-return]
+
+
+def _handed_on(flow: bytecode.Flow, restored: frozenset[str]) -> Iterator[bytecode.Way]:
+    """The paths that are set after a function was given their value, as in `KEY = following(KEY)`."""
+    for action, scope, path, index, _ in flow.accesses:
+        if action in ("assign", "fill") and (scope != "local" or path[1:] or action == "fill"):
+            aliases = (("local", (name,)) for name, ways in flow.aliases.items() if (scope, path) in ways)
+            first = (flow.passed.get(each, index) for each in ((scope, path), *aliases))  # type: ignore[arg-type]
+            if path[0] not in restored and min(first) < index:
+                yield scope, path
 
 
 def _rebuilt(accesses: list[Access]) -> Iterator[tuple[bytecode.Scope, tuple[str, ...]]]:
@@ -193,7 +206,7 @@ def _written(plan: Plan, sent: Sent | None, call: Any) -> Iterator[tuple[Any, St
 
 def find(plan: Plan, sent: Sent | None, call: Any) -> Holders:
     reading = _read(plan)
-    if not (any(reading[:3]) and jax_presence.imported()):
+    if not (any(reading[:3]) and KEY in plan.named):
         return []
     keys: Holders = []
     for holder, step in _written(plan, sent, call):

@@ -345,12 +345,32 @@ class OwnGenerators:
         running: list[tuple[Setup, bytecode.Guard, TestedParts]] = []
         seen: dict[int, Setup] = {}  # by the line of each test that has been made
 
+        def begin(frame: types.FrameType, setup: Setup, guard: bytecode.Guard) -> None:
+            parts = TestedParts(frame, guard.tested, (slot.holder for slot in self._slots_of(setup)))
+            if parts.may_be_filled:
+                running.append((setup, guard, parts))
+                self._begin(setup)
+                if guard.later_calls:
+                    frame.f_trace_opcodes = True
+                    sys.settrace(self._on_call)  # Python 3.12 reads that flag only here.
+
+        def end(frame: types.FrameType) -> None:
+            setup, _, parts = running.pop()
+            frame.f_trace_opcodes = any(guard.later_calls for _, guard, _ in running)
+            filled = parts.filled(frame)
+            self._end(self._lasting(setup, filled, parts.globals, frame.f_globals))
+            self._settle([setup] if filled else [])
+
         def on_event(frame: types.FrameType, event: str, _: Any) -> Any:
+            if event == "opcode":
+                if running and frame.f_lasti in running[-1][1].later_calls and running[-1][2].filled(frame):
+                    again = running[-1][:2]  # The line may fill something else too.
+                    end(frame)
+                    if again[0] in self._pending:
+                        begin(frame, *again)
+                return on_event
             while running and (event == "return" or frame.f_lineno not in running[-1][1].lines):
-                ended, _, parts = running.pop()
-                filled = parts.filled(frame)
-                self._end(self._lasting(ended, filled, parts.globals, frame.f_globals))
-                self._settle([ended] if filled else [])
+                end(frame)
             if event == "return" and seen:
                 self._settle(seen.values())
             setup, guard = by_line.get(frame.f_lineno, (None, None)) if event == "line" else (None, None)
@@ -360,10 +380,7 @@ class OwnGenerators:
                     if setup not in self._pending:
                         return on_event
                 seen[frame.f_lineno] = setup
-                parts = TestedParts(frame, guard.tested, (slot.holder for slot in self._slots_of(setup)))
-                if parts.may_be_filled:
-                    running.append((setup, guard, parts))
-                    self._begin(setup)
+                begin(frame, setup, guard)
             return on_event
 
         return on_event

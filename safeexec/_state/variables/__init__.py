@@ -10,6 +10,7 @@
     own             rules 2 and 3: what a worker keeps, and when it drops it
     initializers    rule 3 for a pool that was made elsewhere and then wrapped
     plans           which variables of modules go with a task, from `reach` and `observations`
+    shared_memory   the arrays that would arrive as copies of each other
     usage           what a task's code does with variables
     places          how a variable is named in every process
 """
@@ -22,6 +23,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
+from safeexec._errors import SafeExecError
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading import blob_cache, context
@@ -115,6 +117,8 @@ class TaskVariables:
     """The variables of one request: `enter`, then for each call `before_call` and `after_call`."""
 
     has_imported = has_just_filled = False
+    #: Set by `after_call` if the call's result cannot be trusted.
+    error: SafeExecError | None = None
     _view: View | None = None
     _script: script.ScriptVariables | None = None
     _outlines: Mapping[Place, Any] = {}
@@ -239,10 +243,11 @@ class TaskVariables:
     def loaded(self, load: context.Load, jits: Callable[[], list[Entry]]) -> None:
         usage = self.usage
         is_needed = own.ever_filled or own.edits or self._captured or self._is_initializer
-        if is_needed or usage.cached or (usage.traced and self.may_write()):
+        is_needed = is_needed or usage.cached or (usage.traced and self.may_write())
+        if is_needed or (usage.traced and script.holds_traced_array(load, usage)):
             fills = [slot.value for slot in self._view.slots] if self._view else []
             self._script = script.ScriptVariables(
-                load, jits(), usage, fills, is_initializer=self._is_initializer
+                load, jits(), usage, fills, is_initializer=self._is_initializer, only_arrays=not is_needed
             )
             self.is_idle = False
 
@@ -377,12 +382,17 @@ class TaskVariables:
         is_unloading = is_unloading or bool(written and self._script and self._script.has_filled())
         in_script, variables = list[Slot](), self._variables()
         every_slot = [slot for each in (view, self._script) if each for slot in each.slots]
+        arrays = (
+            {each.place[-1] for each in view.records if each.had_changed_array} if view and written else set()
+        )
         if is_unloading and self._script:
             script_variables, self._script = self._script, None
+            arrays |= script_variables.changed_arrays()
             self.has_just_filled = script_variables.has_filled()
             in_script = script_variables.finish(overwritten)
             rebound.update(places.name_of(slot.step) for slot in in_script if slot.is_rebound())
         overridden = overwritten - usage.counters
+        self.error = self._error_if_hidden(arrays, every_slot) if arrays else None
         if written or in_script:
             slots = [*in_script, *(slot for slot, _ in filled)]
             named = [(places.name_of(place[-1]), obj) for place, obj in variables]
@@ -401,7 +411,7 @@ class TaskVariables:
         if overridden and self._entry:
             if len(process.overriders) > 1024:
                 del process.overriders[next(iter(process.overriders))]
-            process.overriders[self._entry[0]] = overridden
+            process.overriders.setdefault(self._entry[0], set()).update(overridden)
         if rebound:
             self._forget_what_rests_on(rebound)
         process.cached |= usage.cached
@@ -415,6 +425,23 @@ class TaskVariables:
             for cache in caches:
                 cache.cache_clear()
         return is_unloading
+
+    def _error_if_hidden(self, changed: set[str], slots: list[Slot]) -> SafeExecError | None:
+        """If the call changed arrays unforeseen, `before_call` has kept what was made from them earlier."""
+        process, usage = self._process, self.usage
+        kept = (
+            usage.made_from.get(places.name_of(each.step), ()) for each in slots if each.place in own.fills
+        )
+        read = (usage.traced & process.traced).union(usage.cached & process.cached, *kept)
+        hidden = (changed & read).difference(self._at_risk, usage.changed, (path[0] for path in usage.writes))
+        if not hidden:
+            return None
+        return SafeExecError(
+            f"The task changed an array in {min(hidden)} through a library or under another name. Its worker "
+            "had a trace, a cached result or a lazily set variable that may be made from the earlier "
+            "contents, so the result cannot be trusted. Write to the array by name, as in "
+            "`WEIGHTS[...] = new`, or pass it as an argument to the function that reads it."
+        )
 
     def _forget_what_rests_on(self, changed: set[str]) -> None:
         """Drop the traces and cached results that read any of these variables."""

@@ -205,21 +205,39 @@ class ModuleVariables:
         for module in dict.fromkeys(each.place[0] for each in wanted.variables):
             self._import(module)
         self._set_all(wanted.variables)
+        for size, views in wanted.overlaps:
+            self._overlap(size, views)
         for each in wanted.shared:
             self._share(*each)
 
+    def _overlap(self, size: int, views: list[tuple[Place, Place, aliases.Layout]]) -> None:
+        """Lay these parts of variables in one piece of memory again."""
+        found = [(place, steps, layout, places.at((*place, *steps))) for place, steps, layout in views]
+        found = [
+            (place, steps, layout, mine)
+            for place, steps, layout, mine in found
+            if self._can_replace(place, steps) and getattr(mine, "shape", None) == layout[1]
+        ]
+        if len({id(aliases.owner_of(mine)) for *_, mine in found}) > 1:
+            whole = aliases.blank(size)
+            for place, steps, layout, mine in found:
+                self._replace(place, steps, aliases.view(whole, layout, mine))
+
     def _share(self, place: Place, steps: Place, other: Place, layout: aliases.Layout | None) -> None:
         """Make a part of a variable the object at `other` again, or a view of it."""
-        *way, step = *place, *steps
-        record, holder, obj = self._records.get(place), places.at(tuple(way)), places.at(other)
-        mine = places.read(holder, step)
-        if record is None or mine is obj or type(mine) is not type(obj) or isinstance(holder, tuple):
+        mine, obj = places.at((*place, *steps)), places.at(other)
+        if mine is obj or type(mine) is not type(obj) or not self._can_replace(place, steps):
             return
-        is_view = layout and sys.modules["numpy"].may_share_memory(mine, obj)
-        if is_view or place in own.edits or (layout and other in own.edits):
-            return
-        obj = aliases.view(obj, layout) if layout else obj
-        places.write(holder, step, obj)
+        if not (layout and (other in own.edits or sys.modules["numpy"].may_share_memory(mine, obj))):
+            self._replace(place, steps, aliases.view(obj, layout) if layout else obj)
+
+    def _can_replace(self, place: Place, steps: Place) -> bool:
+        holder = places.at((*place, *steps)[:-1])
+        return place in self._records and place not in own.edits and not isinstance(holder, tuple)
+
+    def _replace(self, place: Place, steps: Place, obj: Any) -> None:
+        (*way, step), record = (*place, *steps), self._records[place]
+        places.write(places.at(tuple(way)), step, obj)
         sent, whole = (record.sent, record.obj) if steps else (obj, obj)
         self._record(record.variable, sent, whole, record.live).slots = record.slots
 

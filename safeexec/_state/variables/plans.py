@@ -54,6 +54,8 @@ class Variable(NamedTuple):
 
 #: A variable, the steps to a part of it, the place of the object that it is or views, and a view's layout.
 Shared = tuple[Place, Place, Place, aliases.Layout | None]
+#: The size of some memory that no variable holds whole, and the variable, steps and layout of each view.
+Overlap = tuple[int, list[tuple[Place, Place, aliases.Layout]]]
 
 
 class Manifest(NamedTuple):
@@ -65,6 +67,7 @@ class Manifest(NamedTuple):
     written: frozenset[Place]  # those that the task changes, so that no other may use them meanwhile
     versions: dict[Place, Hashable]  # of every variable, and the edition of every module
     shared: list[Shared]
+    overlaps: list[Overlap]
 
 
 @dataclasses.dataclass(eq=False)
@@ -143,7 +146,7 @@ class _Planner(PerProcess):
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
-        blob, (by_id, shared) = None, _sharing(found)
+        blob, (by_id, shared, overlaps) = None, _sharing(found)
         if needed or usage != NOTHING:
             usage = usage._replace(may_use_jax=not reach.libraries <= _WITHOUT_JAX)
             traced = self._under_jits(reach, mentions, or_transforms=True).variables
@@ -151,7 +154,7 @@ class _Planner(PerProcess):
             variables = [_describe(place, each) for place, each in found.items()]
             written = frozenset(place for place, each in found.items() if _is_written(place, each, usage))
             parts = variables, usage, frozenset(traced), frozenset(under_caches.variables), written, versions
-            data = pickle.dumps(Manifest(text[0].key if text else None, *parts, shared), 5)
+            data = pickle.dumps(Manifest(text[0].key if text else None, *parts, shared, overlaps), 5)
             large = {
                 v.key: Blob(v.key, v.data)
                 for v in sent
@@ -198,8 +201,8 @@ def _can_change(obj: Any) -> bool:
     return not isinstance(obj, live.loaded_types(("numpy", "ndarray"))) or watch.is_writable(obj)
 
 
-def _sharing(found: Mapping[Place, Observation]) -> tuple[dict[int, Alias], list[Shared]]:
-    """`Plan.aliases` and `Manifest.shared`.
+def _sharing(found: Mapping[Place, Observation]) -> tuple[dict[int, Alias], list[Shared], list[Overlap]]:
+    """`Plan.aliases`, `Manifest.shared` and `Manifest.overlaps`.
 
     Each variable is pickled alone, which would part `CONFIG` from the `MODEL.config` that it is.
     """
@@ -213,11 +216,14 @@ def _sharing(found: Mapping[Place, Observation]) -> tuple[dict[int, Alias], list
             elif id(part) in variables and part is not obj and not isinstance(holder, tuple):
                 shared += [] if places.is_empty(part) else [(place, steps, where[id(part)][1], None)]
     by_id = {n: Alias(obj, places.find, (*place, *steps)) for n, (obj, place, steps) in where.items()}
+    overlaps: dict[int, Overlap] = {}
     for each in aliases.of_views(aliases.arrays_of(by_id.values())):
-        (_, place, steps), (_, other, steps_there) = where[id(each.obj)], where[id(each.args[0])]
-        if place != other:
-            shared.append((place, steps, (*other, *steps_there), each.args[1]))
-    return by_id, shared
+        (_, place, steps), (whole, layout, *_) = where[id(each.obj)], each.args
+        if id(whole) not in where:
+            overlaps.setdefault(id(whole), (whole.nbytes, []))[1].append((place, steps, layout))
+        elif place != (there := where[id(whole)])[1]:
+            shared.append((place, steps, (*there[1], *there[2]), layout))
+    return by_id, shared, [each for each in overlaps.values() if len({view[0] for view in each[1]}) > 1]
 
 
 def _traces(mentions: Sequence[Mention]) -> bool:

@@ -35,6 +35,7 @@ class Record:
         self.is_empty = False  # whether the whole variable is a slot
         self.is_spoilt = False  # whether only loading it again will restore it
         self.was_spoilt = False
+        self.had_changed_array = False  # at the latest `undo`
         self._key: bytes | None = None  # of its pickle, if it holds a library's objects
         self.watch = self._watch().start(restorable=True)
 
@@ -65,7 +66,9 @@ class Record:
         was_rebound = self.is_rebound()
         if was_rebound:
             places.write(self.holder, self.place[-1], self.obj)
-        if self.is_spoilt or self.watch.holds():
+        is_intact = self.is_spoilt or self.watch.holds()
+        self.had_changed_array = not is_intact and self.watch.has_changed_array()
+        if is_intact:
             return was_rebound
         define = self.variable.defines
         if self._key and not self.slots and pickled_values.key_of(self.obj, define=define) == self._key:

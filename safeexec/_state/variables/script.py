@@ -17,7 +17,9 @@ from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.loading import context
 from safeexec._serialize.loading.blob_cache import Entry
-from safeexec._serialize.reducers import classes, code, functions, objects
+from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.serial_numbers import serials
+from safeexec._serialize.reducers import classes, code, functions, live, objects
 from safeexec._state.variables import places
 from safeexec._state.variables.own import (
     CLOSURE,
@@ -40,6 +42,8 @@ COPY = "copy"
 
 # Stands for a variable that the task's code does not name, so that the driver has not sent it.
 _UNSENT = object()
+
+_HOLDERS = dict, list, tuple  # besides the user's objects, those in which a part may be filled
 
 #: Functions that travelled by value, each with the globals that came for it.
 Loaded = list[tuple[types.FunctionType, dict[str, Any]]]
@@ -104,10 +108,13 @@ class Sent:
 
     def versions(self, digest: Callable[[object], bytes | None], usage: VariableUse) -> dict[Place, Hashable]:
         found: dict[Place, Hashable] = {}
+        is_lazy = usage.lazy_parts or any(map(has_cached_property, self.classes))
         for place, holder, step, value in self.bindings:
             if CLOSURE in place and usage.lazy_parts and places.is_empty(value):
                 found[COPY, *place] = serial(places.cell(holder, step[1]))
-            elif CLOSURE not in place or usage.lazy_parts or places.is_record(value):
+            elif CLOSURE in place and (places.is_record(value) or (is_lazy and isinstance(value, _HOLDERS))):
+                found[COPY, *place] = version(value, digest), serial(value)
+            elif CLOSURE not in place or usage.lazy_parts:
                 found[COPY, *place] = version(value, digest)
         for function in self.functions:
             body, module = function.__code__, module_of(function)
@@ -124,14 +131,20 @@ class Sent:
         return found
 
 
-# Each entry keeps its cell alive, so that its id is not reused.
-_cells: LRU[int, tuple[types.CellType, bytes]] = LRU(256)
+# What cannot be referred to weakly is kept alive, so that its id is not reused.
+_numbered: LRU[int, tuple[object, bytes]] = LRU(1024)
 
 
-def serial(cell: types.CellType) -> bytes:
-    """Tells apart the variables of closures that one function has made."""
-    known = _cells.get(id(cell)) or (cell, os.urandom(8))
-    _cells.put(id(cell), known)
+def serial(obj: object) -> bytes:
+    """Tells apart equal objects, and the cells of closures that one function has made."""
+    if type(obj).__weakrefoffset__:
+        return serials.of(obj)
+    known = _numbered.get(id(obj))
+    if known is None:
+        for address, entry in _numbered.items():
+            if sys.getrefcount(entry[0]) <= 2:  # Only the entry and this call hold it.
+                _numbered.discard(address)
+        _numbered.put(id(obj), known := (obj, os.urandom(8)))
     return known[1]
 
 
@@ -155,12 +168,24 @@ def overrides() -> dict[Place, dict[str, Any]]:
     return found
 
 
+def _is_small_array(value: Any) -> bool:
+    return type(value) in live.loaded_types(("numpy", "ndarray")) and not blobs.is_large(value)
+
+
+def holds_traced_array(load: context.Load, usage: VariableUse) -> bool:
+    """Whether the task has an array of its own that a jit reads too, and that a library may write to."""
+    return any(
+        each.place[-1] in usage.traced and _is_small_array(each.sent) for each in bindings(load.functions, ())
+    )
+
+
 class ScriptVariables:
     """Serves one load: lays the worker's own values over the driver's, then finds what the task has set.
 
     Args:
         jits: The task's, whose functions have copies of their own that outlast the task.
         of_modules: The fills in the user's modules, which the script may have imported by name.
+        only_arrays: Whether to ignore changes inside anything else, such as a library's private cache.
     """
 
     def __init__(
@@ -171,6 +196,7 @@ class ScriptVariables:
         of_modules: list[Any],
         *,
         is_initializer: bool,
+        only_arrays: bool,
     ) -> None:
         class_states = dict([*(each for jit in jits for each in jit.class_states), *load.class_states])
         self._usage, self._classes = usage, list(class_states)
@@ -191,7 +217,8 @@ class ScriptVariables:
         for each in self._bindings:
             if not (each.sent is _UNSENT or places.is_empty(each.sent)):
                 value = places.read(each.holder, each.step)
-                watch = Watch.of(value, ignored) if places.is_data(value) else Watch()
+                is_watched = _is_small_array(value) if only_arrays else places.is_data(value)
+                watch = Watch.of(value, ignored) if is_watched else Watch()
                 self._watched.append((each, value, watch if watch is None else watch.start()))
 
     def _find_scopes(self, load: context.Load) -> list[tuple[Place, Any]]:
@@ -249,11 +276,15 @@ class ScriptVariables:
     def has_filled(self) -> bool:
         return any(slot.has_changed() for slot in self.slots)
 
+    def changed_arrays(self) -> set[str]:
+        """The names of the variables in which the task has written to an array."""
+        return {each.place[-1] for each, _, watch in self._watched if watch and watch.has_changed_array()}
+
     def before_trace(self) -> None:
         """Let the task's jits see what it has set so far."""
         usage = self._usage
         mine = {}
-        written = {path[0] for path in usage.writes} | usage.changed
+        written = {path[0] for path in usage.writes} | usage.changed | self.changed_arrays()
         for place, holder, step, sent in self._bindings:
             value, is_changed = places.read(holder, step), place[-1] in written and places.is_data(sent)
             if CLOSURE in place:
