@@ -30,7 +30,7 @@ from safeexec._state import (
 )
 from safeexec._state.random_numbers import split_keys
 from safeexec._state.random_numbers.numbering import Calls
-from safeexec._state.variables import initializers, script
+from safeexec._state.variables import initializers, script, shared_memory
 from safeexec._state.variables.plans import planner
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot
@@ -134,12 +134,14 @@ class DriverState:
         hooked = self._pickled_hooks = self._pickled_hooks or hooks.pickled(self._hooks)
         found = pickle(())
         plan = planner.plan(found.mentions, hooked.values)
+        if mapped:
+            shared_memory.check_map(plan, found.memo, mapped)
         split = split_keys.find(plan, found.sent, found.call)
         if split and split_keys.mark(split):  # Those travel apart, which is known only now.
             found = pickle(())
             plan = planner.plan(found.mentions, hooked.values)
             split = split_keys.find(plan, found.sent, found.call)
-        held_too = plan.aliases.keys() & found.memo.copy() if plan.aliases and found.memo else ()
+        held_too = shared_memory.held_too(plan, found.memo) if plan.aliases and found.memo else ()
         if held_too:
             found = pickle([plan.aliases[each] for each in held_too])
         brings_nothing = count and not (found.sent or found.live or split or held_too)

@@ -91,6 +91,12 @@ class Outcomes:
             link = link.__cause__
         self.entries.append((messages.FAILURE, tuple(messages.Failure(chain, summary, text))))
 
+    def fail_last(self, error: BaseException) -> None:
+        """Take back the latest value, and give `error` in its place."""
+        if self.entries and self.entries[-1][0] != messages.FAILURE:
+            self.entries.pop()
+            self.add_error(error)
+
     def notice(self, is_warning: bool, fields: dict[str, Any], detail: Any) -> bytes:
         """The message for a warning, or for a log record with its extra attributes. From any thread."""
         apart, parcel = Outcomes(), None

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
 from safeexec._compat import cotengra, loky
@@ -53,6 +53,7 @@ class RunningTask:
     """Used as a context manager, with `begin` before each call and `check` after the last."""
 
     loaded: LoadedTask | None = None
+    fail_last_call: Callable[[BaseException], None]
     _call: Any = None
     _watch: Watch | None = None  # on the call, if it holds anything that can change
     _is_entered = _has_called = False
@@ -156,6 +157,8 @@ class RunningTask:
             if self._has_called and not variables.is_idle and not variables.is_untouched():
                 with in_force.process.lock:
                     is_spent = variables.after_call(is_unloading=is_spent)
+                if variables.error:
+                    self.fail_last_call(variables.error)
         finally:
             self._has_called = False
             if is_spent:

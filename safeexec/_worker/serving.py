@@ -131,6 +131,7 @@ class _Run:
             task = running_task.RunningTask(
                 request, self._entries, self._stream, activity, is_worker=is_worker
             )
+            task.fail_last_call = self.outcomes.fail_last
             with task:
                 self._call_map(task) if len(self._calls) else self._call_own(task)
             self.changes = task.changes

@@ -31,6 +31,7 @@ from safeexec._errors import SendError, ShutdownError, TaskInterruptedError, Wor
 from safeexec._protocol import messages, plain
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
+from safeexec._state.variables.shared_memory import SharedMemoryError
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.locks import Lock
 from safeexec._system.named_pipe import PipeReader
@@ -127,6 +128,8 @@ class RemoteDispatcher(Dispatcher):
                 count=len(calls.offsets) - 1,
                 mapped=iterables,
             )
+        except SharedMemoryError:
+            return False
         except SendError as error:
             new_future(0).fail(error)
             return True

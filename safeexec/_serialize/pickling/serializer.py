@@ -139,7 +139,7 @@ class Serializer:
         pickler = Pickler(self, keys, in_wrapper=in_wrapper, **options)
         given = () if in_wrapper else self._aliases
         data = pickler.stream(obj, given)
-        arrays = [*pickler.copied_arrays, *aliases.arrays_of(given)] if given else pickler.copied_arrays
+        arrays = [*aliases.arrays_of(given), *pickler.copied_arrays] if given else pickler.copied_arrays
         views = aliases.of_views(arrays) if len(arrays) > 1 and not in_wrapper else []
         if views or keys.constants_may_change():
             keys = keys.without_constants() if keys.constants_may_change() else keys
