@@ -1,6 +1,7 @@
 """A worker maps the file behind an `np.memmap`."""
 
 import tempfile
+import time
 
 import numpy as np
 import pytest
@@ -98,3 +99,27 @@ def test_a_small_read_only_one_follows_writes_through_another_map(pool, define, 
     for value in range(4):
         writer[:] = value
         assert pool.submit(code.total).result() == 10 * value
+
+
+def test_a_large_read_only_one_follows_writes_through_a_map_that_is_not_flushed(one, define, tmp_path):
+    code = define(
+        """
+        DATA = TOTAL = None
+        def total():
+            global TOTAL
+            if TOTAL is None:
+                TOTAL = int(DATA.sum())
+            return TOTAL
+        """
+    )
+    writer = np.memmap(tmp_path / "data", int, "w+", shape=50_000)
+    code.DATA = np.memmap(tmp_path / "data", int, "r")
+    writer[0] = 1
+    writer.flush()
+    time.sleep(0.02)
+    stamp = (tmp_path / "data").stat().st_mtime_ns
+    writer[0] = 2
+    if (tmp_path / "data").stat().st_mtime_ns == stamp:
+        pytest.skip("This file system does not stamp writes through a map.")
+    for writer[0] in range(3):
+        assert one.submit(code.total).result() == code.DATA.sum()

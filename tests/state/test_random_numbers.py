@@ -48,6 +48,21 @@ SOURCES = {
     ),
     "key": ("", "KEY = jax.random.key(1)", f"KEY, sub = jax.random.split(KEY); x = {SPLIT}"),
     "raw key": ("", "KEY = jax.random.PRNGKey(1)", "KEY, sub = jax.random.split(KEY); x = sub[0]"),
+    "key split by an alias": (
+        "from jax.random import split as sp",
+        "KEY = jax.random.key(1)",
+        f"KEY, sub = sp(KEY); x = {SPLIT}",
+    ),
+    "key in a tuple split by an alias": (
+        "import functools\nsp = functools.partial(jax.random.split, num=2)",
+        "KEY = jax.random.key(1), 0",
+        f"new, sub = sp(KEY[0]); KEY = new, KEY[1]; x = {SPLIT}",
+    ),
+    "key replaced by a helper": (
+        "def following(key): return jax.random.wrap_key_data(jax.random.bits(key, (2,)))",
+        "KEY = jax.random.key(1)",
+        f"sub = KEY = following(KEY); x = {SPLIT}",
+    ),
     "key in a dict": (
         "S = {}",
         "S['k'] = jax.random.key(1)",
@@ -182,6 +197,32 @@ def test_a_key_that_is_only_read_stays(pool, define):
     assert list(pool.map(code.peek, range(4))) == [code.peek(0)] * 4
 
 
+def test_a_key_that_is_set_but_not_from_itself_stays(one, define):
+    code = define(
+        """
+        import jax
+        KEY, STATE = jax.random.key(1), (jax.random.key(2), 0)
+        def default(_):
+            global KEY
+            if KEY is None:
+                KEY = jax.random.key(0)
+            return float(jax.random.normal(KEY))
+        def put_back(_):
+            global KEY
+            old, KEY = KEY, jax.random.key(0)
+            KEY = old
+            return float(jax.random.normal(KEY))
+        def count(_):
+            global STATE
+            STATE = STATE[0], STATE[1] + 1
+            return float(jax.random.normal(STATE[0]))
+        """
+    )
+    for task in (code.default, code.put_back, code.count):
+        local = task(0)
+        assert {*one.map(task, range(3)), task(0)} == {local}
+
+
 @pytest.mark.slow_on("script")
 def test_a_key_that_only_shares_its_name_with_a_split_one_stays(pool, define):
     code = define(
@@ -228,6 +269,27 @@ def test_an_object_that_splits_its_own_key(pool):
     draws = [pool.submit(sampler.draw).result(), *pool.map(Sampler.draw, [sampler] * 3)]
     assert distinct(draws)
     assert draws[0] == Sampler().draw()
+
+
+def test_each_object_that_may_split_its_key_is_a_generator(pool, one, define):
+    code = define(
+        """
+        import jax
+        class Sampler:
+            def __init__(self, seed): self.key = jax.random.key(seed)
+            def draw(self):
+                self.key, sub = jax.random.split(self.key)
+                return float(jax.random.normal(sub))
+        def task(i): return ALL[i].draw()
+        """
+    )
+    runs = []
+    for ex in (one, pool):
+        code.ALL = [code.Sampler(0), code.Sampler(1)]
+        runs.append([*ex.map(code.task, [0, 0, 1, 1]), code.task(0), code.task(1)])
+    assert runs[0] == runs[1]
+    assert distinct(runs[0])
+    assert runs[0][0] == code.Sampler(0).draw()
 
 
 def test_drawing_does_not_load_a_model_again(one, define):
@@ -329,6 +391,14 @@ SETUPS = {
     "by key": "if i % 3 not in RNGS: RNGS[i % 3] = random.Random(i % 3)\nx = RNGS[i % 3].random()",
     "by name": "if 'rng' not in RNGS: RNGS['rng'] = random.Random(0)\nx = RNGS['rng'].random()",
     "setdefault": "rng = RNGS.setdefault(i % 3, random.Random(i % 3))\nx = rng.random()",
+    "setdefault and a draw": "x = RNGS.setdefault(i % 3, random.Random(i % 3)).random()",
+    "setdefault on several lines": "x = RNGS.setdefault(\n i % 3,\n random.Random(i % 3),\n).random()",
+    "setdefault twice": (
+        "x, _ = [RNGS.setdefault(0, random.Random(0)).random(), "
+        "RNGS.setdefault(1, random.Random(1)).random()][::1 if i % 2 else -1]"
+    ),
+    "or and a draw": "x = (RNG := RNG or random.Random(0)).random()",
+    "or around a draw": "W = W or RNGS.setdefault(0, random.Random(0)).random()\nx = RNGS[0].random()",
     "handed on": "x = fill(RNGS).random()",
     "defaultdict": "x = BY_DEFAULT[0].random()",
     "cached_property": "x = SAMPLER.other.random()",
@@ -364,6 +434,14 @@ def test_generators_that_each_worker_makes(pool, one, own, define, setup, monkey
     assert len(set(constants)) == 1
     assert runs[0] == runs[1]
     assert runs[0][0] == code.task(0)
+
+
+def test_a_setup_that_makes_its_generator_under_another_name(pool, one, define):
+    code = define(
+        "from numpy.random import default_rng as make\nRNG = None\n"
+        "def task(_):\n global RNG\n if RNG is None:\n  RNG = make(0)\n return RNG.normal()"
+    )
+    assert distinct([*draws_of(one, code.task), *draws_of(pool, code.task)])
 
 
 def test_an_argument_that_makes_its_generator_when_it_needs_it(pool, define):
@@ -421,6 +499,7 @@ def by_seeding(seed, episode=0): seeding(seed); return np.random.rand()
 def by_dict(seed, episode=0): return env("train", seed).random()
 def by_constant(i): return loader(3).random()
 def by_remainder(i): i = i % 3; return loader(i).random()
+def by_sum(seed): return loader(seed + 1).random()
 def by_config():
     global RNG
     if RNG is None:
@@ -463,6 +542,46 @@ def test_the_first_task_with_each_key_gets_the_local_numbers(one, pool, seeded, 
 @pytest.mark.parametrize("name", ["by_constant", "by_remainder"])
 def test_an_argument_that_only_equals_the_key_is_not_taken_for_it(one, seeded, name):
     assert distinct(list(one.map(getattr(seeded, name), [4, 3, 1, 0, 2])))
+
+
+def test_a_key_that_the_task_computes_gives_independent_draws_that_repeat(one, pool, seeded):
+    runs = []
+    for ex in (one, pool):
+        numbering._counters.by_name.clear()
+        runs.append(list(ex.map(seeded.by_sum, [1, 1, 0, 2, 0, 2])))
+    assert runs[0] == runs[1]
+    assert distinct(runs[0])
+    assert runs[0][0] == seeded.by_sum(1)
+
+
+def test_objects_that_make_their_generators_are_counted_apart(one, define):
+    code = define(
+        """
+        import random
+        class Noise:
+            def __init__(self, seed): self.seed, self.rng = seed, None
+            def draw(self):
+                if self.rng is None:
+                    self.rng = random.Random(self.seed)
+                return self.rng.random()
+        class Dice:
+            def __init__(self, seed): self.seed, self.rng = seed, None
+            def roll(self):
+                if self.rng is None:
+                    self.rng = random.Random(self.seed)
+                return self.rng.random()
+        NOISE, OTHER, DICE = Noise(0), Noise(1), Dice(2)
+        def noise(): return NOISE.draw()
+        def other(): return OTHER.draw()
+        def dice(): return DICE.roll()
+        """
+    )
+    tasks = code.noise, code.other, code.dice
+    first = [one.submit(task).result() for task in tasks]
+    code.NOISE.seed = 3
+    second = [one.submit(task).result() for task in tasks]
+    assert distinct(first + second)
+    assert [second[0], *first[1:]] == [task() for task in tasks]
 
 
 def test_a_setup_starts_again_when_the_driver_changes_its_seed(one, seeded):

@@ -594,6 +594,65 @@ def test_a_jit_sees_what_the_task_has_set_and_the_next_task_does_not(one, define
         assert one.submit(code.read).result() == 10
 
 
+WRITTEN = """
+    import functools, heapq, jax, numpy as np
+    W, TABLE = np.array([2.0, 1.0]), None
+    def plain():
+        log()
+        return W[0] * 10
+    jitted, cached = jax.jit(plain), functools.cache(lambda: plain())
+    def filled():
+        global TABLE
+        if TABLE is None:
+            TABLE = plain()
+        return TABLE
+    def read(_=None): return float(READ())
+    def task(x):
+        WRITE
+        return read()
+"""
+READS = ["jitted", "filled", "cached"]
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize(
+    "write",
+    [
+        "np.copyto(W, x)",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("np.multiply(W, x, out=W)", "w = W; w.fill(x)", "np.add.at(W, 0, x)", "W.sort()")
+        ),
+    ],
+)
+def test_a_librarys_write_is_not_hidden_by_earlier_work(one, define, read, write):
+    code, local = (define(WRITTEN.replace("READ", read).replace("WRITE", write)) for _ in range(2))
+    code.log = local.log = int
+    found = [one.submit(*each).result() for each in ((code.read,), (code.task, 3), (code.read,))]
+    assert found == [20, local.task(3), 20]
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_write_that_the_code_does_not_show_fails_if_earlier_work_may_hide_it(one, define, read):
+    text = WRITTEN.replace("READ", read).replace("WRITE", "np.add(W, x, W)")
+    code, local = define(text), define(text)
+    code.log = local.log = int
+    assert one.submit(code.read).result() == 20
+    with pytest.raises(safeexec.SafeExecError, match=r"changed an array in W\b"):
+        one.submit(code.task, 3).result()
+    assert [one.submit(code.task, 3).result(), one.submit(code.read).result()] == [local.task(3), 20]
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.usefixtures("no_library_state")
+def test_handing_an_array_to_a_library_that_reads_it_makes_nothing_again(one, define, read, tmp_path):
+    write = "np.sort(W); np.copyto(np.empty(2), W); repr(W); np.add(W, x, out=np.empty(2))"
+    code = define(WRITTEN.replace("READ", read).replace("WRITE", write))
+    code.log = log = TraceLog(tmp_path)
+    assert {*(one.submit(code.task, x).result() for x in range(3)), *one.map(code.task, range(3))} == {20}
+    log.assert_once_per_process()
+
+
 def test_a_method_beside_others_that_use_what_cannot_be_sent(one, own, tmp_path):
     code = own.define(
         "script",
