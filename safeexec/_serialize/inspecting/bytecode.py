@@ -247,8 +247,10 @@ class Flow:
             if scope:
                 variables = list(step.argval if isinstance(step.argval, tuple) else (step.argval,))
                 scope = "local" if scope == "closure" and variables[0] not in free else scope
-                if _is_store(step) and scope == "local" and isinstance(top, tuple):
-                    self.aliases.setdefault(variables[0], set()).add(top)
+                stores = name.count("STORE_") if scope == "local" else 0  # Python 3.13 may do two at once.
+                for variable, value in zip(variables[:stores], reversed(stack), strict=False):
+                    if isinstance(value, tuple):
+                        self.aliases.setdefault(variable, set()).add(value)
                 loaded = [(scope, (each,)) for each in variables[_is_store(step) :] if "LOAD" in name]
             elif name in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(top, tuple):
                 stack[-1], loaded = None, [type(top)((top[0], (*top[1], step.argval)))]

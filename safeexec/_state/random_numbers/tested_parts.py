@@ -21,7 +21,7 @@ class TestedParts:
     """
 
     def __init__(self, frame: types.FrameType, tested: frozenset[str], holders: Iterable[Any]) -> None:
-        self._tested, code, scope = tested, frame.f_code, frame.f_locals
+        self._tested, code, scope = tested, frame.f_code, dict(frame.f_locals)
         of_globals = tested.intersection(code.co_names) - scope.keys()
         #: The values of the global variables in the test.
         self.globals = [frame.f_globals[name] for name in of_globals if name in frame.f_globals]
