@@ -302,7 +302,7 @@ class StateInForce:
             with process.lock:
                 # What a call does with random numbers or a context is not known from an equal one.
                 is_repeatable = not (self._header.context or any(e.data for e in self._streams.values()))
-                is_repeatable = is_repeatable and (own_generators is None or own_generators.is_idle())
+                is_repeatable = is_repeatable and (own_generators is None or own_generators.draws_nothing())
                 keys = [obj for key, obj in self._objects.items() if _is_split_key(key)]
                 self.variables.before_call(identity if is_repeatable else None, keys)
         if own_generators:

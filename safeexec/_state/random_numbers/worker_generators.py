@@ -146,6 +146,10 @@ class OwnGenerators:
     def is_idle(self) -> bool:
         return self._kind in _found.idle
 
+    def draws_nothing(self) -> bool:
+        """As `is_idle`, but it needs no earlier call, and holds only once the variables are in force."""
+        return self.is_idle() or not (self._setups or self._imports or any(self._variables.initialized()))
+
     def before_call(self, position: int, call: Any) -> None:
         self._position, self._done, self._before = position, set(), None
         self._depth = 0
