@@ -108,6 +108,10 @@ def fail_pool_result(result: Any, error: BaseException) -> None:
 # logging
 
 
+def log_level_names() -> dict[int, str]:
+    return logging._levelToName.copy()
+
+
 def log_levels_changed() -> bool:
     """Whether a level may have been set since the last call. That empties the loggers' caches."""
     if _UNUSED_LEVEL in getattr(logging.root, "_cache", ()):

@@ -5,18 +5,13 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from safeexec._compat import stdlib
 
 T = TypeVar("T")
-
-
-class Outcome(NamedTuple):
-    """How one call ended."""
-
-    value: Any
-    error: BaseException | None
+#: How one call ended: its value, and its error if it has one.
+Outcome = tuple[Any, BaseException | None]
 
 
 class _Thread(threading.local):

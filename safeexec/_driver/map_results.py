@@ -61,15 +61,15 @@ class MapResults:
                 # The list is emptied, so that a result is freed as soon as the caller drops it.
                 outcomes.reverse()
                 while outcomes:
-                    if outcomes[-1].error is not None:
-                        raise outcomes[-1].error
-                    yield outcomes.pop().value
+                    if (error := outcomes[-1][1]) is not None:
+                        raise error
+                    yield outcomes.pop()[0]
         finally:
             self.close()
 
 
 def _outcomes(future: Future[Any], gives_list: bool) -> list[Outcome]:
-    return future.result() if gives_list else [Outcome(future.result(), None)]
+    return future.result() if gives_list else [(future.result(), None)]
 
 
 def _advance(bar: Progress, gives_list: bool, future: Future[Any]) -> None:

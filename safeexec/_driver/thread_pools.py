@@ -58,19 +58,16 @@ class ThreadDispatcher(Dispatcher):
         try:
             with given.for_thread(call[0], *call[1], *call[2].values()):
                 fn, args, kwargs = handles.resolve(*call)
-                outcome = Outcome(_call_each(fn, args) if is_chunk else fn(*args, **kwargs), None)
+                value, failure = _call_each(fn, args) if is_chunk else fn(*args, **kwargs), None
         except BaseException as error:
-            outcome = Outcome(None, error)
+            value, failure = None, error
         activities.thread.activity = serving.engine = None
         names = threading.current_thread().name, jits.label(call[0])
         receipt = Receipt(
             *names, len(call[1]) if is_chunk else 1, 0, created, started, time.time() - started, 0.0
         )
         self.ledger.record(receipt, activity.report(), given.jax_snapshot)
-        if outcome.error is None:
-            future.succeed(outcome.value)
-        else:
-            future.fail(outcome.error)
+        future.succeed(value) if failure is None else future.fail(failure)
 
     def close(self, *, stop_inner: bool) -> None:
         if stop_inner:
@@ -78,12 +75,12 @@ class ThreadDispatcher(Dispatcher):
 
 
 def _call_each(fn: Function, calls: Any) -> list[Outcome]:
-    outcomes = []
+    outcomes: list[Outcome] = []
     for args in calls:
         try:
-            outcomes.append(Outcome(fn(*args), None))
+            outcomes.append((fn(*args), None))
         except BaseException as error:
-            outcomes.append(Outcome(None, error))
+            outcomes.append((None, error))
     return outcomes
 
 

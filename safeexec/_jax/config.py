@@ -52,7 +52,7 @@ def _carried(count: int) -> dict[str, Any]:
 def _meshes() -> tuple[Any, Any]:
     """The mesh of `jax.set_mesh` and that of a `with mesh:` block, each None where there is none."""
     try:
-        mesh = jax.sharding.get_mesh()
+        mesh = jax.sharding.get_mesh() if compat.may_have_set_mesh() else None
     except ValueError:  # inside a trace
         mesh = None
     return None if mesh is None or mesh.empty else mesh, compat.entered_mesh()
@@ -122,14 +122,13 @@ def adopt(settings: Snapshot) -> None:
 
 def chosen_devices() -> tuple[str | None, int | None]:
     """The platforms and the number of CPU devices that JAX's options ask for."""
-    count = getattr(jax.config, _DEVICE_COUNT)
-    preferred = jax.config.read(_PLATFORM) if _has_platform_flag() else None
-    return preferred or getattr(jax.config, _PLATFORMS) or None, count if count > 0 else None
+    count, platforms, preferred = map(_value_of, _device_options())
+    return preferred or platforms or None, count if count > 0 else None
 
 
 @functools.cache
-def _has_platform_flag() -> bool:
-    return _PLATFORM in jax.config.values and not hasattr(jax.config, _PLATFORM)
+def _device_options() -> list[Any]:
+    return [compat.option_named(name) for name in (_DEVICE_COUNT, _PLATFORMS, _PLATFORM)]
 
 
 def choose_devices(platforms: str | None, cpu_count: int | None) -> None:

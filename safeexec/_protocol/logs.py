@@ -29,7 +29,7 @@ class _Levels:
 
     def blob(self) -> Blob:
         loggers = logging.root.manager.loggerDict
-        names = {level: logging.getLevelName(level) for level in logging.getLevelNamesMapping().values()}
+        names = stdlib.log_level_names()
         outline = len(loggers), bool(logging.root.handlers), names
         if stdlib.log_levels_changed() or self._blob is None or outline != self._outline:
             self._outline = outline

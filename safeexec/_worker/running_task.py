@@ -93,6 +93,14 @@ class RunningTask:
         finally:
             self._state.leave()
 
+    def repeats(self, position: int) -> bool:
+        """Whether the call at `position` can take the function of the one before, and so needs no `begin`."""
+        state = self._state
+        if state.prepares_calls or self._request.mutable or not state.is_untouched():
+            return False
+        state.position = position
+        return True
+
     def begin(self, position: int | None = None, following: int = 0) -> tuple[Any, Any, dict[str, Any]]:
         """The function and arguments for the call at `position` of a `map`, with `following` to come here.
 

@@ -165,8 +165,9 @@ class _Run:
             if index:
                 if time.perf_counter() > deadline:
                     break
-                function = self._load(task, task.begin, self._position + index, len(calls) - 1 - index)[0]
-                self.outcomes.task = task.loaded
+                if not task.repeats(position := self._position + index):
+                    function = self._load(task, task.begin, position, len(calls) - 1 - index)[0]
+                    self.outcomes.task = task.loaded
             call(task, index, (function, arguments, {}), is_only=len(calls) == 1)
 
     def _prepare_outcomes(self, task: running_task.RunningTask) -> None:

@@ -20,7 +20,9 @@ from safeexec._system.locks import Lock
 # A message's number and the sizes of its two parts. A first size of -1 stands for shared memory.
 _HEADER = struct.Struct("<qqq")
 _NUMBER = struct.Struct("<q")
-_MAX_INLINE = 1 << 17
+_DESCRIPTOR = struct.Struct("i")
+_ROOM_FOR_DESCRIPTOR, _WAS_DROPPED = socket.CMSG_LEN(_DESCRIPTOR.size), int(socket.MSG_CTRUNC)
+_MAX_INLINE, _READ_AHEAD = 1 << 17, 1 << 12
 #: The numbers of messages that are no task.
 DISMISSAL, CHORE = -1, -2
 
@@ -40,6 +42,8 @@ class Channel:
         self._socket = connection
         self._lock = Lock()
         self._unsent: deque[Chunk] = deque()
+        self._unread = bytearray()
+        self._descriptors: deque[int | None] = deque()  # None for one that the limit on open files dropped
         connection.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         connection.set_inheritable(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
@@ -94,29 +98,42 @@ class Channel:
 
         Raises `EOFError` or `OSError` once the peer has gone.
         """
-        while True:
-            try:
-                start, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, 1)
-                break
-            except BlockingIOError:
-                if not peer_lives():
-                    raise EOFError from None
-        if len(start) < _HEADER.size:
-            start += self._read(_HEADER.size - len(start), peer_lives)
-        number, first, second = _HEADER.unpack(start)
+        while len(self._unread) < _HEADER.size:
+            self._read_ahead(peer_lives)
+        number, first, second = _HEADER.unpack_from(self._unread)
+        del self._unread[: _HEADER.size]
         if first >= 0:
             return number, self._read(first, peer_lives), self._read(second, peer_lives) if second else b""
-        if not descriptors:
+        if (descriptor := self._descriptors.popleft()) is None:
             return number, OSError(errno.EMFILE, os.strerror(errno.EMFILE)), b""
         try:
-            return number, mapping.private_view(descriptors[0]), b""
+            return number, mapping.private_view(descriptor), b""
         except (OSError, MemoryError) as error:
             return number, error, b""
         finally:
-            os.close(descriptors[0])
+            os.close(descriptor)
+
+    def _read_ahead(self, peer_lives: Callable[[], bool]) -> None:
+        """A small message arrives in the same call as its header. A read ends at the first descriptor."""
+        try:
+            data, attached, flags, _ = self._socket.recvmsg(_READ_AHEAD, _ROOM_FOR_DESCRIPTOR)
+        except BlockingIOError:
+            if peer_lives():
+                return
+            raise EOFError from None
+        if not data:
+            raise EOFError
+        self._unread += data
+        if attached or flags & _WAS_DROPPED:
+            self._descriptors.append(None if flags & _WAS_DROPPED else _DESCRIPTOR.unpack(attached[0][2])[0])
 
     def _read(self, size: int, peer_lives: Callable[[], bool]) -> memoryview:
-        view, done = memoryview(bytearray(size)), 0
+        start = self._unread[:size]
+        del self._unread[:size]
+        if len(start) == size:
+            return memoryview(start)
+        view, done = memoryview(bytearray(size)), len(start)
+        view[:done] = start
         while done < size:
             try:
                 count = self._socket.recv_into(view[done:])

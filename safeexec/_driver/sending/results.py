@@ -48,35 +48,31 @@ class Received:
     def settle(self) -> None:
         """End the task's future."""
         contents, job, future = self.reply.outcomes or (), self._task.job, self._task.future
-        outcomes = [Outcome(value, None) for kind, value in contents if kind == messages.ATOM]
+        outcomes: list[Outcome] = [(value, None) for kind, value in contents if kind == messages.ATOM]
         if len(outcomes) < len(contents):
             with job.state.for_result():
                 outcomes = [self._load(kind, content) for kind, content in contents]
-        if job.gives_list:
-            future.succeed(outcomes)
-        elif outcomes[0].error is None:
-            future.succeed(outcomes[0].value)
-        else:
-            future.fail(outcomes[0].error)
+        value, error = (outcomes, None) if job.gives_list else outcomes[0]
+        future.succeed(value) if error is None else future.fail(error)
 
     def _load(self, kind: int, content: Any) -> Outcome:
         if kind == messages.ATOM:
-            return Outcome(content, None)
+            return content, None
         if kind == messages.FAILURE:
-            return Outcome(None, self._exception(messages.Failure(*content)))
+            return None, self._exception(messages.Failure(*content))
         try:
             if kind == messages.PLAIN:
-                return Outcome(plain.loads(content), None)
-            return Outcome(_unpickle(content, self._frames, self._task.job.originals), None)
+                return plain.loads(content), None
+            return _unpickle(content, self._frames, self._task.job.originals), None
         except SafeExecError as error:
-            return Outcome(None, error)
+            return None, error
         except BaseException as error:
             failure = LoadError(
                 f"The task succeeded, but its result cannot be loaded on the driver: "
                 f"{type(error).__name__}: {error}. Return plainer data, or install what it needs."
             )
             failure.__cause__ = error
-            return Outcome(None, failure)
+            return None, failure
 
     def _exception(self, failure: messages.Failure) -> BaseException:
         chain: list[BaseException] = []

@@ -466,7 +466,8 @@ class RemoteDispatcher(Dispatcher):
             with contextlib.suppress(OSError):  # Without it, log records come with the reply.
                 self._notices = PipeReader(messages.notice_pipe(self.folder), show_notice)
         stacks = backend.shared_folder or self.folder
-        site = Site(Spool(self.folder), self.folder, stacks, self._owner, self._disk_cache, backend)
+        cache = str(self._disk_cache.directory), self._disk_cache.limit
+        site = Site(Spool(self.folder), self.folder, stacks, self._owner, cache, backend)
         if self._initializer:
             # Kept, since it holds the files that every later worker needs too.
             self._initializer_job = Job(self._initializer, self._options, site, is_initializer=True)

@@ -21,7 +21,6 @@ from safeexec._protocol import messages, plain
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._system import this_process
-from safeexec._system.disk_cache import DiskCache
 
 if TYPE_CHECKING:
     from safeexec._driver.sending.assignment import Worker
@@ -39,7 +38,7 @@ class Site(NamedTuple):
     folder: str  # the spool's
     stack_folder: str  # where a worker that runs out of time leaves its stack
     owner: bytes
-    disk_cache: DiskCache
+    disk_cache: tuple[str, int]  # its folder and its limit
     backend: Backend
 
 
@@ -85,7 +84,7 @@ class Job:
             this_process.token(),
             site.owner,
             site.folder,
-            (str(site.disk_cache.directory), site.disk_cache.limit) if options.cache else None,
+            site.disk_cache if options.cache else None,
             sys.modules["jax"].config.jax_compilation_cache_dir if jax_presence.imported() else None,
             is_initializer,
             call.state_header,

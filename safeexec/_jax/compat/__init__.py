@@ -23,7 +23,15 @@ from safeexec._jax.compat.jit_options import (
     settle_shard_map_cells,
 )
 from safeexec._jax.compat.pytrees import pytree_registration, registered_pytree_classes
-from safeexec._jax.compat.settings import OPTION_TYPE, entered_mesh, option_count, options, pin
+from safeexec._jax.compat.settings import (
+    OPTION_TYPE,
+    entered_mesh,
+    may_have_set_mesh,
+    option_count,
+    option_named,
+    options,
+    pin,
+)
 
 __all__ = [
     "ARRAY_TYPE",
@@ -43,7 +51,9 @@ __all__ = [
     "is_pmap",
     "jit_call_in_progress",
     "jit_parts",
+    "may_have_set_mesh",
     "option_count",
+    "option_named",
     "options",
     "pin",
     "pmap_options",

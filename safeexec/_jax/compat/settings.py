@@ -27,7 +27,8 @@ class _PublicOption:
 
     @property
     def value(self) -> Any:
-        return getattr(jax.config, self._name)
+        config, name = jax.config, self._name
+        return getattr(config, name) if hasattr(config, name) else config.values.get(name)
 
     @contextlib.contextmanager
     def __call__(self, value: Any) -> Iterator[None]:
@@ -42,6 +43,12 @@ class _PublicOption:
 def option_count() -> int:
     """Grows when a lazily imported part of JAX defines more options."""
     return len(jax.config._value_holders if option_table.works() else jax.config.values)
+
+
+def option_named(name: str) -> Any:
+    """It has a `value`, which is None if this JAX has no such option."""
+    holders: dict[str, Any] = jax.config._value_holders if option_table.works() else {}
+    return holders.get(name, _PublicOption(name))
 
 
 def options() -> dict[str, Any]:
@@ -103,6 +110,25 @@ def entered_mesh() -> Any:
     """The mesh of the enclosing `with mesh:` block, or None."""
     mesh = _entered_mesh() if mesh_blocks.works() else None
     return None if mesh is None or mesh.empty else mesh
+
+
+@capability("mesh variable", "each task takes a little longer")
+def mesh_variable() -> bool:
+    variable, marker = _mesh_variable(), object()
+    previous = variable.swap_local(marker)
+    try:
+        return sys.modules["jax._src.mesh"].get_concrete_mesh() is marker
+    finally:
+        variable.set_local(previous)
+
+
+def _mesh_variable() -> Any:
+    return sys.modules["jax._src.config"].device_context
+
+
+def may_have_set_mesh() -> bool:
+    """False if `jax.set_mesh` is not in force. `get_mesh` takes ten times as long to say so."""
+    return not mesh_variable.works() or _mesh_variable().value is not None
 
 
 @capability("runtime state", "a pool that forks is taken to be unsafe as soon as JAX is imported")

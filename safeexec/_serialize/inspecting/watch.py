@@ -26,6 +26,7 @@ from safeexec._serialize.pickling.pickler import is_jax_array
 from safeexec._serialize.reducers import classes, functions, live, objects
 
 ABSENT: Any = object()
+_ALWAYS_ABSENT = itertools.repeat(ABSENT)
 
 _MOST_OBJECTS = 400
 # Their objects cannot change, though a `Path` for one keeps what it has worked out in attributes.
@@ -62,6 +63,7 @@ class Watch:
         self._probes: list[Callable[[], Any]] = []
         self._seen: list[Any] = []
         self._measured: list[Any] = []
+        self._checksums: list[Any] = []
         self._undo: list[Callable[[], None]] = []
 
     @classmethod
@@ -171,7 +173,8 @@ class Watch:
 
     def start(self, *, restorable: bool = False) -> Self:
         self._seen = self._references()
-        self._measured = [*map(operator.call, self._probes), *map(_checksum, self._arrays)]
+        self._measured = [*map(operator.call, self._probes)]
+        self._checksums = [*map(_checksum, self._arrays)]
         if restorable:
             small = (each for each in self._arrays if not blobs.is_large(each))
             self._undo = [*map(_saved, self._holders), *map(_saved_array, small)]
@@ -179,8 +182,9 @@ class Watch:
 
     def _references(self) -> list[Any]:
         found = gc.get_referents(*self._holders)
-        found += map(operator.call, self._readers, self._keys, itertools.repeat(ABSENT))
-        found += itertools.chain.from_iterable(self._views)
+        found += map(operator.call, self._readers, self._keys, _ALWAYS_ABSENT)
+        for view in self._views:
+            found += view
         return found
 
     def holds(self) -> bool:
@@ -188,7 +192,8 @@ class Watch:
         return (
             len(found) == len(self._seen)
             and all(map(operator.is_, found, self._seen))
-            and [*map(operator.call, self._probes), *map(_checksum, self._arrays)] == self._measured
+            and [*map(operator.call, self._probes)] == self._measured
+            and (not self._arrays or [*map(_checksum, self._arrays)] == self._checksums)
         )
 
     def has_changed_array(self) -> bool:
@@ -323,7 +328,7 @@ def _hold(value: object) -> Callable[[], object]:
 
 
 def _variables(function: types.FunctionType, global_names: tuple[str, ...]) -> list[object]:
-    values = [*map(function.__globals__.get, global_names, itertools.repeat(ABSENT))]
+    values = [*map(function.__globals__.get, global_names, _ALWAYS_ABSENT)]
     values += (function.__code__, function.__defaults__, function.__kwdefaults__)
     return values + gc.get_referents(*function.__closure__ or ())
 

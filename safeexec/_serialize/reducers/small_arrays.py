@@ -12,10 +12,9 @@ from safeexec._serialize.reducers import live
 #: A shape, the name of a dtype, whether the array is writable, and whether it is in Fortran's order.
 Layout = tuple[tuple[int, ...], str, bool, bool]
 
-_traits = operator.attrgetter(
-    "shape", "dtype", "dtype.char", "dtype.isbuiltin", "flags.writeable", "flags.fnc"
+_traits, _dtype, _base = (
+    operator.attrgetter(*each) for each in (("shape", "flags.num"), ["dtype"], ["base"])
 )
-_base = operator.attrgetter("base")
 
 
 def _dtype_name(value: Any) -> str | None:
@@ -46,7 +45,7 @@ def common_layout(arrays: Sequence[Any]) -> Layout | None:
     first = arrays[0]
     if first.nbytes >= blobs.LARGE_ARRAY_BYTES or (name := _dtype_name(first)) is None:
         return None
-    if len(set(map(_traits, arrays))) > 1:
+    if len(set(map(_traits, arrays))) > 1 or len(set(map(id, map(_dtype, arrays)))) > 1:
         return None
     for array in dict(zip(map(id, map(_base, arrays)), arrays, strict=True)).values():  # One for each base.
         if live.mapped_root(array) is not None:
