@@ -1,5 +1,6 @@
 """A function and its arguments, pickled for a worker."""
 
+import contextlib
 import functools
 import pickle
 import sys
@@ -13,12 +14,12 @@ from safeexec._protocol import inputs, logs, plain
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.pickling import blobs
-from safeexec._serialize.pickling.aliases import Alias
+from safeexec._serialize.pickling.aliases import Alias, of_views
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._serialize.pickling.contents import LIBRARY, package_of
+from safeexec._serialize.pickling.contents import KEY, LIBRARY, Mention, package_of
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import jits
+from safeexec._serialize.reducers import jits, live
 from safeexec._state import mapped_files, nnx_updates
 from safeexec._state.capture import Contents
 from safeexec._state.variables.script import Sent
@@ -75,20 +76,10 @@ class Call:
         engine: object,
         aliases: Sequence[Alias],
     ) -> Contents:
-        self.plain = _is_plain(fn, args, kwargs)
-        if self.plain:
-            try:
-                self.stream = pickle.dumps((fn, args, kwargs), 5)
-            except pickle.PicklingError:
-                self.plain = False
-            else:
-                self.name = self.label = fn.__qualname__
-                module = fn.__module__ or ""
-                is_users = names.is_users(module)
-                return Contents(
-                    (fn, args, kwargs),
-                    {(module, self.name) if is_users else (package_of(module), LIBRARY): False},
-                )
+        found_plain = None if aliases or not _is_named(fn) else self._pickle_plain((fn, args, kwargs), engine)
+        self.plain = found_plain is not None
+        if found_plain is not None:
+            return found_plain
         serializer = Serializer(Purpose.TASK)
         found: dict[Any, int] = {}
 
@@ -130,6 +121,26 @@ class Call:
             (fn, args, kwargs), serializer.mentions, serializer.live, sent, serializer, pickler.memo
         )
 
+    def _pickle_plain(self, call: tuple[Any, Any, dict[str, Any]], engine: object) -> Contents | None:
+        """For a function that can be imported, in a fraction of the time. None unless its data is plain."""
+        fn, args, kwargs = call
+        self.name = self.label = fn.__qualname__
+        module = fn.__module__ or ""
+        mention = (module, self.name) if names.is_users(module) else (package_of(module), LIBRARY)
+        mentions: dict[Mention, bool] = {mention: False}
+        if plain.ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+            with contextlib.suppress(pickle.PicklingError):
+                self.stream = pickle.dumps(call, 5)
+                return Contents(call, mentions)
+        if loky.job_reducers(engine) or (pickled := plain.dumps_call(call)) is None:
+            return None
+        self.stream, memo = pickled
+        held = [obj for _, obj in memo.values()]
+        keys = [*filter(live.is_key, held)]
+        if of_views([*filter(plain.is_array, held)]) or any(map(live.split_keys.get, keys)):
+            return None
+        return Contents(call, mentions | ({(None, KEY): False} if keys else {}), memo=memo)
+
     def spare_blob(self, key: bytes) -> Blob:
         """One that a worker has asked for: the contents of a mapped file that it cannot see."""
         return next(mapped_files.spare_blob(*each) for each in self._files if each[0].spare == key)
@@ -153,17 +164,11 @@ class Call:
         return self.stream[:start], memoryview(self.stream)[start:end], self.stream[end:]
 
 
-def _is_plain(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the standard pickler would do, which takes a fraction of the time."""
+def _is_named(fn: Any) -> bool:
+    """Whether the standard pickler sends it rightly, by its name."""
     cls = type(fn)
     if cls is types.BuiltinFunctionType:
-        is_named = type(fn.__self__) is types.ModuleType
-    elif cls is type:
-        is_named = fn.__module__ == "builtins" and names.name_of(fn) is not None
-    else:
-        is_named = cls is types.FunctionType and names.name_of(fn) is not None and not jits.kind_of(fn)
-    return is_named and all(map(_is_atom, (*args, *kwargs.values())))
-
-
-def _is_atom(value: object) -> bool:
-    return type(value) in plain.ATOMS
+        return type(fn.__self__) is types.ModuleType
+    if cls is type:
+        return fn.__module__ == "builtins" and names.name_of(fn) is not None
+    return cls is types.FunctionType and names.name_of(fn) is not None and not jits.kind_of(fn)

@@ -83,6 +83,24 @@ class Pickler(pickle.Pickler):
         return _refuse(obj) if reduction is None else reduction
 
 
+class _CallPickler(Pickler):
+    function: object = None
+
+    def reducer_override(self, obj: Any) -> Any:
+        return NotImplemented if obj is self.function else super().reducer_override(obj)
+
+
+def dumps_call(call: tuple[Any, Any, Any]) -> tuple[bytes, dict[int, tuple[int, Any]]] | None:
+    """The pickle of an importable function with its arguments, and the memo. None unless those are plain."""
+    pickler = _CallPickler()
+    pickler.function = call[0]
+    try:
+        pickler.dump(call)
+    except Exception:
+        return None
+    return pickler._output.data, pickler.memo.copy()
+
+
 def _refuse(_: object) -> NoReturn:
     raise _NotPlainError
 

@@ -193,11 +193,11 @@ class Watch:
             len(found) == len(self._seen)
             and all(map(operator.is_, found, self._seen))
             and [*map(operator.call, self._probes)] == self._measured
-            and (not self._arrays or [*map(_checksum, self._arrays)] == self._checksums)
+            and not (self._arrays and self.has_changed_array())
         )
 
     def has_changed_array(self) -> bool:
-        return [*map(_checksum, self._arrays)] != self._measured[len(self._measured) - len(self._arrays) :]
+        return [*map(_checksum, self._arrays)] != self._checksums
 
     def restore(self) -> bool:
         """Put back what was there at the `start`. False if something cannot be, such as a large array."""

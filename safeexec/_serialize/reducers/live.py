@@ -49,6 +49,13 @@ def types() -> tuple[type, ...]:
     return random.Random, contextvars.ContextVar, *loaded_types(*_GENERATORS, ("numpy", "memmap"))
 
 
+def is_key(obj: Any) -> bool:
+    """A typed key, or what `jax.random.PRNGKey` gives."""
+    if type(obj).__name__ == "PRNGKeyArray":
+        return True
+    return type(obj).__name__ == "ArrayImpl" and obj.dtype == "uint32" and obj.shape == (2,)
+
+
 def is_generator(obj: object) -> bool:
     """Whether `obj` holds the state of a stream of random numbers. NumPy's `Generator` only wraps one."""
     has_state = isinstance(obj, (random.Random, *loaded_types(*_GENERATORS)))

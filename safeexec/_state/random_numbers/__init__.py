@@ -104,7 +104,7 @@ def _refuse_iterators(plan: Plan) -> None:
         held = (*frame.f_locals.values(), *map(frame.f_globals.get, facts.globals))
         wrappers = live.loaded_types((NUMPY, "Generator"))
         if setups.may_make_one(facts.names, splits="split" in facts.names) or any(
-            live.is_generator(each) or isinstance(each, wrappers) or generators.is_key(each) for each in held
+            live.is_generator(each) or isinstance(each, wrappers) or live.is_key(each) for each in held
         ):
             raise SendError(
                 f"Cannot send {places.label(place)}, a Python generator of random numbers: each worker's own "

@@ -48,7 +48,7 @@ def state_of(generator: Any) -> Any:
         return generator.state
     if isinstance(generator, live.loaded_types((TORCH, "Generator"))):
         return generator.get_state().numpy().tobytes()
-    return key_data(generator if is_key(generator) else generator[...]).tobytes()
+    return key_data(generator if live.is_key(generator) else generator[...]).tobytes()
 
 
 def copy_state(source: Any, generator: Any) -> None:
@@ -87,13 +87,6 @@ def seed(generator: Any, root: bytes, number: int) -> None:
 
 
 # JAX's keys
-
-
-def is_key(obj: Any) -> bool:
-    """A typed key, or what `jax.random.PRNGKey` gives."""
-    if type(obj).__name__ == "PRNGKeyArray":
-        return True
-    return type(obj).__name__ == "ArrayImpl" and obj.dtype == "uint32" and obj.shape == (2,)
 
 
 def key_data(key: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT
-from safeexec._serialize.reducers import objects
+from safeexec._serialize.reducers import live, objects
 from safeexec._state.random_numbers import call_keys, generators, setups
 from safeexec._state.random_numbers.call_keys import Invocation
 from safeexec._state.random_numbers.setups import Count, Numbers, Reached, Setup
@@ -115,7 +115,7 @@ def _as_seed(value: Any, words: Set[str], *, is_named: bool, depth: int = 3) -> 
         return repr(value) if is_named else None
     if generators.is_seed_sequence(value):
         return repr((value.entropy, value.spawn_key)) if is_named else None
-    if generators.is_key(value):
+    if live.is_key(value):
         return generators.key_data(value).tobytes() if is_named else None
     if not depth or type(value) is types.FunctionType:
         return None

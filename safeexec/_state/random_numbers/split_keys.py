@@ -127,7 +127,7 @@ class _Replaced:
 def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 3) -> Iterator[tuple[Any, Step]]:
     """The keys in a value that the task rebuilds. Where it names the fields that it replaces, only those."""
     whole = places.read(holder, step)
-    if generators.is_key(whole):
+    if live.is_key(whole):
         yield holder, step
     elif depth and not callable(whole):
         steps = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))

@@ -227,7 +227,7 @@ class OwnGenerators:
         """Whether this is a JAX key that the task replaces."""
         methods = [method for method, name in self._split if name == places.name_of(step)]
         is_named = any(not each or setups.has_method(holder, each) for each in methods)
-        return is_named and type(holder) is not tuple and generators.is_key(places.read(holder, step))
+        return is_named and type(holder) is not tuple and live.is_key(places.read(holder, step))
 
     def _look(self, *, afresh: bool = False, gives_streams: bool = True) -> None:
         """Through all that the worker keeps. Unless `afresh`, only where something has been put since."""
