@@ -37,6 +37,9 @@ def check_map(plan: Plan, memo: Any, mapped: Sequence[Iterable[Any]]) -> None:
     if not (in_each_call or columns):
         return
     held = _by_owner([*aliases.arrays_of(plan.aliases.values()), *_pickled(memo)])
+    if all(CONTAINERS.isdisjoint(map(type, each)) for each in columns):  # The usual case needs no walk.
+        owners = [*held, *_by_owner(in_each_call), *(n for each in columns for n in _owners(each))]
+        columns = columns if len(set(owners)) < len(owners) else []
     for arguments in zip(*columns, strict=False) if columns else [()]:
         earlier: dict[int, list[Any]] = {}
         for array in in_each_call + _arrays(walk.reachable(arguments, _items)):
@@ -71,6 +74,12 @@ def _by_owner(arrays: Iterable[Any]) -> Mapping[int, list[Any]]:
     for array in arrays:
         found[id(aliases.owner_of(array))].append(array)
     return found
+
+
+def _owners(items: Iterable[Any]) -> Iterable[int]:
+    """Many rows of one array have one base, which is looked at once."""
+    bases = {id(each if each.base is None else each.base): each for each in _arrays(items)}
+    return _by_owner(bases.values())
 
 
 def _overlapping(array: Any, by_owner: Mapping[int, list[Any]]) -> Iterator[Any]:
