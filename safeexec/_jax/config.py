@@ -52,7 +52,7 @@ def _carried(count: int) -> dict[str, Any]:
 def _meshes() -> tuple[Any, Any]:
     """The mesh of `jax.set_mesh` and that of a `with mesh:` block, each None where there is none."""
     try:
-        mesh = jax.sharding.get_mesh() if compat.may_have_set_mesh() else None
+        mesh = jax.sharding.get_mesh()
     except ValueError:  # inside a trace
         mesh = None
     return None if mesh is None or mesh.empty else mesh, compat.entered_mesh()

@@ -23,15 +23,7 @@ from safeexec._jax.compat.jit_options import (
     settle_shard_map_cells,
 )
 from safeexec._jax.compat.pytrees import pytree_registration, registered_pytree_classes
-from safeexec._jax.compat.settings import (
-    OPTION_TYPE,
-    entered_mesh,
-    may_have_set_mesh,
-    option_count,
-    option_named,
-    options,
-    pin,
-)
+from safeexec._jax.compat.settings import OPTION_TYPE, entered_mesh, option_count, option_named, options, pin
 
 __all__ = [
     "ARRAY_TYPE",
@@ -51,7 +43,6 @@ __all__ = [
     "is_pmap",
     "jit_call_in_progress",
     "jit_parts",
-    "may_have_set_mesh",
     "option_count",
     "option_named",
     "options",

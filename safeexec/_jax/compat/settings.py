@@ -112,25 +112,6 @@ def entered_mesh() -> Any:
     return None if mesh is None or mesh.empty else mesh
 
 
-@capability("mesh variable", "each task takes a little longer")
-def mesh_variable() -> bool:
-    variable, marker = _mesh_variable(), object()
-    previous = variable.swap_local(marker)
-    try:
-        return sys.modules["jax._src.mesh"].get_concrete_mesh() is marker
-    finally:
-        variable.set_local(previous)
-
-
-def _mesh_variable() -> Any:
-    return sys.modules["jax._src.config"].device_context
-
-
-def may_have_set_mesh() -> bool:
-    """False if `jax.set_mesh` is not in force. `get_mesh` takes ten times as long to say so."""
-    return not mesh_variable.works() or _mesh_variable().value is not None
-
-
 @capability("runtime state", "a pool that forks is taken to be unsafe as soon as JAX is imported")
 def runtime_state() -> bool:
     """Only `python -m safeexec` runs this check, since it starts JAX, which `jax_presence` must not."""
