@@ -158,8 +158,11 @@ class DriverState:
             if len(mentions) > len(found.mentions):
                 plan = planner.plan(mentions, hooked.values)
                 held |= plan.live
+            may_fill = bool(plan.usage.made_from or plan.usage.cached)
             files = {
-                k: (mapped_files.describe(k, obj), obj) for k, obj in held.items() if k.startswith(live.FILE)
+                key: (mapped_files.describe(key, obj, may_fill=may_fill), obj)
+                for key, obj in held.items()
+                if key.startswith(live.FILE)
             }
             held = {key: obj for key, obj in held.items() if live.is_stream(key)}
         initialized = initializer.generators if initializer else None

@@ -359,6 +359,8 @@ def _versions(
     found: dict[Any, Any] = {("driver", ""): driver, ("directory", ""): around.directory}
     found[JAX_SETTINGS] = header.jax
     found |= {("context", key): described for key, described in header.context.items()}
+    files = ((key, mapped_files.Described._make(each).contents) for key, each in header.files.items())
+    found |= {("file", key): contents for key, contents in files if contents}
     found["hooks", ""] = tuple(data for library, data in hooked if library is None)
     found |= {("hooks", library): data for library, data in hooked if library == "absl.flags"}
     if usage.reads_environment:

@@ -33,6 +33,7 @@ class Described(NamedTuple):
     spare: bytes  # the key of the blob that a worker may ask for
     stamp: tuple[int, int] | None  # the file's time and size, unless tasks are meant to write to it
     copy: bytes | None  # the span, if the file is small
+    contents: bytes | None  # a digest of the span, if something may be made from it and the stamp is no guide
 
 
 def _host() -> str:
@@ -46,7 +47,8 @@ _written: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # t
 _saved: LRU[tuple[str | None, int], tuple[int, int]] = LRU(4096)  # each file's stamp when it was last saved
 
 
-def describe(key: bytes, array: Any) -> Described:
+def describe(key: bytes, array: Any, *, may_fill: bool = False) -> Described:
+    """`may_fill` says that the task may keep what it makes from the array, in a fill or a cache."""
     from numpy.lib.array_utils import byte_bounds
 
     root = live.mapped_root(array)
@@ -60,7 +62,9 @@ def describe(key: bytes, array: Any) -> Described:
     is_writable = bool(array.flags.writeable)
     spare = os.urandom(blobs.KEY_BYTES) if is_writable else blobs.digest(this_process.token(), key)
     layout = (start + low, start + high), address - low, array.shape, array.strides, array.dtype
-    stamp = copy = None
+    mapped_from = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY
+    span = slice(start + low - mapped_from, start + high - mapped_from)
+    stamp = copy = contents = None
     if not is_writable:
         _have_writes_stamped(path, inode)
     if is_writable:
@@ -70,10 +74,22 @@ def describe(key: bytes, array: Any) -> Described:
             time.sleep((_CLOCK_TICK_NS - age) / 1e9)
             stamp = _stamp(path, inode)
         if stamp and start + high <= stamp[1] <= live.SMALL_FILE_BYTES:
-            mapped_from = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY
-            copy, stamp = root.base[start + low - mapped_from : start + high - mapped_from], None
+            copy, stamp = root.base[span], None
+    if may_fill and path and not is_writable and copy is None and _is_in_memory(path, start + high):
+        contents = blobs.data_key(memoryview(root.base)[span])
     is_memmap = hasattr(array, "filename")
-    return Described(path, inode, _host(), *layout, is_memmap, is_writable, spare, stamp, copy)
+    return Described(path, inode, _host(), *layout, is_memmap, is_writable, spare, stamp, copy, contents)
+
+
+def _is_in_memory(path: str, size: int) -> bool:
+    """Whether a file of at least `size` lies where a write through a map leaves no stamp, as in /dev/shm."""
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        device = b"%d:%d" % (os.major(status.st_dev), os.minor(status.st_dev))
+        mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+        is_tmpfs = any(line.split()[2] == device and b" - tmpfs " in line for line in mounts)
+        return status.st_size >= size and (is_tmpfs or not os.statvfs(path).f_blocks)  # A memfd has no mount.
+    return False
 
 
 def _have_writes_stamped(path: str | None, inode: int) -> None:
@@ -163,7 +179,7 @@ def check(described: Described) -> None:
 def open_array(described: Described, spare: Chunk | None) -> Any:
     import numpy
 
-    path, _, _, (low, high), first, shape, strides, dtype, is_memmap, is_writable, *_, copy = described
+    path, _, _, (low, high), first, shape, strides, dtype, is_memmap, is_writable, *_, copy, _ = described
     check(described)
     if spare is not None and not is_writable:
         return blobs.from_buffer(memoryview(spare).toreadonly(), dtype, shape, "C")

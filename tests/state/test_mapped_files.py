@@ -1,5 +1,6 @@
 """A worker maps the file behind an `np.memmap`."""
 
+import os
 import tempfile
 import time
 
@@ -123,3 +124,30 @@ def test_a_large_read_only_one_follows_writes_through_a_map_that_is_not_flushed(
         pytest.skip("This file system does not stamp writes through a map.")
     for writer[0] in range(3):
         assert one.submit(code.total).result() == code.DATA.sum()
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="There is no folder in memory.")
+@pytest.mark.parametrize("name", ["filled", "cached"])
+def test_a_large_read_only_one_in_memory_follows_writes_through_another_map(one, define, name):
+    code = define(
+        """
+        import functools, os
+        DATA = TOTAL = None
+        def made(): return int(DATA.sum()), os.urandom(8)
+        kept = functools.cache(made)
+        def cached(): return kept()
+        def filled():
+            global TOTAL
+            if TOTAL is None:
+                TOTAL = made()
+            return TOTAL
+        """
+    )
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        writer = np.memmap(file.name, int, "w+", shape=50_000)
+        writer[1] = 1
+        code.DATA = np.memmap(file.name, int, "r")[1:]
+        for writer[1] in range(3):
+            first, second = (one.submit(getattr(code, name)).result() for _ in range(2))
+            assert first == second
+            assert first[0] == writer[1]

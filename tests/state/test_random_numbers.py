@@ -99,6 +99,17 @@ SOURCES = {
         "S['k'] = jax.random.key(1)",
         f"sub = A(S).next(); x = {SPLIT}",
     ),
+    "key that only a library splits": (
+        "import optax\nNOISE = optax.add_noise(1.0, 0.0, jax.random.key(1))",
+        "KEY = NOISE.init(0.0)",
+        "x, KEY = NOISE.update(jax.numpy.zeros(()), KEY)",
+    ),
+    "key in a library's state among others": (
+        "import optax\nNOISE = optax.chain(optax.add_noise(1.0, 0.0, jax.random.key(1)), optax.scale(2))\n"
+        "def step(s):\n x, new = NOISE.update(jax.numpy.zeros(()), s['opt'])\n return x, dict(s, opt=new)",
+        "KEY = dict(opt=NOISE.init(0.0))",
+        "x, KEY = step(KEY)",
+    ),
     "key in an object": (
         "class A:\n def next(self):\n  self.key, sub = jax.random.split(self.key)\n  return sub\nBOX = A()",
         "BOX.key = jax.random.key(1)",
@@ -216,9 +227,13 @@ def test_a_key_that_is_set_but_not_from_itself_stays(one, define):
             global STATE
             STATE = STATE[0], STATE[1] + 1
             return float(jax.random.normal(STATE[0]))
+        def hand_on(_):
+            global STATE
+            STATE = jax.device_put(STATE)
+            return float(jax.random.normal(STATE[0]))
         """
     )
-    for task in (code.default, code.put_back, code.count):
+    for task in (code.default, code.put_back, code.count, code.hand_on):
         local = task(0)
         assert {*one.map(task, range(3)), task(0)} == {local}
 

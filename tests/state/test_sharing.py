@@ -77,6 +77,12 @@ def test_a_map_over_the_rows_of_an_array_that_the_function_holds(one, define):
         code.GRID[:] = 0
 
 
+def test_a_view_of_a_modules_array_that_a_library_writes_to(one, own):
+    text = "import numpy as np, scipy.linalg.blas as blas\nGRID = np.ones((2, 3))\n"
+    code = own.load("model", f"{text}def task(row):\n    blas.dscal(5.0, row)\n    return GRID.tolist()")
+    assert one.submit(code.task, code.GRID[1]).result() == code.task(code.GRID[1]) == [[1] * 3, [5] * 3]
+
+
 def test_a_map_that_only_reads_such_rows_is_pickled_once(one):
     class Counted:
         times = 0

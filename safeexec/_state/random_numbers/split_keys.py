@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.bytecode import Access
 from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.names import is_library
 from safeexec._serialize.pickling.contents import KEY
 from safeexec._serialize.reducers import live
 from safeexec._state.random_numbers import generators, setups
@@ -124,7 +125,13 @@ class _Replaced:
         places.write(*self._where, whole)
 
 
-def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 3) -> Iterator[tuple[Any, Step]]:
+def _is_librarys_state(obj: object) -> bool:
+    """A library keeps a key in a class of its own in order to split it, as numpyro does in `SVIState`."""
+    module = type(obj).__module__
+    return is_library(module) and module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 4) -> Iterator[tuple[Any, Step]]:
     """The keys in a value that the task rebuilds. Where it names the fields that it replaces, only those."""
     whole = places.read(holder, step)
     if live.is_key(whole):
@@ -135,8 +142,10 @@ def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 3) -> 
         if isinstance(whole, tuple) and hasattr(whole, "_fields"):
             steps, fields = [("item", index) for index in range(len(whole))], list(whole._fields)
         is_by_name = not reading.keywords.isdisjoint(fields)
+        splits_any = reading.splits or _is_librarys_state(whole)
         for part, field in zip(steps, fields, strict=True):
-            if field in reading.keywords if is_by_name else reading.splits:
+            may_be_split = splits_any or not live.is_key(places.read(whole, part))  # A state may lie deeper.
+            if field in reading.keywords if is_by_name else may_be_split:
                 yield from _keys_inside(_Replaced(holder, step), ("item", part), reading, depth - 1)
 
 

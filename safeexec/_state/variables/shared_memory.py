@@ -1,7 +1,7 @@
 """On the driver: arrays that share memory, but would travel apart and so arrive as copies.
 
 A module's variables travel apart from the task, and the arguments of a `map` from its function and from each
-other. That shows only when one is written to, so code that only reads arrays keeps the quicker way.
+other. That shows only when one is written to, so a `map` that only reads arrays keeps the quicker way.
 """
 
 import collections
@@ -23,7 +23,7 @@ class SharedMemoryError(Exception):
 def held_too(plan: Plan, memo: Any) -> set[int]:
     """The ids of the objects in the modules' variables that a pickler has met, whole or as a view."""
     found: set[int] = plan.aliases.keys() & memo.copy()
-    if _may_write(plan) and (variables := _in_variables(plan)):
+    if variables := _in_variables(plan):
         found.update(id(other) for each in _pickled(memo) for other in _overlapping(each, variables))
     return found
 
