@@ -49,6 +49,21 @@ def test_plain_arguments_and_results_keep_type_layout_and_placement(pool):
     assert jax.tree.map(describe, back) == jax.tree.map(describe, values)
 
 
+def test_so_do_those_of_a_modules_function_that_is_submitted(remote):
+    values = samples()
+    assert plain.dumps_call((probes.identity, (values,), {}))
+    back = [remote.submit(probes.identity, value=value).result() for value in values]
+    assert jax.tree.map(describe, back) == jax.tree.map(describe, values)
+
+
+def test_small_and_large_messages_that_follow_each_other_stay_whole(pool):
+    rng = np.random.default_rng(0)
+    sizes = rng.choice([0, 1, 3900, 4096, 4200, 60_000, 140_000, 2_000_000], 120)
+    values = [rng.bytes(size) for size in sizes]
+    futures = [pool.submit(probes.identity, value) for value in values]
+    assert [future.result() for future in futures] == values
+
+
 @pytest.mark.parametrize(
     "rows",
     [
