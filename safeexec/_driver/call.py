@@ -136,7 +136,7 @@ class Call:
             return None
         self.stream, memo = pickled
         held = [obj for _, obj in memo.values()]
-        keys = [*filter(live.is_key, held)]
+        keys = [*filter(live.may_be_keys, held)]
         if of_views([*filter(plain.is_array, held)]) or any(map(live.split_keys.get, keys)):
             return None
         return Contents(call, mentions | ({(None, KEY): False} if keys else {}), memo=memo)

@@ -17,9 +17,8 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _MAX_STATIC_PARTS = 256
 
 
-def describe() -> tuple[str, bool, dict[str, str]]:
+def describe(call: compat.JitCall | None) -> tuple[str, bool, dict[str, str]]:
     """Where the function is defined, whether that is in an installed library, and the facts by name."""
-    call = compat.jit_call_in_progress()
     if call is None:
         return "", False, {}
     facts: dict[str, str] = {}

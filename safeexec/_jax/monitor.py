@@ -102,7 +102,10 @@ def _on_end(event: str, duration_secs: float, **details: str | int) -> None:
         activity.retained_bytes += _BYTES_OF_CODE
         name = str(details.get("fun_name")).removeprefix("jit(").removesuffix(")")
         try:
-            site, in_library, facts = call_facts.describe()
+            call = compat.jit_call_in_progress()
+            if call and activity.note_static:
+                activity.note_static(call.static.values())
+            site, in_library, facts = call_facts.describe(call)
         except Exception:  # A user's `__repr__` or pytree must not fail the compile.
             site, in_library, facts = "", False, {}
         build = recording.Build(

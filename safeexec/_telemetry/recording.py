@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from safeexec._system.forks import PerProcess
@@ -34,6 +34,7 @@ class Activity:
     spans: list[Span] = dataclasses.field(default_factory=list)
     notify: Callable[[bool, dict[str, Any], Any], bool] | None = None  # takes log records and warnings
     before_trace: Callable[[str], None] | None = None
+    note_static: Callable[[Iterable[Any]], None] | None = None  # takes the static arguments of each compile
 
     def report(self) -> tuple[Any, ...] | None:
         """JAX's work as plain data, or None if there was none."""

@@ -136,6 +136,7 @@ class RunningTask:
     def _load(self, following: int) -> None:
         request, entries, state, modules = self._request, self._entries, self._state, len(sys.modules)
         self._activity.before_trace = self._before_trace
+        self._activity.note_static = state.variables.note_static
         if request.plain:  # It has no state of its own to restore or keep.
             self._call = pickle.loads(self._stream)
         else:
@@ -179,7 +180,9 @@ class RunningTask:
 
     def _unload(self) -> None:
         loaded = self.loaded
-        self.loaded = self._call = self._watch = self._activity.before_trace = None
+        self.loaded = self._call = self._watch = self._activity.before_trace = self._activity.note_static = (
+            None
+        )
         if loaded is not None:
             try:
                 self.changes += loaded.finish(self._activity.retained_bytes - self._retained)

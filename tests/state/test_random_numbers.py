@@ -4,6 +4,7 @@ import random
 import re
 import statistics
 import sys
+import time
 
 import jax
 import numpy as np
@@ -109,6 +110,36 @@ SOURCES = {
         "def step(s):\n x, new = NOISE.update(jax.numpy.zeros(()), s['opt'])\n return x, dict(s, opt=new)",
         "KEY = dict(opt=NOISE.init(0.0))",
         "x, KEY = step(KEY)",
+    ),
+    "key in an optimiser in a train state": (
+        "import optax\nfrom flax.training.train_state import TrainState\nTX = optax.noisy_sgd(1.0, key=1)",
+        "KEY = TrainState.create(apply_fn=None, params={'w': 0.0}, tx=TX)",
+        "KEY = KEY.apply_gradients(grads={'w': jax.numpy.ones(())}); x = KEY.params['w']",
+    ),
+    "batch of raw keys": (
+        "",
+        "KEY = jax.random.split(jax.random.PRNGKey(1), 3)",
+        f"both = jax.vmap(jax.random.split)(KEY); KEY, sub = both[:, 0], both[0, 1]; x = {SPLIT}",
+    ),
+    "key that is updated": (
+        "S = {}",
+        "S['k'] = jax.random.key(1)",
+        f"new, sub = jax.random.split(S['k']); S.update(k=new); x = {SPLIT}",
+    ),
+    "key in a carry": (
+        "def step(c):\n n, k = c\n k, sub = jax.random.split(k)\n return (n + 1, k), sub",
+        "KEY = 0, jax.random.key(1)",
+        f"KEY, sub = step(KEY); x = {SPLIT}",
+    ),
+    "key in a rebuilt dict": (
+        "from jax.random import split as two\ndef following(k): return two(k)",
+        "KEY = dict(rate=1, k=jax.random.key(1))",
+        f"new, sub = following(KEY['k']); KEY = {{'rate': 2, 'k': new}}; x = {SPLIT}",
+    ),
+    "keys in a rebuilt list": (
+        "",
+        "KEY = [jax.random.key(1)]",
+        f"KEY = [jax.random.fold_in(each, 1) for each in KEY]; sub = KEY[0]; x = {SPLIT}",
     ),
     "key in an object": (
         "class A:\n def next(self):\n  self.key, sub = jax.random.split(self.key)\n  return sub\nBOX = A()",
@@ -236,6 +267,41 @@ def test_a_key_that_is_set_but_not_from_itself_stays(one, define):
     for task in (code.default, code.put_back, code.count, code.hand_on):
         local = task(0)
         assert {*one.map(task, range(3)), task(0)} == {local}
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "CONFIG = dataclasses.replace(CONFIG, rate=2)",
+        "CONFIG = dataclasses.replace(CONFIG, **given)",
+        "CONFIG = Config(float('rate=2'.split('=')[1]), CONFIG.key)",
+        "TABLE = {**TABLE, 'rate': TABLE['rate'] * 2}",
+        "TABLE = dict(rate=2, key=TABLE['key'])",
+        "for name in given: TABLE[name] = float(given[name])",
+        "name, value = 'rate=2'.split('='); TABLE[name] = value",
+        "EDGES = jax.numpy.flip(EDGES)[::-1, ::-1]",
+    ],
+)
+def test_a_key_beside_what_the_task_overrides_stays(one, define, override):
+    code = define(
+        f"""
+        import dataclasses, jax
+        @dataclasses.dataclass(frozen=True)
+        class Config:
+            rate: float
+            key: object
+        def Model(key): return float(jax.random.normal(key))
+        CONFIG, TABLE = Config(1, jax.random.key(1)), dict(rate=1, key=jax.random.key(2))
+        EDGES = jax.numpy.ones((3, 2), "uint32")
+        def trial(given):
+            global CONFIG, TABLE, EDGES
+            {override}
+            first, _ = jax.random.split(CONFIG.key)
+            return Model(key=first), Model(key=jax.random.split(TABLE["key"])[1]), int(EDGES.sum())
+        """
+    )
+    found = list(one.map(code.trial, [{"rate": 2}] * 3))
+    assert found == [code.trial({"rate": 2})] * 3
 
 
 @pytest.mark.slow_on("script")
@@ -656,3 +722,24 @@ def test_a_modules_python_generator_of_random_numbers_is_refused(pool, own):
     )
     with pytest.raises(safeexec.SendError, match="Python generator"):
         pool.submit(code.draw).result()
+
+
+@pytest.mark.slow
+def test_dask_and_overlapping_tasks_take_nothing_from_a_tasks_stream():
+    import emcee
+
+    def slow_draw(_):
+        time.sleep(0.6)  # The worker sends a heartbeat meanwhile.
+        return random.random()
+
+    def chain(_):
+        sampler = emcee.EnsembleSampler(4, 1, lambda x: -(x[0] ** 2))
+        return sampler.run_mcmc(np.arange(4.0)[:, None], 50).coords.sum()
+
+    with opened("dask", workers=1, threads=2) as ex:
+        random.seed(0)
+        local = random.random()
+        for _ in range(3):
+            random.seed(0)
+            assert ex.submit(slow_draw, 0).result() == local
+        assert distinct([each.result() for each in [ex.submit(chain, n) for n in range(8)]])

@@ -77,6 +77,15 @@ def test_a_map_over_the_rows_of_an_array_that_the_function_holds(one, define):
         code.GRID[:] = 0
 
 
+def test_a_map_that_writes_to_views_by_keyword(one):
+    def clip(whole, part):
+        np.clip(whole, 0, 1, out=whole)
+        return part.sum()
+
+    wholes = [np.arange(4.0), np.arange(4.0)]
+    assert list(one.map(clip, wholes, [each[:3] for each in wholes])) == [2, 2]
+
+
 def test_a_view_of_a_modules_array_that_a_library_writes_to(one, own):
     text = "import numpy as np, scipy.linalg.blas as blas\nGRID = np.ones((2, 3))\n"
     code = own.load("model", f"{text}def task(row):\n    blas.dscal(5.0, row)\n    return GRID.tolist()")

@@ -1,5 +1,6 @@
 """The rule for variables, in scripts and modules alike."""
 
+import functools
 import textwrap
 import threading
 
@@ -619,6 +620,7 @@ READS = ["jitted", "filled", "cached"]
     "write",
     [
         "np.copyto(W, x)",
+        "np.full(2, 9.0).clip(x, x, out=W)",
         *(
             pytest.param(each, marks=pytest.mark.slow)
             for each in ("np.multiply(W, x, out=W)", "w = W; w.fill(x)", "np.add.at(W, 0, x)", "W.sort()")
@@ -651,6 +653,61 @@ def test_handing_an_array_to_a_library_that_reads_it_makes_nothing_again(one, de
     code.log = log = TraceLog(tmp_path)
     assert {*(one.submit(code.task, x).result() for x in range(3)), *one.map(code.task, range(3))} == {20}
     log.assert_once_per_process()
+
+
+STATIC = """
+    import functools, jax
+    class Sim:
+        def __init__(self): self.coupling, self.params = 1, 1
+        @functools.partial(jax.jit, static_argnums=0)
+        def energy(self, tree):
+            log()
+            return self.coupling * tree["params"]
+    SIM = Sim()
+    def read(sim=None): return int((sim or SIM).energy({"params": 1}))
+    def in_variable(value):
+        SIM.coupling = value
+        return read()
+    def in_argument(sim, value):
+        sim.coupling = value
+        return read(sim)
+    def by_name(sim, value):
+        setattr(sim, "".join(["coup", "ling"]), value)
+        return read(sim)
+    def beside(value):
+        SIM.params = int(SIM.energy({"params": value}))
+        return SIM.params
+"""
+
+
+@pytest.mark.parametrize("name", ["in_variable", "in_argument", "by_name"])
+def test_a_jit_sees_what_the_task_sets_in_a_static_argument(one, define, name):
+    code, values = define(STATIC), [2, 1, 3]
+    code.log = int
+    task = code.in_variable if name == "in_variable" else functools.partial(getattr(code, name), code.Sim())
+    assert [one.submit(task, each).result() for each in values] == list(one.map(task, values)) == values
+    assert one.submit(code.read).result() == 1
+
+
+def test_setting_what_a_jit_does_not_read_of_its_static_argument_traces_nothing(one, define, tmp_path):
+    code = define(STATIC)
+    code.log = log = TraceLog(tmp_path)
+    assert [one.submit(code.beside, each).result() for each in range(4)] == [0, 1, 2, 3]
+    log.assert_once_per_process()
+
+
+def test_a_cache_sees_the_environment_that_its_task_sets(one, define):
+    code = define(
+        """
+        import functools, os
+        @functools.cache
+        def setting(): return os.environ["TRIAL"]
+        def trial(value):
+            os.environ["TRIAL"] = value
+            return setting()
+        """
+    )
+    assert [one.submit(code.trial, each).result() for each in "12314"] == [*"12314"]
 
 
 def test_a_method_beside_others_that_use_what_cannot_be_sent(one, own, tmp_path):

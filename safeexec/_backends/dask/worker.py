@@ -3,15 +3,19 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from dask.sizeof import sizeof
 from distributed import get_worker
 
 from safeexec._compat import dask, stdlib
@@ -85,12 +89,24 @@ class _NoticeQueue(Hooks):
             await dask.put_in_queue(self._worker, self._name, parcel, _SECONDS_FOR_ROOM)
 
 
+@functools.cache
+def _measure_without_drawing() -> None:
+    """dask sizes a long list by a `random.sample`, at any moment, and so takes a seeded task's numbers."""
+
+    def size(items: Sequence[Any]) -> int:
+        some = items[:: 1 + len(items) // 11]
+        return sys.getsizeof(items) + sum(map(sizeof, some)) * len(items) // max(1, len(some))
+
+    sizeof.register((list, tuple), size)
+
+
 def run(key: str, queue: str, request: bytes, blobs: bytes, *values: Any) -> tuple[Any, ...]:
     """The tuple of an `Answer`. `values` stand for the dask futures among the task's arguments."""
     with _starting:
         if _started.get(key) is False:
             return tuple(Answer(None))
         _started.put(key, True)
+    _measure_without_drawing()
     notices, before = _NoticeQueue(queue), set(threading.enumerate())
     try:
         with inputs.given(values):

@@ -8,6 +8,7 @@ from safeexec._jax.compat import cache_clears
 from safeexec._jax.compat.array_classes import ARRAY_TYPE, TRACEBACK_TYPE, TYPED_ARRAY_TYPE, typed_array
 from safeexec._jax.compat.capability import CAPABILITIES
 from safeexec._jax.compat.compiling import (
+    JitCall,
     cache_key_in_progress,
     compiling_ahead_of_time,
     initialise_lapack,
@@ -33,6 +34,7 @@ __all__ = [
     "OPTION_TYPE",
     "TRACEBACK_TYPE",
     "TYPED_ARRAY_TYPE",
+    "JitCall",
     "Primitive",
     "cache_clears",
     "cache_key_in_progress",

@@ -35,7 +35,11 @@ def _locals_of(name: str) -> dict[str, Any]:
     return {}
 
 
-@capability("compile reasons", "`stats` cannot say which argument made a jit compile again")
+@capability(
+    "compile reasons",
+    "`stats` cannot say which argument made a jit compile again, "
+    "and a jit may miss a change inside a static one",
+)
 def compile_reasons() -> bool:
     seen = []
 

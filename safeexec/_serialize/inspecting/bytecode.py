@@ -55,6 +55,15 @@ class Access(NamedTuple):
     line: int
 
 
+class Placed(NamedTuple):
+    """Where a call's result, or a part of it, is put. For `S._replace(key=new)` that is `_replace`, `key`."""
+
+    #: The function that is given it, or the container that it is stored in. Otherwise `dict` for `{...}`, the
+    #: length for `(...)`, "" for a variable or an attribute, and `ANY` for a comprehension or a lambda.
+    into: str | int
+    label: str | int | None  # its keyword, key, name or position. None if that is computed.
+
+
 class Guard(NamedTuple):
     """A test and the branches that depend on it, such as `if MODEL is None: MODEL = load()`.
 
@@ -78,7 +87,9 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PRECALL")]
+    steps = (step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PRECALL"))
+    # Python 3.11 does not look up the keywords of a call.
+    return [s._replace(argval=code.co_consts[s.arg or 0]) if s.opname == "KW_NAMES" else s for s in steps]
 
 
 class Facts:
@@ -157,6 +168,9 @@ class Flow:
         self.aliases: dict[str, set[Way]] = {}
         #: For each local variable, the names of the functions whose result it gets.
         self.results: dict[str, set[str]] = {}
+        #: By the name of a function, where its results are put. The functions whose results it returns.
+        self.placed: dict[str, set[Placed]] = {}
+        self.returned_results: set[str] = set()
         #: The paths that it returns, and those that it stores in each attribute.
         self.returned: set[Way] = set()
         self.stored: dict[str, set[Way]] = {}
@@ -172,13 +186,9 @@ class Flow:
         self.advanced: set[tuple[Scope, tuple[str, ...]]] = set()
         #: The words that stand just after a JAX transform, as `step` does in `jax.jit(step)`.
         self.transformed: set[str] = set()
-        #: The strings among its constants, which include the keywords of its calls.
-        self.strings: set[str] = set()
         for part in nested(code):
             self._add(_instructions(part), code.co_freevars)
             self._add_aliases(part, code.co_freevars)
-            constants = (each if type(each) is tuple else [each] for each in part.co_consts)
-            self.strings.update(word for each in constants for word in each if type(word) is str)
 
     @functools.cached_property
     def set_once(self) -> set[str]:
@@ -223,10 +233,12 @@ class Flow:
             self.made_from.setdefault(name, set()).update(found)
 
     def _add_aliases(self, code: types.CodeType, free: tuple[str, ...]) -> None:
-        """Follows which entries of the interpreter's stack are paths, taking no jumps."""
+        """Follows which entries of the interpreter's stack are paths or results, taking no jumps.
+
+        A result is a frozenset of the names of the functions that may have given it.
+        """
         stack: list[Any] = []
         keywords: tuple[str, ...] = ()
-        called: list[str] = []  # by the previous instruction
         steps = _instructions(code)
         for index, step in enumerate(steps):
             name, scope = step.opname, _scope(step)
@@ -241,9 +253,7 @@ class Flow:
                 self.returned.add(top)
             elif name == "STORE_ATTR" and isinstance(stack[-2], tuple):
                 self.stored.setdefault(step.argval, set()).add(stack[-2])
-            elif called and scope and _is_store(step):
-                self.results.setdefault(_words(step, local=True)[0], set()).update(called)
-            called = []
+            self._add_placed(code, steps[index - 1], step, stack)
             if scope:
                 variables = list(step.argval if isinstance(step.argval, tuple) else (step.argval,))
                 scope = "local" if scope == "closure" and variables[0] not in free else scope
@@ -251,6 +261,8 @@ class Flow:
                 for variable, value in zip(variables[:stores], reversed(stack), strict=False):
                     if isinstance(value, tuple):
                         self.aliases.setdefault(variable, set()).add(value)
+                    if callees := self._callees(value):
+                        self.results.setdefault(variable, set()).update(callees)
                 loaded = [(scope, (each,)) for each in variables[_is_store(step) :] if "LOAD" in name]
             elif name in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(top, tuple):
                 stack[-1], loaded = None, [type(top)((top[0], (*top[1], step.argval)))]
@@ -261,26 +273,37 @@ class Flow:
                 loaded = [Inexact(top)]
             elif name == "UNPACK_SEQUENCE" and type(top) is Inexact:
                 loaded = [top] * step.argval
+            elif _is_subscript(step) and isinstance(stack[-2], frozenset):
+                loaded = [stack[-2]]
+            elif name.startswith("UNPACK_") or name in ("GET_ITER", "FOR_ITER"):
+                count = 1 + dis.stack_effect(step.opcode, step.arg) if name.startswith("UNPACK_") else 1
+                loaded = [self._callees(top) or None] * count
+            elif name == "SWAP" and step.argval <= len(stack):
+                stack[-step.argval], loaded = top, [stack[-step.argval]]
             elif name == "BUILD_TUPLE":
                 loaded = [stack[len(stack) - step.argval :]]
             elif name == "KW_NAMES" or (name == "LOAD_CONST" and isinstance(step.argval, tuple)):
-                keywords = code.co_consts[step.arg or 0]
+                is_of_call = name == "KW_NAMES" or steps[index + 1].opname == "CALL_KW"
+                keywords = step.argval if is_of_call else ()
                 loaded = [None] * (name == "LOAD_CONST")
             elif _is_text(step):
                 loaded = [step.argval]
             elif name in ("CALL", "CALL_KW"):
                 end = len(stack) - (name == "CALL_KW")
                 first = end - step.argval
-                is_named = name == "CALL_KW" or "CALL_KW" not in dis.opmap
-                labels = [*range(step.argval - len(keywords) * is_named), *keywords]
+                labels = [*range(step.argval - len(keywords)), *keywords]
+                loaded = [
+                    self._add_call(stack[first - 2 : first], zip(labels, stack[first:end], strict=False))
+                ]
                 given = {k: v for k, v in zip(labels, stack[first:end], strict=False) if isinstance(v, tuple)}
                 for argument in given.values():
                     self.passed.setdefault(argument, index)
+                if out := given.get("out"):
+                    self.accesses.append(Access("change", out[0], out[1], index, _start(step)[0]))
                 for callee in (each for each in stack[first - 2 : first] if isinstance(each, tuple)):
                     self.calls.append((callee, given))
                     if way := _changed_by(callee, given, is_statement=steps[index + 1].opname == "POP_TOP"):
                         self.accesses.append(Access("change", way[0], way[1], index, _start(step)[0]))
-                    called.append(callee[1][-1])
                     if callee[1][1:] and callee[1][-1] in ("get", "setdefault", "values", "items"):
                         self._add_look_up((callee[0], callee[1][:-1]), stack[first] if step.argval else None)
                         part = (stack[first],) if step.argval and isinstance(stack[first], str) else ()
@@ -297,6 +320,49 @@ class Flow:
             stack = [*stack, *[None] * (size - len(stack))][: max(size, 0)]
             if loaded:
                 stack[-len(loaded) :] = loaded
+
+    def _callees(self, entry: Any) -> frozenset[str]:
+        """The functions whose result, or a part of it, this entry of the stack may be."""
+        if isinstance(entry, tuple) and entry[0] == "local" and not entry[1][1:]:
+            return frozenset(self.results.get(entry[1][0], ()))
+        return entry if isinstance(entry, frozenset) else frozenset()
+
+    def _place(self, into: str | int, entries: Iterable[tuple[Any, Any]]) -> None:
+        for label, entry in entries:
+            for callee in self._callees(entry):
+                known = label if isinstance(label, str | int) else None
+                self.placed.setdefault(callee, set()).add(Placed(into, known))
+
+    def _add_call(self, called: list[Any], arguments: Iterable[tuple[int | str, Any]]) -> frozenset[str]:
+        """Gives its result. That of `vmap(f)`, and so that of `vmap(f)(x)`, counts as one of `f` too."""
+        names, arguments = set[str](), list(arguments)
+        for each in called:
+            names |= self._callees(each) | ({each[1][-1]} if isinstance(each, tuple) else set())
+        for name in names:
+            self._place(name, arguments)
+        if not names.isdisjoint(("vmap", "pmap", "jit", "partial")):
+            names.update(each[1][-1] for _, each in arguments[:1] if isinstance(each, tuple))
+        return frozenset(names)
+
+    def _add_placed(
+        self, code: types.CodeType, previous: dis.Instruction, step: dis.Instruction, stack: list[Any]
+    ) -> None:
+        name, count, top = step.opname, step.arg or 0, stack[-1]
+        if name in ("BUILD_TUPLE", "BUILD_LIST"):
+            self._place(count, enumerate(stack[len(stack) - count :]))
+        elif name == "BUILD_MAP":
+            entries = stack[len(stack) - 2 * count :]
+            self._place("dict", zip(entries[::2], entries[1::2], strict=False))
+        elif name == "BUILD_CONST_KEY_MAP":
+            self._place("dict", zip(previous.argval, stack[-1 - count : -1], strict=False))
+        elif name == "STORE_SUBSCR" and isinstance(stack[-2], tuple):
+            self._place(stack[-2][1][-1], [(top, stack[-3])])
+        elif name in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+            self._place("", [(step.argval, stack[-2] if name == "STORE_ATTR" else top)])
+        elif name in ("LIST_APPEND", "MAP_ADD") or (name == "RETURN_VALUE" and code.co_name == "<lambda>"):
+            self._place(ANY, [(None, top)])
+        if name in ("RETURN_VALUE", "YIELD_VALUE"):
+            self.returned_results.update(*map(self._callees, top if isinstance(top, list) else [top]))
 
     def _add_look_up(self, container: Any, key: Any) -> None:
         """Both are entries of the stack, where a list stands for a tuple that the code has built."""
@@ -319,8 +385,6 @@ class Flow:
 def _changed_by(callee: Way, given: dict[int | str, Way], *, is_statement: bool) -> Way | None:
     """What a call writes to, if it is one of a library's that is known to work in place."""
     scope, path = callee
-    if "out" in given and path[0] in ("np", "numpy", "torch"):
-        return given["out"]
     if is_statement and not _IN_PLACE_FUNCTIONS.isdisjoint((path[-1], ".".join(path[-2:]))):
         return given.get(0)
     return (scope, path[:-1]) if is_statement and path[1:] and path[-1] in _IN_PLACE_METHODS else None

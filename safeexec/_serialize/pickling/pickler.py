@@ -247,7 +247,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         from safeexec._jax import values
 
         self.mutable = True  # A call may donate it.
-        if live.is_key(array):
+        if live.may_be_keys(array):
             self.contents.others[None, KEY] = None
         split = live.split_keys and self._reduce_live(array, live.split_keys.get(array))
         return split or values.reduce(array) or NotImplemented

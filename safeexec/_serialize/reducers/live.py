@@ -51,9 +51,14 @@ def types() -> tuple[type, ...]:
 
 def is_key(obj: Any) -> bool:
     """A typed key, or what `jax.random.PRNGKey` gives."""
+    return may_be_keys(obj) and (type(obj).__name__ == "PRNGKeyArray" or obj.ndim == 1)
+
+
+def may_be_keys(obj: Any) -> bool:
+    """As `is_key`, and also a batch of raw keys, which looks just like a list of a graph's edges."""
     if type(obj).__name__ == "PRNGKeyArray":
         return True
-    return type(obj).__name__ == "ArrayImpl" and obj.dtype == "uint32" and obj.shape == (2,)
+    return type(obj).__name__ == "ArrayImpl" and obj.dtype == "uint32" and obj.shape[-1:] == (2,)
 
 
 def is_generator(obj: object) -> bool:

@@ -42,6 +42,8 @@ NUMPY, PYTHON, TORCH = generators.NUMPY, generators.PYTHON, generators.TORCH
 _NEVER_DRAW = {"numpy", "jax", "jaxlib", "safeexec", "cloudpickle", *sys.stdlib_module_names} - {
     *("random", "_random", "statistics", "importlib", "pkgutil", "pickle", "runpy", "timeit")
 }
+# emcee's copies the state of NumPy's global generator, so tasks that shared that would draw alike.
+_SAMPLER = "EnsembleSampler"
 _END_OF_RANDOM = random.Random.__mro__[1].__basicsize__
 _BYTES_OF_MT19937 = 625 * 4
 _UNUSED_BITS, _MARK = 0x7FFFFFFF, 0x5AFE5EED
@@ -307,7 +309,9 @@ def _streams_for(
     given: dict[str, Stream],
     count: int,
 ) -> dict[bytes, Stream]:
-    named = set(_named_modules(plan, sent)) if _read(plan).draws else ()
+    named = set(_named_modules(plan, sent)) if _read(plan).draws else set()
+    if _SAMPLER in _read(plan).words and NUMPY in sys.modules:
+        named.add(NUMPY)
     if count and not (held or named):  # the usual case
         with _streams.lock:
             wanted = (PYTHON, NUMPY, TORCH) if TORCH in sys.modules else (PYTHON, NUMPY)

@@ -1,20 +1,23 @@
 """On the driver: the JAX keys that a task replaces by splitting them, as in `KEY, sub = split(KEY)`.
 
 Each task gets another value for those. A key is one of them only if it lies on a path that the code writes.
+If the code rebuilds what holds it, as in `CONFIG = replace(CONFIG, rate=rate)`, it must also put a new key in
+that very field.
 """
 
 import collections
 import copy
+import dataclasses
 import functools
 import gc
 import itertools
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import bytecode, walk
-from safeexec._serialize.inspecting.bytecode import Access
+from safeexec._serialize.inspecting.bytecode import Access, Placed
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.names import is_library
 from safeexec._serialize.pickling.contents import KEY
@@ -33,6 +36,10 @@ ONE_OF_MANY = live.SPLIT_KEY + b"of many "  # a key that the task may split, or 
 
 Holders = list[tuple[Any, Step]]
 _numbers = itertools.count()
+_SPLITTERS = frozenset({"split", "fold_in"})
+_REBUILDERS = "replace", "_replace", "evolve", "apply_gradients"  # These copy a record, with new fields.
+_OWN_CLASS = "cls", "type", "__class__"
+_DEEPEST = 8  # An optimiser's state lies in tuples within tuples.
 
 
 class _Reading(NamedTuple):
@@ -42,24 +49,23 @@ class _Reading(NamedTuple):
     of_parameters: set[Path]  # each starts with a function's qualified name and its parameter's
     of_self: set[Path]  # each starts with a method's qualified name
     filled: set[str]  # the names of the containers that it stores into by a computed key
-    keywords: set[str]  # the strings in it, by which it may name the field that it replaces
-    splits: bool  # whether it names `split`
 
 
 def _read(plan: Plan) -> _Reading:
     if "split" not in plan.notes:
         words = setups.words_of(plan)
-        is_named = not words.isdisjoint(("split", "fold_in"))
+        is_named = not words.isdisjoint(_SPLITTERS)
         has_key = KEY in plan.named or "PRNGKey" in words or {"random", "key"} <= words
         called = plan.code.called if is_named or has_key else ()
         flows = [bytecode.facts(code).flow for code in called]
         filled = {each.path[-1] for flow in flows for each in flow.accesses if each.action == "fill"}
-        keywords = set[str]().union(*(flow.strings for flow in flows if is_named))
-        found = plan.notes["split"] = _Reading(set(), set(), set(), filled, keywords, "split" in words)
+        found = plan.notes["split"] = _Reading(set(), set(), set(), filled)
         for whole, code in ((each, part) for each in called for part in bytecode.nested(each)):
             flow = bytecode.facts(code).flow
-            ways = *flow.advanced, *_rebuilt(flow.accesses), *_behind_a_computed_key(flow.accesses)
-            for way in ways if is_named else _handed_on(flow, plan.usage.restored):
+            ways = [*_rebuilt(flow.accesses), *_handed_on(flow, plan.usage.restored)]
+            if is_named:
+                ways += (*flow.advanced, *_behind_a_computed_key(flow.accesses), *_updated(flow))
+            for way in ways:
                 is_own = code is whole or way[0] == "local"  # The others are among those of the whole.
                 for path in plan.code.origins(code, way, filled) if is_own else ():
                     if path[0] != PARAMETER:
@@ -99,6 +105,14 @@ def _behind_a_computed_key(accesses: list[Access]) -> Iterator[bytecode.Way]:
             yield each.scope, each.path
 
 
+def _updated(flow: bytecode.Flow) -> Iterator[bytecode.Way]:
+    """As in `S.update(key=new)`, after a read of `S["key"]`."""
+    read = {each.path for each in flow.accesses if each.action == "read"}
+    for (scope, (*holder, method)), given in flow.calls:
+        paths = ((*holder, name) for name in given if method == "update" and isinstance(name, str))
+        yield from ((scope, path) for path in paths if holder and path in read)
+
+
 def names(plan: Plan) -> setups.Split:
     """For a worker, which looks for such keys in what it has made itself."""
     reading = _read(plan)
@@ -131,22 +145,55 @@ def _is_librarys_state(obj: object) -> bool:
     return is_library(module) and module.partition(".")[0] not in sys.stdlib_module_names
 
 
-def _keys_inside(holder: Any, step: Step, reading: _Reading, depth: int = 4) -> Iterator[tuple[Any, Step]]:
-    """The keys in a value that the task rebuilds. Where it names the fields that it replaces, only those."""
-    whole = places.read(holder, step)
-    if live.is_key(whole):
-        yield holder, step
-    elif depth and not callable(whole):
-        steps = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))
-        fields = list(map(places.name_of, steps))
-        if isinstance(whole, tuple) and hasattr(whole, "_fields"):
-            steps, fields = [("item", index) for index in range(len(whole))], list(whole._fields)
-        is_by_name = not reading.keywords.isdisjoint(fields)
-        splits_any = reading.splits or _is_librarys_state(whole)
-        for part, field in zip(steps, fields, strict=True):
-            may_be_split = splits_any or not live.is_key(places.read(whole, part))  # A state may lie deeper.
-            if field in reading.keywords if is_by_name else may_be_split:
-                yield from _keys_inside(_Replaced(holder, step), ("item", part), reading, depth - 1)
+def _new_keys(plan: Plan, true_names: dict[str, str]) -> set[Placed]:
+    """Where the code puts what `split` or `fold_in` gives, directly or through its own functions."""
+    parts = [part for code in plan.code.called for part in bytecode.nested(code)]
+    givers, count = set(_SPLITTERS), 0
+    while count != (count := len(givers)):
+        givers.update(name for name, true_name in true_names.items() if true_name in givers)
+        givers.update(each.co_name for each in parts if givers & bytecode.facts(each).flow.returned_results)
+    flows = (bytecode.facts(code).flow for code in plan.code.called)
+    found = {each for flow in flows for name in givers & flow.placed.keys() for each in flow.placed[name]}
+    return found | {Placed(true_names[into], label) for into, label in found if into in true_names}
+
+
+def _ways_to_set(whole: Any, name: Any, fields: list[Any], index: int) -> Iterator[tuple[Any, Any]]:
+    """Each `Placed` that would put something in this field of `whole`, which goes by `name`."""
+    if type(whole) in (tuple, list):
+        yield len(fields), index
+    if isinstance(whole, dict):
+        yield from ((into, fields[index]) for into in ("dict", "update"))
+    if isinstance(whole, dict) or type(whole) in (tuple, list):
+        yield name, None
+        if all(live.is_key(places.read(whole, ("item", each))) for each in fields):
+            yield bytecode.ANY, None
+    else:
+        classes = type(whole).__name__, *_OWN_CLASS
+        yield from ((into, fields[index]) for into in (*classes, *_REBUILDERS))
+        yield from ((into, index) for into in classes)
+        yield "tree_at", 2
+
+
+def _keys_in(
+    holder: Any, step: Step, new_keys: Set[Placed], *, in_place: bool = False, depth: int = _DEEPEST
+) -> Iterator[tuple[Any, Step]]:
+    """The keys that the task replaces in a value that it rebuilds, or fills `in_place`."""
+    whole, name = places.read(holder, step), places.name_of(step)
+    name = places.name_of(name) if type(holder) is _Replaced else name
+    if not depth or callable(whole):
+        return
+    steps = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))
+    fields = list(map(places.name_of, steps))
+    if isinstance(whole, tuple) and hasattr(whole, "_fields"):
+        steps, fields = [("item", index) for index in range(len(whole))], list(whole._fields)
+    elif not steps and dataclasses.is_dataclass(whole):  # a library's, such as flax's `TrainState`
+        steps = fields = list(getattr(whole, "__dict__", ()))
+    for index, part in enumerate(steps):
+        where: tuple[Any, Step] = (whole, part) if in_place else (_Replaced(holder, step), ("item", part))
+        if not live.is_key(places.read(whole, part)):
+            yield from _keys_in(*where, new_keys, depth=depth - 1)
+        elif _is_librarys_state(whole) or not new_keys.isdisjoint(_ways_to_set(whole, name, fields, index)):
+            yield where
 
 
 def _identity(holder: Any, step: Step) -> tuple[Any, ...]:
@@ -217,15 +264,22 @@ def find(plan: Plan, sent: Sent | None, call: Any) -> Holders:
     reading = _read(plan)
     if not (any(reading[:3]) and KEY in plan.named):
         return []
+    values = [(each.place, each.sent) for each in sent.bindings] if sent else []
+    values += ((place, each.obj) for place, each in plan.variables.items())
+    defined = ((places.name_of(place[-1]), obj) for place, obj in values if not places.is_data(obj))
+    defined = ((name, obj.func if type(obj) is functools.partial else obj) for name, obj in defined)
+    true_names = {name: str(getattr(obj, "__name__", name)) for name, obj in defined}
+    if plan.notes.get("new keys", [None])[0] != true_names:
+        plan.notes["new keys"] = true_names, _new_keys(plan, true_names)
     keys: Holders = []
+    new_keys = plan.notes["new keys"][1]
     for holder, step in _written(plan, sent, call):
-        value = places.read(holder, step)
-        is_filled = isinstance(value, dict) and places.name_of(step) in reading.filled
-        if is_filled or type(value) is list:
-            inside = [(value, each) for each in places.steps_into(value)]
-            keys += (each for part in inside for each in _keys_inside(*part, reading))
+        value, name = places.read(holder, step), places.name_of(step)
+        if live.is_key(value) or (live.may_be_keys(value) and ("", name) in new_keys):
+            keys.append((holder, step))
         else:
-            keys += _keys_inside(holder, step, reading)
+            in_place = type(value) is list or (isinstance(value, dict) and name in reading.filled)
+            keys += _keys_in(holder, step, new_keys, in_place=in_place)
     return list({_identity(*each): each for each in keys}.values())
 
 

@@ -19,7 +19,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
@@ -100,6 +100,7 @@ class ProcessVariables:
     def __init__(self, *, forked: bool) -> None:
         self.modules = ModuleVariables(forked=forked)
         self.traced: set[str] = set()  # the names of what may be built into JAX's traces
+        self.static_parts: set[str] = set()  # the names in the static arguments of those traces
         self.cached: set[str] = set()
         # For each `functools.cache`, the versions of the other state that its entries may come from.
         self.cache_guards: weakref.WeakKeyDictionary[Any, Versions] = weakref.WeakKeyDictionary()
@@ -110,7 +111,7 @@ class ProcessVariables:
     def forget_traces(self) -> None:
         if self.traced and jax_presence.imported():
             sys.modules["jax"].clear_caches()
-        self.traced = set()
+        self.traced, self.static_parts = set(), set()
 
 
 class TaskVariables:
@@ -307,9 +308,8 @@ class TaskVariables:
         """Whether its calls need `before_call`, unless they have mapped files or keys to split."""
         usage = self.usage
         may_override = usage.writes or self.manifest_key in self._process.overriders
-        return bool(
-            self._is_initializer or usage.cached or (may_override and (usage.traced or usage.made_from))
-        )
+        may_hide = usage.cached or usage.traced_parts or (may_override and (usage.traced or usage.made_from))
+        return bool(self._is_initializer or may_hide)
 
     def before_call(self, call: Callable[[], Hashable] | None, keys: list[Any]) -> None:
         """Drop the traces, fills and cached results that would hide what the call sets.
@@ -325,13 +325,14 @@ class TaskVariables:
         if not (usage.traced or usage.cached or usage.made_from):
             return
         at_risk = self._may_override()
-        shows_overrides = at_risk and usage.restored.isdisjoint(p[-1] for p, _ in self._variables())
+        is_restored = not usage.restored.isdisjoint(place[-1] for place, _ in self._variables())
+        shows_overrides = at_risk and not (is_restored or usage.configures)
         self._call = call() if call and shows_overrides else None
         if self._call is not None and process.harmless.get(self._call):
             at_risk = set()
         self._at_risk = set(at_risk)
         self._is_contested = bool(at_risk and usage.traced & self._may_override(for_jits=True))
-        if self._is_contested:
+        if self._is_contested or usage.traced_parts & process.static_parts:
             process.forget_traces()
         if self._is_first:  # Nothing shows whether the file has been written to since the last request.
             self._is_first = False
@@ -362,6 +363,11 @@ class TaskVariables:
         self._has_traced = True
         if self._script:
             self._script.before_trace()
+
+    def note_static(self, arguments: Iterable[Any]) -> None:
+        """JAX keeps a trace's static arguments, and does not notice if one is changed in place."""
+        parts = (at[-1] for each in arguments for at, _, _ in places.parts(each, ()))
+        self._process.static_parts.update(map(places.name_of, parts))
 
     def after_call(self, *, is_unloading: bool) -> bool:
         """Undo what the call wrote, and keep what it filled. True if the load cannot serve another call."""
@@ -417,7 +423,8 @@ class TaskVariables:
         process.cached |= usage.cached
         if self._has_traced:
             process.traced |= usage.traced
-            if overridden and (self._is_contested or not usage.traced.isdisjoint(overridden)):
+            is_spoilt = overridden and (self._is_contested or not usage.traced.isdisjoint(overridden))
+            if is_spoilt or usage.traced_parts & process.static_parts:
                 process.forget_traces()
             self._has_traced = False
         if overridden and not usage.cached.isdisjoint(overridden | self._at_risk):

@@ -38,6 +38,7 @@ class VariableUse(NamedTuple):
     # For each name that is set in just one guarded branch, which reads no argument: the words in that branch.
     setups: Mapping[str, Names] = {}
     traced: Names = frozenset()  # what JAX may build into a trace
+    traced_parts: Names = frozenset()  # the attributes that a jit reads, and that other code may set
     cached: Names = frozenset()  # what the results in a `functools.cache` may depend on
     # The paths from a variable that the task may write to, other than to fill or to count. It is in place,
     # as by `update`, if the path ends with `INSIDE`.
@@ -195,7 +196,7 @@ class Code:
 
     def usage(
         self,
-        under_jits: Iterable[types.CodeType],
+        under_jits: Collection[types.CodeType],
         under_caches: Iterable[types.CodeType],
     ) -> VariableUse:
         facts = [bytecode.facts(code) for code in self.everything]
@@ -237,6 +238,7 @@ class Code:
             made_from=sources,
             setups=self._setups(may_last) if written and not is_dynamic else {},
             traced=traced,
+            traced_parts=self._traced_parts([*under_jits, *transformed]),
             cached=cached,
             writes=frozenset(path for path in written if path[0] not in counters),
             restored=restored - counters,
@@ -245,6 +247,20 @@ class Code:
             configures=bool(names & _SETTERS or changed & _SETTINGS),
             reads_environment=bool(names & {"environ", "getenv"}),
         )
+
+    def _traced_parts(self, traced: list[types.CodeType]) -> Names:
+        read, written = set[str](), set[str]()
+        for code in traced:
+            facts = bytecode.facts(code)
+            read.update(*(facts.names.intersection(each.path[1:]) for each in facts.flow.accesses))
+        for code in self.called if read else ():
+            if code.co_name not in _CONSTRUCTORS and code not in traced:
+                facts = bytecode.facts(code)
+                writes = (
+                    e for e in facts.flow.accesses if e.action != "read" and e not in facts.flow.guarded
+                )
+                written.update(*(each.path[1:] for each in writes), read if "setattr" in facts.names else ())
+        return frozenset(read & written)
 
     def _setups(self, names: Names) -> dict[str, Names]:
         """`VariableUse.setups`, for these names."""
