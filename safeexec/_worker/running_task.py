@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Self
 
 from safeexec._compat import cotengra, loky
@@ -15,6 +15,7 @@ from safeexec._serialize.pickling import blobs
 from safeexec._state import in_force
 from safeexec._state.imports import when_imported
 from safeexec._state.in_force import wanted_blobs
+from safeexec._state.variables import places
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
 from safeexec._system.locks import Lock
@@ -136,7 +137,7 @@ class RunningTask:
     def _load(self, following: int) -> None:
         request, entries, state, modules = self._request, self._entries, self._state, len(sys.modules)
         self._activity.before_trace = self._before_trace
-        self._activity.note_static = state.variables.note_static
+        self._activity.note_static = self._note_static
         if request.plain:  # It has no state of its own to restore or keep.
             self._call = pickle.loads(self._stream)
         else:
@@ -158,6 +159,13 @@ class RunningTask:
         self._state.variables.before_trace()
         if self.loaded:
             self.loaded.before_trace(name)
+
+    def _note_static(self, arguments: Iterable[Any]) -> None:
+        for each in arguments:
+            hashing: object = type(each).__hash__
+            if hashing is object.__hash__ and places.is_record(each):
+                is_kept = bool(self.loaded and self.loaded.key_of(each))
+                self._state.variables.note_static(each, is_kept=is_kept)
 
     def _end_call(self, *, is_last: bool, is_changed: bool = False) -> None:
         state, variables = self._state, self._state.variables

@@ -304,6 +304,22 @@ def test_a_key_beside_what_the_task_overrides_stays(one, define, override):
     assert found == [code.trial({"rate": 2})] * 3
 
 
+def test_a_rebuilt_value_that_holds_itself_is_searched_once(one, define):
+    code = define(
+        """
+        import jax
+        STATE = dict(key=jax.random.key(0))
+        STATE["children"] = [dict(parent=STATE) for _ in range(300)]
+        def draw(_):
+            global STATE
+            new, sub = jax.random.split(STATE["key"])
+            STATE = dict(STATE, key=new)
+            return float(jax.random.normal(sub))
+        """
+    )
+    assert distinct(list(one.map(code.draw, range(3))))
+
+
 @pytest.mark.slow_on("script")
 def test_a_key_that_only_shares_its_name_with_a_split_one_stays(pool, define):
     code = define(

@@ -677,6 +677,11 @@ STATIC = """
     def beside(value):
         SIM.params = int(SIM.energy({"params": value}))
         return SIM.params
+    double = jax.jit(lambda x: (log("double"), 2 * x)[1])
+    def in_new_object(value):
+        sim = Sim()
+        sim.coupling = value
+        return int(double(sim.energy({"params": 1})))
 """
 
 
@@ -693,6 +698,13 @@ def test_setting_what_a_jit_does_not_read_of_its_static_argument_traces_nothing(
     code = define(STATIC)
     code.log = log = TraceLog(tmp_path)
     assert [one.submit(code.beside, each).result() for each in range(4)] == [0, 1, 2, 3]
+    log.assert_once_per_process()
+
+
+def test_a_static_argument_that_the_task_makes_costs_other_jits_no_trace(one, define, tmp_path):
+    code = define(STATIC.replace("log()", "pass"))
+    code.log = log = TraceLog(tmp_path)
+    assert [one.submit(code.in_new_object, each).result() for each in range(3)] == [0, 2, 4]
     log.assert_once_per_process()
 
 

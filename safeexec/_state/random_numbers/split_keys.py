@@ -39,7 +39,6 @@ _numbers = itertools.count()
 _SPLITTERS = frozenset({"split", "fold_in"})
 _REBUILDERS = "replace", "_replace", "evolve", "apply_gradients"  # These copy a record, with new fields.
 _OWN_CLASS = "cls", "type", "__class__"
-_DEEPEST = 8  # An optimiser's state lies in tuples within tuples.
 
 
 class _Reading(NamedTuple):
@@ -157,43 +156,53 @@ def _new_keys(plan: Plan, true_names: dict[str, str]) -> set[Placed]:
     return found | {Placed(true_names[into], label) for into, label in found if into in true_names}
 
 
-def _ways_to_set(whole: Any, name: Any, fields: list[Any], index: int) -> Iterator[tuple[Any, Any]]:
-    """Each `Placed` that would put something in this field of `whole`, which goes by `name`."""
-    if type(whole) in (tuple, list):
-        yield len(fields), index
+def _fields(whole: Any) -> tuple[list[Any], list[Any]]:
+    """The steps to the parts of a value, and their names."""
+    if isinstance(whole, tuple) and hasattr(whole, "_fields"):
+        return [("item", index) for index in range(len(whole))], list(whole._fields)
+    steps: list[Any] = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))
+    if not steps and dataclasses.is_dataclass(whole):  # a library's, such as flax's `TrainState`
+        steps = list(getattr(whole, "__dict__", ()))
+    return steps, list(map(places.name_of, steps))
+
+
+def _gets_new_key(whole: Any, name: Any, fields: list[Any], index: int, new_keys: Set[Placed]) -> bool:
+    """Whether one of `new_keys` is put in this field of `whole`, which goes by `name`."""
+    ways: list[tuple[Any, Any]]
     if isinstance(whole, dict):
-        yield from ((into, fields[index]) for into in ("dict", "update"))
-    if isinstance(whole, dict) or type(whole) in (tuple, list):
-        yield name, None
-        if all(live.is_key(places.read(whole, ("item", each))) for each in fields):
-            yield bytecode.ANY, None
+        ways = [(name, None), ("dict", fields[index]), ("update", fields[index])]
+    elif type(whole) in (tuple, list):
+        ways = [(name, None), (len(fields), index)]
     else:
         classes = type(whole).__name__, *_OWN_CLASS
-        yield from ((into, fields[index]) for into in (*classes, *_REBUILDERS))
-        yield from ((into, index) for into in classes)
-        yield "tree_at", 2
+        ways = [(into, fields[index]) for into in (*classes, *_REBUILDERS)]
+        ways += [*((into, index) for into in classes), ("tree_at", 2)]
+    return _is_librarys_state(whole) or not new_keys.isdisjoint(ways)
 
 
-def _keys_in(
-    holder: Any, step: Step, new_keys: Set[Placed], *, in_place: bool = False, depth: int = _DEEPEST
-) -> Iterator[tuple[Any, Step]]:
+def _keys_in(holder: Any, step: Step, new_keys: Set[Placed], *, in_place: bool) -> Iterator[tuple[Any, Step]]:
     """The keys that the task replaces in a value that it rebuilds, or fills `in_place`."""
-    whole, name = places.read(holder, step), places.name_of(step)
-    name = places.name_of(name) if type(holder) is _Replaced else name
-    if not depth or callable(whole):
-        return
-    steps = list(itertools.islice(places.steps_into(whole), places.MOST_PARTS))
-    fields = list(map(places.name_of, steps))
-    if isinstance(whole, tuple) and hasattr(whole, "_fields"):
-        steps, fields = [("item", index) for index in range(len(whole))], list(whole._fields)
-    elif not steps and dataclasses.is_dataclass(whole):  # a library's, such as flax's `TrainState`
-        steps = fields = list(getattr(whole, "__dict__", ()))
-    for index, part in enumerate(steps):
-        where: tuple[Any, Step] = (whole, part) if in_place else (_Replaced(holder, step), ("item", part))
-        if not live.is_key(places.read(whole, part)):
-            yield from _keys_in(*where, new_keys, depth=depth - 1)
-        elif _is_librarys_state(whole) or not new_keys.isdisjoint(_ways_to_set(whole, name, fields, index)):
-            yield where
+    root = places.read(holder, step)
+    found_at = {id(root): (holder, step, places.name_of(step))}
+    inside: list[Any] = []  # the parts of the latest value
+    for whole in itertools.islice(walk.reachable([root], lambda _: inside), 10 * places.MOST_PARTS):
+        inside.clear()
+        if callable(whole):
+            continue
+        (steps, fields), (holder, step, name) = _fields(whole), found_at[id(whole)]
+        parts = [places.read(whole, each) for each in steps]
+        are_all_new = (bytecode.ANY, None) in new_keys and isinstance(whole, dict | list | tuple)
+        are_all_new = are_all_new and all(map(live.is_key, parts))
+        is_filled = in_place and whole is root
+        for index, (part, each) in enumerate(zip(parts, steps, strict=True)):
+            where: tuple[Any, Step] = (
+                (whole, each) if is_filled else (_Replaced(holder, step), ("item", each))
+            )
+            if not live.is_key(part):
+                found_at.setdefault(id(part), (*where, fields[index]))
+                inside.append(part)
+            elif are_all_new or _gets_new_key(whole, name, fields, index, new_keys):
+                yield where
 
 
 def _identity(holder: Any, step: Step) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
@@ -364,10 +364,17 @@ class TaskVariables:
         if self._script:
             self._script.before_trace()
 
-    def note_static(self, arguments: Iterable[Any]) -> None:
-        """JAX keeps a trace's static arguments, and does not notice if one is changed in place."""
-        parts = (at[-1] for each in arguments for at, _, _ in places.parts(each, ()))
-        self._process.static_parts.update(map(places.name_of, parts))
+    def note_static(self, argument: Any, *, is_kept: bool) -> None:
+        """JAX keeps a static argument that compares by identity, and does not notice if it is changed.
+
+        Args:
+            is_kept: Whether a later task may be given this object, even if no variable holds it.
+        """
+        roots = [*(obj for _, obj in self._variables()), *(slot.value for slot in self.slots())]
+        held = itertools.chain(roots, (part for root in roots for _, _, part in places.parts(root, ())))
+        if is_kept or any(each is argument for each in held):
+            parts = (places.name_of(at[-1]) for at, _, _ in places.parts(argument, ()))
+            self._process.static_parts.update(parts)
 
     def after_call(self, *, is_unloading: bool) -> bool:
         """Undo what the call wrote, and keep what it filled. True if the load cannot serve another call."""
