@@ -16,7 +16,9 @@ from safeexec import SafeExecError, dumps, loads
 from safeexec.quimb import SweepResult, TNOptimizer, _memory_limit, expectation
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "quimb-1"
-WITH_BYTECODE = {"traced_energy", "circuit_with_a_loss", "adam", "list_of_losses", "pytree_without_jit"}
+as_when_stored = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="the files hold bytecode of Python 3.11, and objects of its SciPy"
+)
 
 
 def step(optimizer):
@@ -41,11 +43,10 @@ def assert_goes_on_alike(stored, fresh):
     assert stored.loss == pytest.approx(fresh.loss, abs=1e-6)
 
 
+@as_when_stored
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("suffix", [pytest.param("", marks=pytest.mark.slow), "-stepped"])
 def test_an_optimiser_that_the_release_stored_goes_on(name, suffix):
-    if name in WITH_BYTECODE and sys.version_info[:2] != (3, 11):
-        pytest.skip("the file holds bytecode of Python 3.11")
     stored = loads((GOLDEN / f"{name}{suffix}.bin").read_bytes())
     data = dumps(stored)
     assert not re.search(rb"safeexec\.quimb\._", data)
@@ -99,6 +100,7 @@ def test_a_copy_has_the_constants_in_use_until_it_is_reset():
     assert step(twin)[-1] == pytest.approx(qtn.tensor_network_distance(mps(1), target))
 
 
+@as_when_stored
 @pytest.mark.parametrize("name", ["nearly_hermitian", "builder_with_an_order", "constant_changed_later"])
 def test_the_releases_optimiser_keeps_its_loss_where_the_rules_have_changed(name):
     stored = loads(dumps(loads((GOLDEN / f"{name}.bin").read_bytes())))

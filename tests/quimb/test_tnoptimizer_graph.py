@@ -167,7 +167,9 @@ def test_a_loss_that_cannot_fit_is_refused_with_its_size(branches):
 
 
 def test_a_quotient_that_overflows_and_is_cut_off_has_no_slope():
-    assert_same_as_jax(lambda a: jnp.minimum(1e300 / a[0], 5).sum(), [np.array([1e-10])])
+    """JAX 0.10 agrees, and 0.12 gives NaN."""
+    optimizer = TNOptimizer([np.array([1e-10])], lambda a: jnp.minimum(1e300 / a[0], 5).sum(), progbar=False)
+    assert optimizer.vectorized_value_and_grad(optimizer.vectorizer.vector.copy()) == (5, [0])
 
 
 def test_the_exponential_of_a_triangle_with_a_nearly_constant_diagonal():

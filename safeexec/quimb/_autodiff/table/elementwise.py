@@ -135,11 +135,6 @@ def _pow_rule(node: Node, g: Node, at: int) -> Node:
     return g * (_of("log", _nonzero(x)) * node if at else y * _of("pow", x, y - 1))
 
 
-def _atan2_rule(node: Node, g: Node, at: int) -> Node:
-    x, y = node.inputs
-    return g * ((-x if at else y) / (x * x + y * y))
-
-
 def _extreme_rule(node: Node, g: Node, at: int) -> Node:
     """Half for a tie. It does not compare with the result, which XLA may compute twice with two roundings."""
     larger = at if node.op == "max" else 1 - at
@@ -193,7 +188,6 @@ _ROWS = [
     _row("min", "iuf", "minimum", _extreme_rule),
     _row("log", "fc", "log", lambda node, g, at: g / node.inputs[0], in_libm=True),
     _row("log1p", "f", "log1p", lambda node, g, at: g / (node.inputs[0] + 1), in_libm=True),
-    _row("atan2", "f", "arctan2", _atan2_rule, in_libm=True),
     _function("exp", "fc", "exp", lambda x, y: y),
     _function("expm1", "f", "expm1", lambda x, y: y + 1),
     _function("sin", "fc", "sin", lambda x, y: _of("cos", x)),
@@ -243,4 +237,5 @@ ROWS = {
     **numpy_rows("f", round=_round, logistic=lambda x: 1 / (1 + np.exp(-x))),
     **numpy_rows("iuf", rem=_remainder, clamp=lambda low, x, high: np.minimum(np.maximum(x, low), high)),
     **numpy_rows("iu", div=_quotient),
+    **numpy_rows("f", atan2=lambda y, x: np.arctan2(y, x)),  # Releases of JAX differ in its slope.
 }
