@@ -21,7 +21,7 @@ from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import jits, live
 from safeexec._state import mapped_files, nnx_updates
-from safeexec._state.capture import Contents
+from safeexec._state.variables.invocation import Contents
 from safeexec._state.variables.script import Sent
 from safeexec._system.framing import Chunk
 
@@ -75,12 +75,13 @@ class Call:
         kwargs: dict[str, Any],
         engine: object,
         aliases: Sequence[Alias],
+        joins_jits: bool,
     ) -> Contents:
         found_plain = None if aliases or not _is_named(fn) else self._pickle_plain((fn, args, kwargs), engine)
         self.plain = found_plain is not None
         if found_plain is not None:
             return found_plain
-        serializer = Serializer(Purpose.TASK)
+        serializer = Serializer(Purpose.TASK, joins_jits=joins_jits)
         found: dict[Any, int] = {}
 
         def reduce_dask_future(future: Any) -> tuple[Any, ...]:

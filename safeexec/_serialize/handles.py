@@ -17,12 +17,15 @@ from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import jits, live
 
+Examine = Callable[[object, list[Any], Any], Any]
+
 
 class Handle(Prepickled):
     """Stands for an object as it was when it was put. A task that is given the handle gets the object."""
 
-    def __init__(self, obj: object) -> None:
-        serializer = Serializer(Purpose.HANDLE)
+    def __init__(self, obj: object, examine: Examine | None = None, *, joins_jits: bool = False) -> None:
+        """`examine` gets `obj`, its jits and the pickler's memo, and finds what the last two share."""
+        serializer = Serializer(Purpose.HANDLE, joins_jits=joins_jits)
         try:
             pickler, data = serializer.pickle(obj)
         except Exception as error:
@@ -41,7 +44,12 @@ class Handle(Prepickled):
             salt,
         )
         # The blobs that are of no use without this handle.
-        self.blobs = (self.stream, *pickler.arrays.values())
+        self.blobs: tuple[Blob, ...] = (self.stream, *pickler.arrays.values())
+        wrappers = serializer.wrappers()
+        self.exposed = examine(obj, wrappers, pickler.memo) if examine and wrappers else None
+        if self.exposed:
+            self.joined = joined = Handle(obj, joins_jits=True)
+            self.blobs += joined.blobs
         self._has_identity = any(obj is each for each in serializer.keyed.values())
         self._description = explain.describe(obj)
         self._local: _LocalCopies | None = None

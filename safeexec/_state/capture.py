@@ -30,7 +30,8 @@ from safeexec._state import (
 )
 from safeexec._state.random_numbers import split_keys
 from safeexec._state.random_numbers.numbering import Calls
-from safeexec._state.variables import initializers, script, shared_memory
+from safeexec._state.variables import initializers, jit_captures, shared_memory
+from safeexec._state.variables.invocation import Contents
 from safeexec._state.variables.plans import planner
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot
@@ -47,22 +48,12 @@ class Header(NamedTuple):
     initializer: bytes | None  # that of a wrapped pool
     versions: Any  # see `variables.Captured`
     holds_variables: bool  # whether its function or arguments hold an object of a module's variable
+    retraces: bool  # see `jit_captures`
     numbers: Any  # see `setups.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
     streams: Mapping[bytes, Any]
     context: Mapping[bytes, Any]
     files: Mapping[bytes, Any]
-
-
-class Contents(NamedTuple):
-    """What was found in a task while it was pickled."""
-
-    call: Any  # the function, its arguments and its keyword arguments
-    mentions: Mapping[Mention, bool]
-    live: Mapping[bytes, Any] = {}
-    sent: script.Sent | None = None
-    serializer: Serializer | None = None
-    memo: Any = None  # the pickler's
 
 
 class TaskState(NamedTuple):
@@ -121,7 +112,7 @@ class DriverState:
 
     def for_task(
         self,
-        pickle: Callable[[Sequence[Alias]], Contents],
+        pickle: Callable[[Sequence[Alias], bool], Contents],
         initializer: PoolInitializer | None,
         count: int,
         mapped: Sequence[Iterable[Any]],
@@ -132,19 +123,25 @@ class DriverState:
             mapped: The further arguments of a `map`.
         """
         hooked = self._pickled_hooks = self._pickled_hooks or hooks.pickled(self._hooks)
-        found = pickle(())
+        found = pickle((), False)
         plan = planner.plan(found.mentions, hooked.values)
         if mapped:
             shared_memory.check_map(plan, found.memo, mapped)
+        retraces = jit_captures.may_be_written(plan, found, mapped)
+        if retraces and any(type(each) is not range for each in mapped):
+            raise shared_memory.SharedMemoryError  # An argument may be the very object.
+        if retraces:
+            found = pickle((), retraces)
+            plan = planner.plan(found.mentions, hooked.values)
         split = split_keys.find(plan, found.sent, found.call)
         if split and split_keys.mark(split):  # Those travel apart, which is known only now.
-            found = pickle(())
+            found = pickle((), retraces)
             plan = planner.plan(found.mentions, hooked.values)
             split = split_keys.find(plan, found.sent, found.call)
         held_too = shared_memory.held_too(plan, found.memo) if plan.aliases and found.memo else ()
         if held_too:
-            found = pickle([plan.aliases[each] for each in held_too])
-        brings_nothing = count and not (found.sent or found.live or split or held_too)
+            found = pickle([plan.aliases[each] for each in held_too], retraces)
+        brings_nothing = count and not (found.sent or found.live or split or held_too or retraces)
         given, known = (self, initializer, objects.registered.version), plan.notes.get("state")
         if brings_nothing and known and known[0] == given:
             return known[1]  # type: ignore[no-any-return]
@@ -160,7 +157,7 @@ class DriverState:
                 held |= plan.live
             may_fill = bool(plan.usage.made_from or plan.usage.cached)
             files = {
-                key: (mapped_files.describe(key, obj, may_fill=may_fill), obj)
+                key: (mapped_files.describe(key, obj, may_last=may_fill or key in plan.traced_files), obj)
                 for key, obj in held.items()
                 if key.startswith(live.FILE)
             }
@@ -186,6 +183,7 @@ class DriverState:
             *[part and part.key for part in parts],
             versions,
             bool(held_too),
+            retraces,
             numbers,
             {key: tuple(each) for key, each in streams.items()} if streams else {},
             context,

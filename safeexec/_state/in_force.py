@@ -28,7 +28,13 @@ from safeexec._state.imports import when_imported
 from safeexec._state.random_numbers import Stream
 from safeexec._state.random_numbers.worker_generators import OwnGenerators
 from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
-from safeexec._state.variables import JAX_SETTINGS, ProcessVariables, TaskVariables, initializers
+from safeexec._state.variables import (
+    FILE_CONTENTS,
+    JAX_SETTINGS,
+    ProcessVariables,
+    TaskVariables,
+    initializers,
+)
 from safeexec._state.variables.own import own
 from safeexec._state.variables.usage import VariableUse
 from safeexec._system.forks import PerProcess
@@ -110,6 +116,7 @@ class StateInForce:
             functools.partial(_versions, request.driver, header, entries),
             has_modules=is_worker,
             is_initializer=request.initializer,
+            retraces=header.retraces,
         )
         usage = self.variables.usage
         if header.jax:
@@ -360,7 +367,7 @@ def _versions(
     found[JAX_SETTINGS] = header.jax
     found |= {("context", key): described for key, described in header.context.items()}
     files = ((key, mapped_files.Described._make(each).contents) for key, each in header.files.items())
-    found |= {("file", key): contents for key, contents in files if contents}
+    found |= {(FILE_CONTENTS, key): contents for key, contents in files if contents}
     found["hooks", ""] = tuple(data for library, data in hooked if library is None)
     found |= {("hooks", library): data for library, data in hooked if library == "absl.flags"}
     if usage.reads_environment:

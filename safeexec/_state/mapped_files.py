@@ -47,8 +47,8 @@ _written: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # t
 _saved: LRU[tuple[str | None, int], tuple[int, int]] = LRU(4096)  # each file's stamp when it was last saved
 
 
-def describe(key: bytes, array: Any, *, may_fill: bool = False) -> Described:
-    """`may_fill` says that the task may keep what it makes from the array, in a fill or a cache."""
+def describe(key: bytes, array: Any, *, may_last: bool = False) -> Described:
+    """`may_last` says that the task may keep what it makes from the array, in a fill, a cache or a trace."""
     from numpy.lib.array_utils import byte_bounds
 
     root = live.mapped_root(array)
@@ -75,7 +75,7 @@ def describe(key: bytes, array: Any, *, may_fill: bool = False) -> Described:
             stamp = _stamp(path, inode)
         if stamp and start + high <= stamp[1] <= live.SMALL_FILE_BYTES:
             copy, stamp = root.base[span], None
-    if may_fill and path and not is_writable and copy is None and _is_in_memory(path, start + high):
+    if may_last and path and not is_writable and copy is None and _is_in_memory(path, start + high):
         contents = blobs.data_key(memoryview(root.base)[span])
     is_memmap = hasattr(array, "filename")
     return Described(path, inode, _host(), *layout, is_memmap, is_writable, spare, stamp, copy, contents)

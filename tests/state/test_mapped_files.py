@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from probes import TraceLog
 
 import safeexec
 from safeexec._state import mapped_files
@@ -151,3 +152,29 @@ def test_a_large_read_only_one_in_memory_follows_writes_through_another_map(one,
             first, second = (one.submit(getattr(code, name)).result() for _ in range(2))
             assert first == second
             assert first[0] == writer[1]
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="There is no folder in memory.")
+@pytest.mark.parametrize("run", ["total", "jax.jit(plain)"])
+def test_a_modules_jit_follows_writes_to_a_large_one_in_memory(one, own, run, tmp_path):
+    code = own.define(
+        "module",
+        f"""
+        import jax
+        DATA = None
+        def plain(x):
+            log()
+            return x + DATA[0]
+        total = jax.jit(plain)
+        def task(): return int({run}(0))
+        """,
+    )
+    code.log = log = TraceLog(tmp_path)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        writer = np.memmap(file.name, "i4", "w+", shape=100_000)
+        writer[0] = 1
+        code.DATA = np.memmap(file.name, "i4", "r")
+        assert [one.submit(code.task).result() for _ in range(2)] == [1, 1]
+        log.assert_once_per_process()
+        for writer[0] in range(3):
+            assert one.submit(code.task).result() == writer[0]

@@ -162,6 +162,8 @@ class Flow:
         self.inputs: set[str] = set()
         #: The variables and attributes that it counts up.
         self.counters: set[str] = set()
+        #: The assignments such as `x += 1`, which change an array or a list in place.
+        self.augmented: set[Access] = set()
         #: The writes that follow a test of the same path, as in `if model is None: model = load()`.
         self.guarded: set[Access] = set()
         #: What each local variable is another name for, as in `options = CONFIG.model`.
@@ -215,6 +217,8 @@ class Flow:
                 read.add(path)
                 continue
             name = path[-1]
+            if action == "assign" and _start(steps[index]) in counters:
+                self.augmented.add(access)
             if action != "change" and path in read and (scope != "local" or path[1:]):
                 self.advanced.add((scope, path))
             if action == "assign" and scope == "local" and not path[1:]:

@@ -21,6 +21,7 @@ class Prepickled:
     mentions: dict[Mention, bool]
     live: dict[bytes, Any]
     salt: bytes  # keeps its functions' globals, as they were then, apart from those of the task
+    joined: "Prepickled | None" = None  # the same with its jits in its stream, if they share objects with it
 
     def reduction(self) -> tuple[Any, ...]:
         return load, (self.stream.key, self.salt, self.classes)

@@ -15,6 +15,9 @@ from safeexec._serialize.reducers import functions
 
 T = TypeVar("T")
 
+#: The kinds of wrapper that read what they capture when JAX traces them.
+TRACING = "jit", "pmap", "library jit"
+
 
 class Resident(Generic[T]):
     """Travels like a jit: pickled when first sent, then named by its key and routed to its holder.

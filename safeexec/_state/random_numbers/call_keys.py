@@ -3,51 +3,22 @@
 The driver knows them only where bytecode shows that they are the task's arguments or variables, unchanged.
 """
 
-import functools
 import sys
 import types
 from collections.abc import Hashable, Iterator, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any
 
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.bytecode import Way
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._state.variables import places
+from safeexec._state.variables.invocation import Invocation
 from safeexec._state.variables.plans import Plan
 
 _LONGEST_CHAIN = 6  # of aliases and calls that is followed
 
 #: For each part of a key, by position or keyword: the task's parameter or the variable that it comes from.
 Origins = dict[int | str, Way]
-
-
-class Invocation(NamedTuple):
-    """A task's function, taken out of any `partial` or bound method, and its arguments."""
-
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, function: Any, args: Any, kwargs: Mapping[str, Any]) -> "Invocation":
-        if type(function) is functools.partial:
-            return cls.of(function.func, (*function.args, *args), {**function.keywords, **kwargs})
-        if type(function) is types.MethodType:
-            return cls.of(function.__func__, (function.__self__, *args), kwargs)
-        if places.is_record(function) and type(type(function).__call__) is types.FunctionType:
-            return cls.of(type(function).__call__, (function, *args), kwargs)
-        return cls(function, tuple(args), kwargs)
-
-    @property
-    def code(self) -> types.CodeType | None:
-        return self.function.__code__ if type(self.function) is types.FunctionType else None
-
-    def argument(self, name: str, more: tuple[Any, ...] = ()) -> Any:
-        """`more` are those that a `map` adds."""
-        code = self.function.__code__
-        given = dict(zip(code.co_varnames[: code.co_argcount], (*self.args, *more), strict=False))
-        default = (self.function.__kwdefaults__ or {}).get(name, ABSENT)
-        return {**given, **self.kwargs}.get(name, places.read(self.function, ("default", name), default))
 
 
 class _UnknownError(Exception):

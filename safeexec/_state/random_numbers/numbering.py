@@ -17,9 +17,9 @@ from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.reducers import live, objects
 from safeexec._state.random_numbers import call_keys, generators, setups
-from safeexec._state.random_numbers.call_keys import Invocation
 from safeexec._state.random_numbers.setups import Count, Numbers, Reached, Setup
 from safeexec._state.variables import places, script
+from safeexec._state.variables.invocation import Invocation
 from safeexec._state.variables.own import CLOSURE, inner_slots
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.plans import Plan

@@ -23,8 +23,8 @@ from safeexec._serialize.names import is_library
 from safeexec._serialize.pickling.contents import KEY
 from safeexec._serialize.reducers import live
 from safeexec._state.random_numbers import generators, setups
-from safeexec._state.random_numbers.call_keys import Invocation
 from safeexec._state.variables import places
+from safeexec._state.variables.invocation import Invocation
 from safeexec._state.variables.own import CLOSURE
 from safeexec._state.variables.places import Step
 from safeexec._state.variables.plans import Plan

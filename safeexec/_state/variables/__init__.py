@@ -11,6 +11,7 @@
     initializers    rule 3 for a pool that was made elsewhere and then wrapped
     plans           which variables of modules go with a task, from `reach` and `observations`
     shared_memory   the arrays that would arrive as copies of each other
+    jit_captures    the tasks that write to an object which one of their jits holds
     usage           what a task's code does with variables
     places          how a variable is named in every process
 """
@@ -87,6 +88,8 @@ def capture(plan: Plan, sent: script.Sent | None, digest: Callable[[object], byt
 
 #: Among versions, the place of JAX's settings.
 JAX_SETTINGS = "jax", ""
+#: Starts the place of a mapped file's digest.
+FILE_CONTENTS = "file"
 
 
 def _is_writable_file(obj: Any) -> bool:
@@ -106,10 +109,11 @@ class ProcessVariables:
         self.cache_guards: weakref.WeakKeyDictionary[Any, Versions] = weakref.WeakKeyDictionary()
         self.harmless: LRU[Hashable, bool] = LRU(1024)  # the calls that might have overridden, but did not
         self.overriders: dict[bytes | None, set[str]] = {}  # by manifest, what its tasks have overridden
+        self.contents: LRU[Place, Hashable] = LRU(1024)  # of the files in memory, when a task last saw them
         self.checked: Any = None  # the versions against which the fills were last checked
 
-    def forget_traces(self) -> None:
-        if self.traced and jax_presence.imported():
+    def forget_traces(self, *, even_unnamed: bool = False) -> None:
+        if (self.traced or even_unnamed) and jax_presence.imported():
             sys.modules["jax"].clear_caches()
         self.traced, self.static_parts = set(), set()
 
@@ -140,18 +144,20 @@ class TaskVariables:
         *,
         has_modules: bool,
         is_initializer: bool,
+        retraces: bool,
     ) -> None:
         """
         Args:
             around: Gives the versions of the other state that a fill may come from.
             has_modules: False in the driver's own process, where they are as they should be.
+            retraces: Whether the driver has found that its calls may write to what a jit has captured.
         """
         self._process, self._entry, self._captured, self._around = process, manifest, captured, around
         self.manifest_key = manifest[0] if manifest else None
         self._manifest: Manifest | None = manifest[1].value() if manifest else None
         self.usage = self._manifest.usage if self._manifest else NOTHING
         self._has_modules = has_modules and bool(self._manifest and self._manifest.sources)
-        self._is_initializer = is_initializer
+        self._is_initializer, self._retraces = is_initializer, retraces
         self.is_idle = self._manifest is None and captured is None  # unless `loaded` finds otherwise
 
     def may_write(self) -> bool:
@@ -309,7 +315,7 @@ class TaskVariables:
         usage = self.usage
         may_override = usage.writes or self.manifest_key in self._process.overriders
         may_hide = usage.cached or usage.traced_parts or (may_override and (usage.traced or usage.made_from))
-        return bool(self._is_initializer or may_hide)
+        return bool(self._is_initializer or self._retraces or may_hide)
 
     def before_call(self, call: Callable[[], Hashable] | None, keys: list[Any]) -> None:
         """Drop the traces, fills and cached results that would hide what the call sets.
@@ -322,6 +328,8 @@ class TaskVariables:
         if self._is_initializer and view:
             self._outlines = view.outlines()
         self._split = self._only_split(keys) if keys else set()
+        if self._retraces:
+            process.forget_traces(even_unnamed=True)
         if not (usage.traced or usage.cached or usage.made_from):
             return
         at_risk = self._may_override()
@@ -337,6 +345,7 @@ class TaskVariables:
         if self._is_first:  # Nothing shows whether the file has been written to since the last request.
             self._is_first = False
             at_risk.update(place[-1] for place, obj in self._variables() if _is_writable_file(obj))
+            self._follow_files_in_memory()
         if usage.cached:
             around = self._around(usage)
             for cache in self.caches():
@@ -347,6 +356,15 @@ class TaskVariables:
                 process.cache_guards[cache] = {**guards, **self._as_guards(around)}
         if at_risk and own.fills:
             self._drop_fills({name for name, words in usage.made_from.items() if words & at_risk})
+
+    def _follow_files_in_memory(self) -> None:
+        """Their keys stay the same when they are written to, so only a digest shows that a trace is stale."""
+        process = self._process
+        for place, digest in self._around(self.usage).items() if self.usage.traced else ():
+            if place[0] == FILE_CONTENTS:
+                if process.contents.get(place) not in (None, digest):
+                    process.forget_traces()
+                process.contents.put(place, digest)
 
     def _drop_fills(self, names: set[str]) -> None:
         slots = (slot for each in (self._view, self._script) if each for slot in each.slots)
@@ -431,8 +449,8 @@ class TaskVariables:
         if self._has_traced:
             process.traced |= usage.traced
             is_spoilt = overridden and (self._is_contested or not usage.traced.isdisjoint(overridden))
-            if is_spoilt or usage.traced_parts & process.static_parts:
-                process.forget_traces()
+            if is_spoilt or self._retraces or usage.traced_parts & process.static_parts:
+                process.forget_traces(even_unnamed=self._retraces)
             self._has_traced = False
         if overridden and not usage.cached.isdisjoint(overridden | self._at_risk):
             process.modules.clear_caches()

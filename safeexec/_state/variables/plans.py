@@ -80,6 +80,7 @@ class Plan:
     versions: dict[Place, Hashable]
     empty: list[Place]
     live: dict[bytes, Any]
+    traced_files: set[bytes]  # the keys of the mapped files that a jit may have built into a trace
     aliases: dict[int, Alias]  # by id, for the objects in the variables, in case the task holds one too
     code: Code
     homes: dict[int, str]  # by the id of each piece of code from a module, that module
@@ -147,6 +148,7 @@ class _Planner(PerProcess):
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
         blob, (by_id, shared, overlaps) = None, _sharing(found)
+        traced: Mapping[Place, Observation] = {}
         if needed or usage != NOTHING:
             usage = usage._replace(may_use_jax=not reach.libraries <= _WITHOUT_JAX)
             traced = self._under_jits(reach, mentions, or_transforms=True).variables
@@ -168,6 +170,13 @@ class _Planner(PerProcess):
             versions,
             [place for place, each in found.items() if places.is_empty(each.obj)],
             {key: obj for value in sent for key, obj in value.live.items()},
+            {
+                key
+                for each in traced.values()
+                if each.value
+                for key in each.value.live
+                if key.startswith(live.FILE)
+            },
             by_id,
             code,
             {address: module for module, address in reach.code if module},

@@ -1,0 +1,185 @@
+"""A jit sees what its task writes to an object that the jit has captured."""
+
+import functools
+
+import pytest
+from probes import TraceLog
+
+pytestmark = pytest.mark.filterwarnings("error::safeexec.SafeExecWarning")
+
+MODELS = """
+    import dataclasses, functools, jax, numpy as np
+    @dataclasses.dataclass
+    class Options:
+        shift: int = 0
+    class Model:
+        def __init__(self, size=2):
+            self.rate, self.options, self.table, self.weights = 1, Options(), {"bias": 0}, np.zeros(size)
+            self.history, self.params = [], 1
+            self.step = WRAP
+        def plain(self, params):
+            log()
+            return params * self.rate + self.options.shift + self.table["bias"] + self.weights[0]
+        def read(self, _=None): return int(self.step(10))
+        def set_rate(self, value):
+            self.rate = value
+            return self.read()
+        def set_shift(self, value):
+            self.options.shift = value
+            return self.read()
+        def set_entry(self, value):
+            self.table["bias"] = value
+            return self.read()
+        def update(self, value):
+            self.table.update(bias=value)
+            return self.read()
+        def fill(self, value):
+            self.weights[0] = value
+            return self.read()
+        def by_name(self, value):
+            setattr(self, "".join(["ra", "te"]), value)
+            return self.read()
+        def by_dict(self, value):
+            self.__dict__.update(rate=value)
+            return self.read()
+        def by_helper(self, value):
+            put(self.table, "bias", value)
+            return self.read()
+        def sometimes(self, value):
+            if value != 1:
+                self.rate = value
+            return self.read()
+        def train(self, value):
+            self.params = self.step(self.params + value)
+            self.history.append(self.params)
+            return int(self.params)
+    def put(table, key, value): table[key] = value
+    def call(name, model, value): return getattr(model, name)(value)
+    def set_rate(model, value):
+        model.rate = value
+        return model.read()
+"""
+WRAPS = {
+    "method": "jax.jit(self.plain)",
+    "closure": "jax.jit(lambda x: self.plain(x))",
+    "partial": "jax.jit(functools.partial(Model.plain, self))",
+    "nested": "jax.jit(jax.vmap(jax.jit(self.plain), None, axis_size=1)); self.step = unbatched(self.step)",
+    "in the task": "Later(self.plain)",
+}
+HELPERS = """
+    def unbatched(function): return lambda x: function(x)[0]
+    class Later:
+        def __init__(self, function): self.function = function
+        def __call__(self, x): return jax.jit(self.function)(x)
+"""
+WRITES = [
+    "set_rate",
+    "set_shift",
+    "set_entry",
+    "update",
+    "fill",
+    "by_name",
+    "by_dict",
+    "by_helper",
+    "sometimes",
+]
+VALUES = [1, 2, 1, 3]
+
+
+def models(define, wrap="method", log=int):
+    code = define(MODELS.replace("WRAP", WRAPS[wrap]) + HELPERS)
+    code.log = log
+    return code
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize(
+    "wrap", [w if w == "method" else pytest.param(w, marks=pytest.mark.slow) for w in WRAPS]
+)
+def test_a_method_sets_what_its_objects_jit_reads(one, define, wrap, write):
+    code = models(define, wrap)
+    model, local = code.Model(), [getattr(code.Model(), write)(each) for each in VALUES]
+    assert one.submit(model.read).result() == 10
+    assert [one.submit(getattr(model, write), each).result() for each in VALUES] == local
+    assert list(one.map(getattr(model, write), VALUES)) == local
+    assert one.submit(model.read).result() == 10
+
+
+@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("way", ["argument", "mapped", "handle", "variable"])
+def test_however_the_object_reaches_the_task(one, define, way, size):
+    code = models(define)
+    model = code.Model(size)
+    if way == "variable":
+        exec("def task(value): return set_rate(MODEL, value)", vars(code))
+        code.MODEL = model
+        found = one.map(code.task, VALUES)
+    elif way == "mapped":
+        found = one.map(code.set_rate, [model] * 4, VALUES)
+    else:
+        task = functools.partial(code.set_rate, one.put(model) if way == "handle" else model)
+        found = [one.submit(task, each).result() for each in VALUES]
+    assert list(found) == [10, 20, 10, 30]
+
+
+CLOSURES = """
+    import jax, numpy as np
+    def make(size):
+        table, weights = {"scale": 1}, np.zeros(size)
+        return table, weights, jax.jit(lambda x: x * table["scale"] + weights[0])
+    def by_key(energy, table, value):
+        table["scale"] = value
+        return int(energy(10))
+    def by_update(energy, table, value):
+        table.update(scale=value)
+        return int(energy(10))
+    def by_index(energy, weights, value):
+        weights[0] = 10 * value - 10
+        return int(energy(10))
+    def by_library(energy, weights, value):
+        np.copyto(weights, 10 * value - 10)
+        return int(energy(10))
+    def by_operator(energy, weights, value):
+        weights += 10 * value - 10
+        return int(energy(10))
+"""
+
+
+@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("write", ["by_key", "by_update", "by_index", "by_library", "by_operator"])
+def test_an_argument_that_a_jits_closure_holds(one, define, write, size):
+    code = define(CLOSURES)
+    table, weights, energy = code.make(size)
+    task, held = getattr(code, write), table if write in ("by_key", "by_update") else weights
+    assert [one.submit(task, energy, held, each).result() for each in VALUES] == [10, 20, 10, 30]
+    assert list(one.map(functools.partial(task, energy), [held] * 4, VALUES)) == [10, 20, 10, 30]
+
+
+def test_a_chunk_is_one_task(one, define):
+    code = define(CLOSURES + "    def last(value, energy, table): return by_key(energy, table, value)")
+    table, _, energy = code.make(2)
+    assert list(one.map(code.last, [2, 2, 3, 3], [energy] * 4, [table] * 4, chunksize=2)) == [20, 20, 30, 30]
+
+
+@pytest.mark.parametrize("size", [2, 20_000])
+def test_an_operator_on_another_name_for_a_variable(one, define, size):
+    code = define(
+        f"""
+        import jax, numpy as np
+        WEIGHTS, STEPS = np.zeros({size}), 1
+        energy = jax.jit(lambda: WEIGHTS[0] + STEPS)
+        def task(value):
+            weights = WEIGHTS
+            weights += value
+            return int(energy())
+        """
+    )
+    assert [one.submit(code.task, each).result() for each in (0, 2, 0, 3)] == [1, 3, 1, 4]
+
+
+@pytest.mark.parametrize("wrap", ["method", "closure"])
+def test_writing_what_the_jit_does_not_read_traces_nothing(one, define, wrap, tmp_path):
+    code = models(define, wrap, log := TraceLog(tmp_path))
+    model = code.Model()
+    assert [one.submit(model.train, each).result() for each in range(4)] == [1, 2, 3, 4]
+    log.assert_once_per_process()
