@@ -144,7 +144,7 @@ class SafeExecutor(Executor):
         Workers on this host share the memory of its arrays. It is freed when the handle is dropped.
         """
         self._lifetime.check_open()
-        handle = Handle(obj, jit_captures.examine_handle)
+        handle = Handle(obj, jit_captures.reads_what_is_pickled)
         weakref.finalize(handle, self._dispatcher.forget, [blob.key for blob in handle.blobs]).atexit = False
         return handle
 

@@ -17,14 +17,14 @@ from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import jits, live
 
-Examine = Callable[[object, list[Any], Any], Any]
+#: Tells from the jits in an object, and from the memo of its pickler, whether they read its other parts.
+IsShared = Callable[[list[tuple[Any, bytes]], Any], bool]
 
 
 class Handle(Prepickled):
     """Stands for an object as it was when it was put. A task that is given the handle gets the object."""
 
-    def __init__(self, obj: object, examine: Examine | None = None, *, joins_jits: bool = False) -> None:
-        """`examine` gets `obj`, its jits and the pickler's memo, and finds what the last two share."""
+    def __init__(self, obj: object, is_shared: IsShared | None = None, *, joins_jits: bool = False) -> None:
         serializer = Serializer(Purpose.HANDLE, joins_jits=joins_jits)
         try:
             pickler, data = serializer.pickle(obj)
@@ -46,8 +46,8 @@ class Handle(Prepickled):
         # The blobs that are of no use without this handle.
         self.blobs: tuple[Blob, ...] = (self.stream, *pickler.arrays.values())
         wrappers = serializer.wrappers()
-        self.exposed = examine(obj, wrappers, pickler.memo) if examine and wrappers else None
-        if self.exposed:
+        if wrappers and is_shared and is_shared(wrappers, pickler.memo):
+            self.original, self.jits = obj, wrappers
             self.joined = joined = Handle(obj, joins_jits=True)
             self.blobs += joined.blobs
         self._has_identity = any(obj is each for each in serializer.keyed.values())

@@ -1,7 +1,9 @@
 """A jit sees what its task writes to an object that the jit has captured."""
 
 import functools
+import warnings
 
+import jax
 import pytest
 from probes import TraceLog
 
@@ -84,6 +86,7 @@ WRITES = [
     "sometimes",
 ]
 VALUES = [1, 2, 1, 3]
+SIZES = [2, pytest.param(20_000, marks=pytest.mark.slow)]
 
 
 def models(define, wrap="method", log=int):
@@ -105,7 +108,7 @@ def test_a_method_sets_what_its_objects_jit_reads(one, define, wrap, write):
     assert one.submit(model.read).result() == 10
 
 
-@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("way", ["argument", "mapped", "handle", "variable"])
 def test_however_the_object_reaches_the_task(one, define, way, size):
     code = models(define)
@@ -145,7 +148,7 @@ CLOSURES = """
 """
 
 
-@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("write", ["by_key", "by_update", "by_index", "by_library", "by_operator"])
 def test_an_argument_that_a_jits_closure_holds(one, define, write, size):
     code = define(CLOSURES)
@@ -161,7 +164,7 @@ def test_a_chunk_is_one_task(one, define):
     assert list(one.map(code.last, [2, 2, 3, 3], [energy] * 4, [table] * 4, chunksize=2)) == [20, 20, 30, 30]
 
 
-@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("size", SIZES)
 def test_an_operator_on_another_name_for_a_variable(one, define, size):
     code = define(
         f"""
@@ -183,3 +186,126 @@ def test_writing_what_the_jit_does_not_read_traces_nothing(one, define, wrap, tm
     model = code.Model()
     assert [one.submit(model.train, each).result() for each in range(4)] == [1, 2, 3, 4]
     log.assert_once_per_process()
+
+
+TRAINERS = """
+    import functools, jax, jax.numpy as jnp, numpy as np, types
+    class Base:
+        def plain(self, x, state=None):
+            log()
+            x = jnp.mean(x) + (0 if state is None else state["params"])
+            return x * self.table["rate"] * self.grid.sum() * self.options.rate
+    class Trainer(Base):
+        def __init__(self):
+            self.table, self.grid = {"rate": 1, "calls": 0}, np.ones((1, 1))
+            self.options, self.step = Options(), jax.jit(self.plain)
+            self.mean = self.params = 0
+        def plain(self, x): return super().plain(x)
+        def settings(self): return self.table
+        config = property(settings)
+        def update(self, value): self.options.rate = value
+    class Options:
+        def __init__(self): self.rate = self.epochs = 1
+    def override(holder, dotted, value):
+        *way, name = dotted.split(".")
+        setattr(functools.reduce(getattr, way, holder), name, value)
+    def read(trainer): return int(trainer.step(10.0))
+    def task(trainer, value):
+        WRITE
+        return read(trainer)
+"""
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "trainer.update(value)",
+        "trainer.config['rate'] = value",
+        "trainer.settings()['rate'] = value",
+        "getattr(trainer, 'table')['rate'] = value",
+        "getattr(trainer, 'update')(value)",
+        "override(trainer, 'options.rate', value)",
+        "flat = trainer.grid.reshape(-1); flat[0] = value",
+        "object.__setattr__(trainer.options, 'rate', value)",
+    ],
+)
+def test_roundabout_writes(one, define, write):
+    code = define(TRAINERS.replace("WRITE", write))
+    code.log, trainer = int, code.Trainer()
+    assert [one.submit(code.task, trainer, each).result() for each in VALUES] == [10, 20, 10, 30]
+    assert one.submit(code.read, trainer).result() == 10
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "trainer.params = trainer.mean = value",
+        "trainer.options.epochs = value",
+        "trainer.table['calls'] += 1",
+        "mine = dict(trainer.table); mine['rate'] = value",
+        "record = types.SimpleNamespace(); record.rate = value",
+        "rate = trainer.table['rate']; rate *= value",
+    ],
+)
+def test_writes_that_only_look_like_those_trace_nothing(one, define, write, tmp_path):
+    code = define(TRAINERS.replace("WRITE", write))
+    code.log, trainer = (log := TraceLog(tmp_path)), code.Trainer()
+    assert {one.submit(code.task, trainer, each).result() for each in VALUES} == {10}
+    log.assert_once_per_process()
+
+
+@pytest.mark.parametrize("write", ["layer.kernel[...] = 2 * layer.kernel[...]", "dropout.eval()"])
+def test_a_captured_model_of_nnx(one, write):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def make():
+        layer = nnx.Linear(1, 8, rngs=nnx.Rngs(0))
+        dropout = nnx.Dropout(1.0 if "eval" in write else 0.0)
+        scope = {"jax": jax}
+        exec(
+            "def make(layer, dropout):\n"
+            "    step = jax.jit(lambda x: dropout(layer(x)).sum())\n"
+            "    return layer, dropout, step\n"
+            f"def task(layer, dropout, step):\n    {write}\n    return float(step(jax.numpy.ones(1)))",
+            scope,
+        )
+        return scope["task"], *scope["make"](layer, dropout)
+
+    local, *arguments = make()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nnx variable")
+        assert one.submit(*make()).result() == pytest.approx(local(*arguments))
+
+
+class Strict:
+    """A config that raises `KeyError` for whatever it lacks."""
+
+    __slots__ = ("table",)
+
+    def __init__(self, table):
+        object.__setattr__(self, "table", table)
+
+    def __getattr__(self, name):
+        return self.table[name]
+
+    def __setattr__(self, name, value):
+        self.table[name] = value
+
+    def __reduce__(self):
+        return Strict, (self.table,)
+
+
+def test_a_config_with_its_own_attribute_methods(one):
+    config = Strict({"rate": 1})
+    step = jax.jit(lambda: getattr(config, "".join("rate")))
+
+    def task(value):
+        config.rate = value
+        return int(step())
+
+    def by_argument(config, value):
+        config.rate = value
+        return int(step())
+
+    for each in (task, functools.partial(by_argument, config)):
+        assert [one.submit(each, value).result() for value in VALUES] == VALUES

@@ -28,9 +28,10 @@ _BY_COMPUTED_NAME = frozenset(
     {"getattr", "setattr", "delattr", "attrgetter", "vars", "dir", "__dict__", "getmembers", "eval", "exec"}
 )
 # JAX keeps the trace of a function that is given to one of these.
-_TRANSFORMS = frozenset(
+TRANSFORMS = frozenset(
     {"jit", "filter_jit", "pmap", "scan", "while_loop", "fori_loop", "cond", "switch", "checkpoint", "remat"}
 )
+_ITERATORS = ("enumerate",), ("reversed",), ("zip",)
 _NEARBY = 12  # instructions, about one line of code
 
 Scope = Literal["global", "closure", "local"]
@@ -117,7 +118,7 @@ class Facts:
         self.computes_imports = bool(
             {"import_module", "__import__"} & self.names or {"sys", "modules"} <= self.names
         )
-        self.traces = not self.names.isdisjoint(_TRANSFORMS)
+        self.traces = not self.names.isdisjoint(TRANSFORMS)
         #: Whether it shows any way of writing to an array.
         self.writes_in_place = not self.words.isdisjoint(_IN_PLACE_WORDS) or any(
             step.opname in ("STORE_SUBSCR", "STORE_SLICE") or _is_augmented(step) for step in steps
@@ -162,8 +163,9 @@ class Flow:
         self.inputs: set[str] = set()
         #: The variables and attributes that it counts up.
         self.counters: set[str] = set()
-        #: The assignments such as `x += 1`, which change an array or a list in place.
-        self.augmented: set[Access] = set()
+        #: The assignments such as `x += 1`, which change an array or a list in place. Each comes with
+        #: the key of an entry, as in `x["calls"] += 1`.
+        self.augmented: dict[Access, str | None] = {}
         #: The writes that follow a test of the same path, as in `if model is None: model = load()`.
         self.guarded: set[Access] = set()
         #: What each local variable is another name for, as in `options = CONFIG.model`.
@@ -176,6 +178,9 @@ class Flow:
         #: The paths that it returns, and those that it stores in each attribute.
         self.returned: set[Way] = set()
         self.stored: dict[str, set[Way]] = {}
+        #: The writes that no access shows, as in `table.get(key)["size"] = 3`: what is written to, which is a
+        #: path or the functions whose result it is, and the name that is set if that is known.
+        self.indirect: list[tuple[Way | frozenset[str], str | None]] = []
         #: For each call, the callee's path and the arguments that are paths, by position or keyword.
         self.calls: list[tuple[Way, dict[int | str, Way]]] = []
         #: For each path that is an argument of a call, the index of the first such call.
@@ -205,10 +210,12 @@ class Flow:
         for index, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
                 self._add_import(steps, index)
-            elif not _TRANSFORMS.isdisjoint(words[index]):
+            elif not TRANSFORMS.isdisjoint(words[index]):
                 self.transformed.update(*words[index + 1 : index + _NEARBY])
         accesses = list(_accesses(steps, free))
         self.accesses += accesses
+        with_copies = (each for each in itertools.pairwise(steps) if each[1].opname == "COPY")
+        keys = {_start(copy): step.argval for step, copy in with_copies if _is_text(step)}
         read: set[tuple[str, ...]] = set()
         sources: dict[str, set[str]] = {}  # the words that each local variable is made from
         for access in accesses:
@@ -217,8 +224,8 @@ class Flow:
                 read.add(path)
                 continue
             name = path[-1]
-            if action == "assign" and _start(steps[index]) in counters:
-                self.augmented.add(access)
+            if action != "change" and (start := _start(steps[index])) in counters:
+                self.augmented[access] = keys.get(start)
             if action != "change" and path in read and (scope != "local" or path[1:]):
                 self.advanced.add((scope, path))
             if action == "assign" and scope == "local" and not path[1:]:
@@ -257,6 +264,9 @@ class Flow:
                 self.returned.add(top)
             elif name == "STORE_ATTR" and isinstance(stack[-2], tuple):
                 self.stored.setdefault(step.argval, set()).add(stack[-2])
+            target, label = (top, step.argval) if name == "STORE_ATTR" else stack[-2:]
+            if name in ("STORE_ATTR", "STORE_SUBSCR") and type(target) in (Inexact, frozenset):
+                self.indirect.append((target, label if isinstance(label, str) else None))
             self._add_placed(code, steps[index - 1], step, stack)
             if scope:
                 variables = list(step.argval if isinstance(step.argval, tuple) else (step.argval,))
@@ -275,8 +285,8 @@ class Flow:
                 loaded = [kind((stack[-2][0], stack[-2][1] + (top,) * isinstance(top, str)))]
             elif name in ("GET_ITER", "FOR_ITER") and isinstance(top, tuple):
                 loaded = [Inexact(top)]
-            elif name == "UNPACK_SEQUENCE" and type(top) is Inexact:
-                loaded = [top] * step.argval
+            elif name == "UNPACK_SEQUENCE" and isinstance(top, tuple):
+                loaded = [Inexact(top)] * step.argval
             elif _is_subscript(step) and isinstance(stack[-2], frozenset):
                 loaded = [stack[-2]]
             elif name.startswith("UNPACK_") or name in ("GET_ITER", "FOR_ITER"):
@@ -312,7 +322,7 @@ class Flow:
                         self._add_look_up((callee[0], callee[1][:-1]), stack[first] if step.argval else None)
                         part = (stack[first],) if step.argval and isinstance(stack[first], str) else ()
                         loaded = [Inexact((callee[0], (*callee[1][:-1], *part)))]
-                    elif callee in (("global", ("enumerate",)), ("global", ("reversed",))) and 0 in given:
+                    elif callee[0] == "global" and callee[1] in _ITERATORS and 0 in given:
                         loaded = [Inexact(given[0])]
                     else:
                         self.applied.append((callee, given))

@@ -11,7 +11,7 @@
     initializers    rule 3 for a pool that was made elsewhere and then wrapped
     plans           which variables of modules go with a task, from `reach` and `observations`
     shared_memory   the arrays that would arrive as copies of each other
-    jit_captures    the tasks that write to an object which one of their jits holds
+    jit_captures    the tasks that write to an object which one of their jits holds, from `object_uses`
     usage           what a task's code does with variables
     places          how a variable is named in every process
 """

@@ -107,7 +107,7 @@ def steps_into(obj: Any) -> Iterator[Step]:
         yield from (("default", name) for name in _defaults(obj))
         yield from list(vars(obj))
     elif is_record(obj):
-        yield from list(getattr(obj, "__dict__", ()))
+        yield from list(vars(obj)) if type(obj).__dictoffset__ else ()
         members = (vars(base).items() for base in type(obj).__mro__ if "__slots__" in vars(base))
         yield from (("slot", n) for each in members for n, m in each if type(m) is types.MemberDescriptorType)
 

@@ -17,7 +17,7 @@ Path = tuple[str, ...]
 
 INSIDE = "[]"
 PARAMETER = "()"
-CONSTRUCTORS = "__init__", "__new__", "__post_init__"
+_CONSTRUCTORS = "__init__", "__new__", "__post_init__"
 _LONGEST_CHAIN = 4  # of aliases and calls that is followed
 
 # Calling one of these changes a setting of the process or thread.
@@ -67,7 +67,7 @@ class Code:
         self._by_name: dict[str, list[types.CodeType]] = collections.defaultdict(list)
         for code in everything:
             # A constructor runs where its class is named.
-            self._by_name[_owner(code) if code.co_name in CONSTRUCTORS else code.co_name].append(code)
+            self._by_name[_owner(code) if code.co_name in _CONSTRUCTORS else code.co_name].append(code)
         free = [code for code in everything if not _owner(code) or code.co_name in held or _is_operator(code)]
         #: All but the methods that nothing names.
         self.called = self._from(free)
@@ -137,7 +137,7 @@ class Code:
         found, paths = self._given(code, root), set[Path]()
         for callee in self._named(flow.results.get(root, ())):
             found += ((callee, each) for each in bytecode.facts(callee).flow.returned)
-        if code.co_name in CONSTRUCTORS and root in code.co_varnames[1 : code.co_argcount]:
+        if code.co_name in _CONSTRUCTORS and root in code.co_varnames[1 : code.co_argcount]:
             position = code.co_varnames.index(root) - 1
             passed = (
                 (at, given.get(root) or given.get(position))
@@ -254,7 +254,7 @@ class Code:
             facts = bytecode.facts(code)
             read.update(*(facts.names.intersection(each.path[1:]) for each in facts.flow.accesses))
         for code in self.called if read else ():
-            if code.co_name not in CONSTRUCTORS and code not in traced:
+            if code.co_name not in _CONSTRUCTORS and code not in traced:
                 facts = bytecode.facts(code)
                 writes = (
                     e for e in facts.flow.accesses if e.action != "read" and e not in facts.flow.guarded
@@ -266,7 +266,7 @@ class Code:
         """`VariableUse.setups`, for these names."""
         writes = collections.defaultdict(list)
         for code in self.called:
-            for each in bytecode.facts(code).flow.accesses if code.co_name not in CONSTRUCTORS else ():
+            for each in bytecode.facts(code).flow.accesses if code.co_name not in _CONSTRUCTORS else ():
                 if each.action != "read" and (each.scope != "local" or each.path[1:]):
                     for name in names.intersection(each.path):
                         writes[name].append((code, each))
@@ -346,4 +346,4 @@ def _owner(code: types.CodeType) -> str:
 
 
 def _is_operator(code: types.CodeType) -> bool:
-    return code.co_name.startswith("__") and code.co_name not in CONSTRUCTORS
+    return code.co_name.startswith("__") and code.co_name not in _CONSTRUCTORS
