@@ -112,6 +112,7 @@ class _Planned(NamedTuple):
     writes: bool  # whether it shows any write to an object
     hides_traces: bool  # whether it may use traces besides those of the jits that travel with it
     version: object
+    in_modules: set[int]  # the ids of the variables' values, which are the same while the plan holds
     by_function: dict[int, bool]  # the answer for an importable function with arguments of its own
 
 
@@ -119,12 +120,13 @@ def _planned(plan: Plan) -> _Planned:
     if "captures" not in plan.notes:
         facts = list(map(bytecode.facts, plan.code.called))
         accesses = (each for fact in facts for each in fact.flow.accesses)
-        in_modules = any(each.value and each.value.has_jit for each in plan.variables.values())
+        has_jits = any(each.value and each.value.has_jit for each in plan.variables.values())
         plan.notes["captures"] = _Planned(
             any(each.flow.augmented or each.flow.indirect or each.names & WRITING_CALLS for each in facts)
             or any(e.action in ("fill", "change") or (e.action == "assign" and e.path[1:]) for e in accesses),
-            in_modules or any(each.traces for each in facts) or "equinox" in plan.libraries,
+            has_jits or any(each.traces for each in facts) or "equinox" in plan.libraries,
             object(),
+            {id(each.obj) for each in plan.variables.values()},
             {},
         )
     return plan.notes["captures"]  # type: ignore[no-any-return]
@@ -158,7 +160,8 @@ def may_be_written(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]])
         task.look_up_by_name(holder)  # as by `getattr(model, name)(...)`
     versions: dict[int, tuple[Any, object]] = {id(each): (each, key) for each, key in sent}
     for address, each in task.traced.items():
-        versions.setdefault(address, (each, None if serializer else planned.version))
+        is_planned = serializer is None or address in planned.in_modules
+        versions.setdefault(address, (each, planned.version if is_planned else None))
     reads = (_reads(*each, task) for each in versions.values()) if task.writes else ()
     is_written = any(any(map(each.sees, task.writes)) for each in reads)
     if is_apart:

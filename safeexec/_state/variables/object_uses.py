@@ -22,7 +22,7 @@ from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.reducers import functions, jits, objects
 from safeexec._state.variables import places
 
-_LONGEST_CHAIN = 24  # of calls and aliases that is followed
+_LONGEST_CHAIN = 40  # of calls and wrappers that is followed
 _BY_COMPUTED_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "nnx"})
 _VIEWS = "reshape", "ravel", "view", "transpose", "squeeze"  # These methods of an array may not copy it.
 _MODES = "train", "eval", "set_attributes"  # These methods of a module of nnx change it.
@@ -130,6 +130,7 @@ class Uses:
         self.writes: list[Write] = []
         self.traced: dict[int, Any] = {}  # the jits, and the functions that are given to JAX's transforms
         self._enters_jits = enters_jits
+        self._methods: dict[tuple[int, str], Any] = {}  # one object for each, so that calls can be compared
         self._results: dict[Any, tuple[Any, list[Found]]] = {}
 
     def call(self, callee: Found, given: Arguments, depth: int = _LONGEST_CHAIN) -> list[Found]:
@@ -340,7 +341,8 @@ class Uses:
         if type(member) is types.FunctionType or wrapped_by_a_jit(member) is not None:
             if type(member) is types.FunctionType and functions.library_of(member):
                 self.ends[id(obj)] = obj  # as by flax's `apply`
-            return [Found(types.MethodType(member, obj), variable)]
+            method = self._methods.setdefault((id(obj), name), types.MethodType(member, obj))
+            return [Found(method, variable)]
         if member is not ABSENT:
             return [Found(member, name)]
         return [
