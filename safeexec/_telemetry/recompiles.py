@@ -16,7 +16,10 @@ _ADVICE = {
     "static": "Make it an ordinary argument, or give it a value-based __eq__ and __hash__.",
     "captured": "Pass the value as an argument instead.",
     "setting": "Keep the JAX settings the same from task to task.",
-    "same": "Define and jit it once, outside the task, or raise SAFEEXEC_CACHE_PROGRAMS on the workers.",
+    "same": (
+        "Define and jit it once, outside the task. If the task sets something that it reads, pass that as an "
+        "argument. Otherwise raise SAFEEXEC_CACHE_PROGRAMS on the workers."
+    ),
 }
 _LIBRARY_ADVICE = (
     "That jit is a library's. Give the library JAX arrays rather than Python numbers, and the same functions "

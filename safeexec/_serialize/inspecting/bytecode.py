@@ -540,6 +540,8 @@ def _accesses(steps: list[dis.Instruction], free: tuple[str, ...]) -> Iterator[A
                     path, index = (*path, following.argval), index + 2
                 else:
                     break
+            if steps[min(index, len(steps) - 1)].opname == "LOAD_SUPER_ATTR":
+                continue  # From Python 3.12 on, `super()` loads `self`, which the code does not name.
             yield Access("read", scope, path, first, line)
             if caller in ("setattr", "delattr"):
                 yield Access("change", scope, path, first, line)
