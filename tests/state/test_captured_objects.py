@@ -6,6 +6,7 @@ import warnings
 import jax
 import pytest
 from probes import TraceLog
+from samples import import_nnx
 
 pytestmark = pytest.mark.filterwarnings("error::safeexec.SafeExecWarning")
 
@@ -256,7 +257,7 @@ def test_writes_that_only_look_like_those_trace_nothing(one, define, write, tmp_
 
 @pytest.mark.parametrize("write", ["layer.kernel[...] = 2 * layer.kernel[...]", "dropout.eval()"])
 def test_a_captured_model_of_nnx(one, write):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
 
     def make():
         layer = nnx.Linear(1, 8, rngs=nnx.Rngs(0))
