@@ -8,6 +8,8 @@ import pytest
 from probes import TraceLog
 from samples import import_nnx
 
+from safeexec._state.variables.object_uses import Found, Uses
+
 pytestmark = pytest.mark.filterwarnings("error::safeexec.SafeExecWarning")
 
 MODELS = """
@@ -195,7 +197,9 @@ TRAINERS = """
         def plain(self, x, state=None):
             log()
             x = jnp.mean(x) + (0 if state is None else state["params"])
-            return x * self.table["rate"] * self.grid.sum() * self.options.rate
+            x = x * self.table.get("scale", 1) * getattr(self, "decay", 1)
+            return times_rate(self, x) * self.table["rate"] * self.grid.sum()
+    def times_rate(trainer, x): return x * trainer.options.rate
     class Trainer(Base):
         def __init__(self):
             self.table, self.grid = {"rate": 1, "calls": 0}, np.ones((1, 1))
@@ -221,6 +225,11 @@ TRAINERS = """
     "write",
     [
         "trainer.update(value)",
+        "trainer.decay = value",
+        "trainer = Trainer.update(\n        trainer,\n        value) or trainer",
+        "row = trainer.grid[0]; row *= value",
+        "trainer.table['scale'] = value",
+        "mine = trainer.table\n        if value > 5:\n            mine = {}\n        mine.update(rate=value)",
         "trainer.config['rate'] = value",
         "trainer.settings()['rate'] = value",
         "getattr(trainer, 'table')['rate'] = value",
@@ -246,6 +255,11 @@ def test_roundabout_writes(one, define, write):
         "mine = dict(trainer.table); mine['rate'] = value",
         "record = types.SimpleNamespace(); record.rate = value",
         "rate = trainer.table['rate']; rate *= value",
+        "mine = trainer.table\n        mine = dict(mine)\n        mine.update(rate=value)",
+        "mine = trainer.grid; mine = mine.copy(); mine[0] = value",
+        "total = trainer.grid[0, 0]; total += value",
+        "size = trainer.grid.shape[0]; size -= value",
+        "trainer.table['seed'] = trainer.step_count = value",
     ],
 )
 def test_writes_that_only_look_like_those_trace_nothing(one, define, write, tmp_path):
@@ -310,3 +324,24 @@ def test_a_config_with_its_own_attribute_methods(one):
 
     for each in (task, functools.partial(by_argument, config)):
         assert [one.submit(each, value).result() for value in VALUES] == VALUES
+
+
+def test_many_objects_and_long_functions_cost_few_steps(define):
+    lines = "".join(f"\n            x{k + 1} = abs(x{k})" for k in range(400))
+    code = define(
+        f"""
+        class Particle:
+            def kick(self, others):
+                for other in others:
+                    self.speed += other.force(self)
+            def force(self, other): return 1
+        def task(particles, x0):{lines}
+            for each in particles:
+                each.kick(particles)
+        """
+    )
+    particles = [code.Particle() for _ in range(1000)]
+    uses = Uses(enters_jits=False, wanted={id(particles[500])})
+    uses.call(Found(code.task), {0: [Found(particles)]})
+    assert any(each.holder is particles[500] and each.name == "speed" for each in uses.writes)
+    assert len(uses.writes) < 50

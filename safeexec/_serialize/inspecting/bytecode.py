@@ -65,6 +65,27 @@ class Placed(NamedTuple):
     label: str | int | None  # its keyword, key, name or position. None if that is computed.
 
 
+#: In place of the index of an instruction, for code that is nested and so may run at any point.
+ANYWHERE = -1
+
+
+class Site(NamedTuple):
+    """One call, with those of its arguments that are paths and those that are strings."""
+
+    at: int  # the index of its instruction
+    callee: Way
+    given: dict[int | str, Way]
+    texts: dict[int | str, str]
+
+
+class Store(NamedTuple):
+    """A path or a call's result that is put in a local variable, or that is written to."""
+
+    at: int
+    value: Site | Way | None
+    sure_until: int = ANYWHERE  # the instruction up to which no earlier value of the variable can be left
+
+
 class Guard(NamedTuple):
     """A test and the branches that depend on it, such as `if MODEL is None: MODEL = load()`.
 
@@ -119,6 +140,7 @@ class Facts:
             {"import_module", "__import__"} & self.names or {"sys", "modules"} <= self.names
         )
         self.traces = not self.names.isdisjoint(TRANSFORMS)
+        self.slices = any(each.opname.endswith("_SLICE") or type(each.argval) is slice for each in steps)
         #: Whether it shows any way of writing to an array.
         self.writes_in_place = not self.words.isdisjoint(_IN_PLACE_WORDS) or any(
             step.opname in ("STORE_SUBSCR", "STORE_SLICE") or _is_augmented(step) for step in steps
@@ -178,9 +200,13 @@ class Flow:
         #: The paths that it returns, and those that it stores in each attribute.
         self.returned: set[Way] = set()
         self.stored: dict[str, set[Way]] = {}
-        #: The writes that no access shows, as in `table.get(key)["size"] = 3`: what is written to, which is a
-        #: path or the functions whose result it is, and the name that is set if that is known.
-        self.indirect: list[tuple[Way | frozenset[str], str | None]] = []
+        #: The writes that no access shows, as in `table.get(key)["size"] = 3`, with the names that they set.
+        self.indirect: list[tuple[Store, str | None]] = []
+        #: For each path that is indexed, the fewest indices, which is 2 for `J[i, j]`.
+        self.indices: dict[Way, int] = {}
+        #: As `calls`, `aliases` and `results`, but with their places in the code.
+        self.sites: list[Site] = []
+        self.stores: dict[str, list[Store]] = {}
         #: For each call, the callee's path and the arguments that are paths, by position or keyword.
         self.calls: list[tuple[Way, dict[int | str, Way]]] = []
         #: For each path that is an argument of a call, the index of the first such call.
@@ -193,9 +219,12 @@ class Flow:
         self.advanced: set[tuple[Scope, tuple[str, ...]]] = set()
         #: The words that stand just after a JAX transform, as `step` does in `jax.jit(step)`.
         self.transformed: set[str] = set()
+        #: The accesses in the code itself, and not in code that is nested in it.
+        self.outermost: set[Access] = set()
         for part in nested(code):
             self._add(_instructions(part), code.co_freevars)
-            self._add_aliases(part, code.co_freevars)
+            self._add_aliases(part, code.co_freevars, is_nested=part is not code)
+            self.outermost.update(self.accesses if part is code else ())
 
     @functools.cached_property
     def set_once(self) -> set[str]:
@@ -243,7 +272,7 @@ class Flow:
             )
             self.made_from.setdefault(name, set()).update(found)
 
-    def _add_aliases(self, code: types.CodeType, free: tuple[str, ...]) -> None:
+    def _add_aliases(self, code: types.CodeType, free: tuple[str, ...], *, is_nested: bool) -> None:
         """Follows which entries of the interpreter's stack are paths or results, taking no jumps.
 
         A result is a frozenset of the names of the functions that may have given it.
@@ -251,8 +280,9 @@ class Flow:
         stack: list[Any] = []
         keywords: tuple[str, ...] = ()
         steps = _instructions(code)
+        branch_ends = [ANYWHERE] * len(steps) if is_nested else _branch_ends(steps)
         for index, step in enumerate(steps):
-            name, scope = step.opname, _scope(step)
+            name, scope, at = step.opname, _scope(step), ANYWHERE if is_nested else index
             loaded: list[Any] = [None]  # the new top of the stack
             stack[:0] = [None] * (4 + (step.arg or 0) * name.startswith("CALL") - len(stack))
             if step.is_jump_target and isinstance(stack[-1], tuple):
@@ -266,13 +296,16 @@ class Flow:
                 self.stored.setdefault(step.argval, set()).add(stack[-2])
             target, label = (top, step.argval) if name == "STORE_ATTR" else stack[-2:]
             if name in ("STORE_ATTR", "STORE_SUBSCR") and type(target) in (Inexact, frozenset):
-                self.indirect.append((target, label if isinstance(label, str) else None))
+                self.indirect.append((self._store(at, target), label if isinstance(label, str) else None))
             self._add_placed(code, steps[index - 1], step, stack)
             if scope:
                 variables = list(step.argval if isinstance(step.argval, tuple) else (step.argval,))
                 scope = "local" if scope == "closure" and variables[0] not in free else scope
                 stores = name.count("STORE_") if scope == "local" else 0  # Python 3.13 may do two at once.
                 for variable, value in zip(variables[:stores], reversed(stack), strict=False):
+                    if not _is_augmented(steps[index - 1]):
+                        store = self._store(at, value)._replace(sure_until=branch_ends[index])
+                        self.stores.setdefault(variable, []).append(store)
                     if isinstance(value, tuple):
                         self.aliases.setdefault(variable, set()).add(value)
                     if callees := self._callees(value):
@@ -281,6 +314,7 @@ class Flow:
             elif name in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(top, tuple):
                 stack[-1], loaded = None, [type(top)((top[0], (*top[1], step.argval)))]
             elif _is_subscript(step) and isinstance(stack[-2], tuple):
+                self._add_indices(stack[-2], steps[index - 1], top)
                 kind = type(stack[-2]) if isinstance(top, str) else Inexact
                 loaded = [kind((stack[-2][0], stack[-2][1] + (top,) * isinstance(top, str)))]
             elif name in ("GET_ITER", "FOR_ITER") and isinstance(top, tuple):
@@ -316,6 +350,8 @@ class Flow:
                     self.accesses.append(Access("change", out[0], out[1], index, _start(step)[0]))
                 for callee in (each for each in stack[first - 2 : first] if isinstance(each, tuple)):
                     self.calls.append((callee, given))
+                    texts = {k: v for k, v in zip(labels, stack[first:end], strict=False) if type(v) is str}
+                    self.sites.append(Site(at, callee, given, texts))
                     if way := _changed_by(callee, given, is_statement=steps[index + 1].opname == "POP_TOP"):
                         self.accesses.append(Access("change", way[0], way[1], index, _start(step)[0]))
                     if callee[1][1:] and callee[1][-1] in ("get", "setdefault", "values", "items"):
@@ -328,12 +364,25 @@ class Flow:
                         self.applied.append((callee, given))
                 keywords = ()
             elif name == "CALL_FUNCTION_EX":
-                self.calls += [(each, {}) for each in stack[-4:] if isinstance(each, tuple)]
+                ways = [each for each in stack[-4:] if isinstance(each, tuple)]
+                self.calls += ((each, {}) for each in ways)
+                self.sites += (Site(at, each, {}, {}) for each in ways)
             effect = dis.stack_effect(step.opcode, step.arg, jump=False)
             size = len(stack) + (-1 - step.argval if name == "CALL" else effect)  # with PRECALL's
             stack = [*stack, *[None] * (size - len(stack))][: max(size, 0)]
             if loaded:
                 stack[-len(loaded) :] = loaded
+
+    def _add_indices(self, way: Way, previous: dis.Instruction, key: Any) -> None:
+        is_constant = previous.opname == "LOAD_CONST" and isinstance(previous.argval, tuple)
+        count = len(previous.argval) if is_constant else len(key) if isinstance(key, list) else 1
+        self.indices[way] = min(count, self.indices.get(way, count))
+
+    def _store(self, at: int, entry: Any) -> Store:
+        if isinstance(entry, frozenset):
+            latest = self.sites[: -_NEARBY - 1 : -1]
+            return Store(at, next((each for each in latest if each.callee[1][-1] in entry), None))
+        return Store(at, entry if isinstance(entry, tuple) else None)
 
     def _callees(self, entry: Any) -> frozenset[str]:
         """The functions whose result, or a part of it, this entry of the stack may be."""
@@ -394,6 +443,17 @@ class Flow:
                 self.imported[step.argval[0] if isinstance(step.argval, tuple) else step.argval] = target
             elif step.opname not in ("SWAP", "POP_TOP"):
                 return
+
+
+def _branch_ends(steps: list[dis.Instruction]) -> list[int]:
+    """For each instruction, the index of the first one after the innermost branch or loop around it."""
+    found, targets = [], [len(steps)]
+    for index, step in enumerate(steps):
+        targets = [each for each in targets if each > index]
+        found.append(min(targets))
+        if step.opcode in dis.hasjrel and step.argval > step.offset:
+            targets.append(bisect.bisect_left(steps, step.argval, key=lambda each: each.offset))
+    return found
 
 
 def _changed_by(callee: Way, given: dict[int | str, Way], *, is_statement: bool) -> Way | None:

@@ -15,6 +15,7 @@ from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.pickling import aliases
 from safeexec._serialize.pickling.classification import ATOMS, CONTAINERS
+from safeexec._serialize.reducers import jits
 from safeexec._state.variables import shared_memory
 from safeexec._state.variables.invocation import Contents
 from safeexec._state.variables.object_uses import (
@@ -39,9 +40,7 @@ class _Reads(NamedTuple):
     by_name: set[int]  # the user's objects that it hands around, so that any of `names` may be read there
     names: set[str]
     variables: set[str]
-
-    def __bool__(self) -> bool:
-        return bool(self.parts or self.whole or self.by_name)
+    ids: set[int]  # of the holders, and of all in `whole` and `by_name`
 
     def sees(self, write: Write) -> bool:
         holder, name, variable = _identity(write.holder), write.name, write.variable
@@ -49,7 +48,7 @@ class _Reads(NamedTuple):
             return False
         if holder in self.whole or (holder in self.by_name and (name is None or name in self.names)):
             return True
-        return (holder, name) in self.parts if name else any(holder == each for each, _ in self.parts)
+        return (holder, name) in self.parts if name else holder in self.ids
 
     def is_outdated_for(self, task: Uses) -> bool:
         """Whether the driver has put another object in a place that both read."""
@@ -92,7 +91,8 @@ def _read_by(function: Any) -> _Reads:
         for obj in list(by_name.values()):
             uses.look_up_by_name(obj)
     parts = {key: id(part) for key, part in uses.parts.items()}
-    return _Reads(parts, whole, set(by_name), uses.names, uses.variables)
+    ids = whole.union(by_name, (holder for holder, _ in parts))
+    return _Reads(parts, whole, set(by_name), uses.names, uses.variables, ids)
 
 
 _known: IdentityTable[tuple[object, _Reads]] = IdentityTable(4096)
@@ -113,6 +113,7 @@ class _Planned(NamedTuple):
     hides_traces: bool  # whether it may use traces besides those of the jits that travel with it
     version: object
     in_modules: set[int]  # the ids of the variables' values, which are the same while the plan holds
+    jits: list[Any]  # those of the values
     by_function: dict[int, bool]  # the answer for an importable function with arguments of its own
 
 
@@ -127,24 +128,27 @@ def _planned(plan: Plan) -> _Planned:
             has_jits or any(each.traces for each in facts) or "equinox" in plan.libraries,
             object(),
             {id(each.obj) for each in plan.variables.values()},
+            [each.obj for each in plan.variables.values() if jits.kind_of(each.obj) in jits.TRACING],
             {},
         )
     return plan.notes["captures"]  # type: ignore[no-any-return]
 
 
-def _distinct(arguments: Iterable[Any]) -> list[Found]:
-    """Rows of one array count as one."""
-    return list({_identity(each): Found(each) for each in arguments if type(each) not in ATOMS}.values())
-
-
 def may_be_written(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]]) -> bool:
     """Whether the task may write to what one of its jits reads. `mapped` are a `map`'s further arguments."""
+    try:
+        return _may_be_written(plan, found, mapped)
+    except Exception:  # An object has raised while it was looked at, so nothing is known.
+        return True
+
+
+def _may_be_written(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]]) -> bool:
     serializer, (fn, args, kwargs) = found.serializer, found.call
     if not (plan.blob or serializer) or not (planned := _planned(plan)).writes:
         return False
     sent = serializer.wrappers() if serializer else []
     sent += (each for handle in (serializer.handles if serializer else ()) for each in handle.jits)
-    if not (planned.hides_traces or any(_reads(*each) for each in sent)):
+    if not (planned.hides_traces or any(_reads(*each).ids for each in sent)):
         return False
     if type(args) is list:  # A chunk of a `map` has the arguments of each of its calls.
         args, mapped = (), list(zip(*args, strict=True))
@@ -153,12 +157,13 @@ def may_be_written(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]])
         return planned.by_function[id(fn)]
     columns = [*([each] for each in args), *(each if type(each) in CONTAINERS else [each] for each in mapped)]
     labelled: list[tuple[int | str, Any]] = [*enumerate(columns), *((k, [v]) for k, v in kwargs.items())]
-    task = Uses(enters_jits=False)
-    task.call(Found(fn), {label: _distinct(each) for label, each in labelled})
+    versions: dict[int, tuple[Any, object]] = {id(each): (each, key) for each, key in sent}
+    known = [_reads(*each).ids for each in (*sent, *((jit, planned.version) for jit in planned.jits))]
+    task = Uses(enters_jits=False, wanted=known[0] if len(known) == 1 else set().union(*known))
+    task.call(Found(fn), {label: list(map(Found, task.few_of(each))) for label, each in labelled})
     for holder in list(filter(is_users_object, task.opaque.values())):
         task.names.update(each for _, column in labelled for each in column if type(each) is str)
         task.look_up_by_name(holder)  # as by `getattr(model, name)(...)`
-    versions: dict[int, tuple[Any, object]] = {id(each): (each, key) for each, key in sent}
     for address, each in task.traced.items():
         is_planned = serializer is None or address in planned.in_modules
         versions.setdefault(address, (each, planned.version if is_planned else None))
@@ -171,6 +176,8 @@ def may_be_written(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]])
 
 def reads_what_is_pickled(wrappers: list[tuple[Any, bytes]], memo: Any) -> bool:
     """For a handle: whether these jits read an object that a task could also reach through it."""
-    reads = [_reads(*each) for each in wrappers]
-    ids = set().union(*(each.whole | each.by_name | {holder for holder, _ in each.parts} for each in reads))
+    try:
+        ids = set().union(*(_reads(*each).ids for each in wrappers))
+    except Exception:  # as in `may_be_written`
+        return True
     return bool(ids) and not ids.isdisjoint(memo.copy())

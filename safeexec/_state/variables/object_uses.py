@@ -2,20 +2,23 @@
 
 `usage` goes by names, so it cannot tell `self.params` from `state.params`. This looks each path up in the
 objects themselves, and runs none of their code. What it cannot follow, such as the result of a library's
-function, counts as a new object.
+function, counts as a new object. Many items of one container take the same ways, so only a few are followed.
 """
 
+import collections
 import functools
 import gc
 import inspect
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Mapping, Set
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, digests, watch
+from safeexec._serialize.inspecting.bytecode import ANYWHERE, Access, Site, Store, Way
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling.classification import ATOMS, CONTAINERS
 from safeexec._serialize.pickling.prepickled import Prepickled
@@ -23,7 +26,10 @@ from safeexec._serialize.reducers import functions, jits, objects
 from safeexec._state.variables import places
 
 _LONGEST_CHAIN = 40  # of calls and wrappers that is followed
-_BY_COMPUTED_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "nnx"})
+_FEW = 8  # of the items of a container, and of the calls of one function
+_SETS_BY_COMPUTED_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "nnx"})
+_READS_BY_COMPUTED_NAME = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter", "getmembers"})
+_VIEW_ATTRIBUTES = "T", "mT", "real", "imag", "flat"
 _VIEWS = "reshape", "ravel", "view", "transpose", "squeeze"  # These methods of an array may not copy it.
 _MODES = "train", "eval", "set_attributes"  # These methods of a module of nnx change it.
 #: Calls that count as writes, though `bytecode` lists no access for them.
@@ -46,12 +52,16 @@ Arguments = Mapping[int | str, list[Found]]
 
 
 class _Frame(NamedTuple):
-    function: types.FunctionType
-    globals: dict[str, Any]
-    flow: bytecode.Flow
-    locals: dict[str, list[Found]]
+    function: Any
+    facts: bytecode.Facts
+    parameters: dict[str, list[Found]]
+    stored: dict[int, list[Found]]  # by the id of each `Store`
+    followed: collections.Counter[Way]  # the reads whose value is followed further, as into a function
     forwarded: Arguments  # what it may hand on with `*args` and `**kwargs`
     depth: int
+
+    def place_of(self, access: Access) -> int:
+        return access.index if access in self.facts.flow.outermost else ANYWHERE
 
 
 def is_array(obj: Any) -> bool:
@@ -59,7 +69,7 @@ def is_array(obj: Any) -> bool:
 
 
 def is_fixed(obj: Any) -> bool:
-    if type(obj) in ATOMS or obj is ABSENT:
+    if type(obj) in ATOMS or obj is ABSENT or type(obj) in weakref.ProxyTypes:
         return True
     return not (is_array(obj) or is_code(obj)) and (watch.is_fixed(obj) or digests.is_immutable(obj))
 
@@ -70,15 +80,8 @@ def is_users_object(obj: Any) -> bool:
 
 def is_code(obj: Any) -> bool:
     """Whether `obj` is only there to be called, unlike a layer of a network."""
-    kinds = (
-        type,
-        types.ModuleType,
-        types.FunctionType,
-        types.MethodType,
-        functools.partial,
-        objects.MEMOISED_TYPE,
-    )
-    return isinstance(obj, kinds) or jits.kind_of(obj) is not None
+    kinds = type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial
+    return isinstance(obj, (*kinds, objects.MEMOISED_TYPE)) or jits.kind_of(obj) is not None
 
 
 def wrapped_by_a_jit(obj: Any) -> Any:
@@ -89,22 +92,11 @@ def wrapped_by_a_jit(obj: Any) -> Any:
 
 def _opened(found: Found) -> Found:
     """A task gets the object in a handle's place."""
-    return Found(found.obj.original) if isinstance(found.obj, Prepickled) else found
+    return Found(found.obj.original) if issubclass(type(found.obj), Prepickled) else found
 
 
 def _changeable(found: Iterable[Found]) -> list[Found]:
     return [each for each in map(_opened, found) if not is_fixed(each.obj)]
-
-
-def _items(found: Iterable[Found]) -> list[Found]:
-    """Those of the containers among them."""
-    return [
-        Found(item, variable)
-        for obj, variable in found
-        if isinstance(obj, dict | list | tuple)
-        for item in itertools.islice(gc.get_referents(obj), places.MOST_PARTS)
-        if type(item) not in ATOMS
-    ]
 
 
 def _class_attribute(obj: Any, name: str) -> Any:
@@ -117,41 +109,60 @@ class Uses:
 
     Args:
         enters_jits: If false, it only lists them, since their code runs only while they are traced.
+        wanted: The ids of the objects that are followed before any others.
     """
 
-    def __init__(self, *, enters_jits: bool) -> None:
-        self.parts: dict[
-            tuple[int, str], Any
-        ] = {}  # those that are read, by their holder's id and their name
+    def __init__(self, *, enters_jits: bool, wanted: Set[int] = frozenset()) -> None:
+        self.parts: dict[tuple[int, str], Any] = {}  # those that are read, by their holder's id and name
         self.ends: dict[int, Any] = {}  # the objects that are used in a way that no path shows
         self.opaque: dict[int, Any] = {}  # those of them whose attributes are read by computed names
         self.names: set[str] = set()  # of all the attributes in the code
         self.variables: set[str] = set()
         self.writes: list[Write] = []
         self.traced: dict[int, Any] = {}  # the jits, and the functions that are given to JAX's transforms
-        self._enters_jits = enters_jits
+        self._enters_jits, self._wanted = enters_jits, wanted
         self._methods: dict[tuple[int, str], Any] = {}  # one object for each, so that calls can be compared
         self._results: dict[Any, tuple[Any, list[Found]]] = {}
+        self._items: dict[int, tuple[Any, list[Any]]] = {}
+        self._runs = collections.Counter[tuple[int, bool]]()
+
+    def few_of(self, values: Collection[Any]) -> list[Any]:
+        """Some that are wanted, and the first of each type."""
+        by_id = dict(zip(map(id, values), values, strict=True)) if self._wanted else {}
+        wanted = itertools.islice(filter(self._wanted.__contains__, by_id), _FEW)
+        samples = dict(zip(map(type, values), values, strict=True)).values()
+        others = values if len(values) <= _FEW else itertools.islice(samples, _FEW)
+        found = itertools.chain(map(by_id.get, wanted), others)
+        return list({id(each): each for each in found if type(each) not in ATOMS}.values())
+
+    def _inside(self, found: Iterable[Found]) -> list[Found]:
+        """A few items of the containers among them."""
+        items = {}
+        for obj, variable in found:
+            if isinstance(obj, dict | list | tuple):
+                if id(obj) not in self._items:
+                    self._items[id(obj)] = obj, self.few_of(gc.get_referents(obj))
+                items.update({id(each): Found(each, variable) for each in self._items[id(obj)][1]})
+        return sorted(items.values(), key=lambda each: id(each.obj) not in self._wanted)[: 2 * _FEW]
 
     def call(self, callee: Found, given: Arguments, depth: int = _LONGEST_CHAIN) -> list[Found]:
         """Gives what it may return."""
         obj, variable = callee = _opened(callee)
-        if not depth or not callable(obj) or isinstance(obj, type):
+        if depth <= 0 or not callable(obj) or is_fixed(obj) or isinstance(obj, type):
             return []
         if type(obj) is types.MethodType:
             return self._call_with(Found(obj.__func__), [Found(obj.__self__, variable)], {}, given, depth)
         if type(obj) is functools.partial:
-            first = [Found(each) for each in obj.args]
-            return self._call_with(Found(obj.func), first, obj.keywords, given, depth)
+            return self._call_with(Found(obj.func), list(map(Found, obj.args)), obj.keywords, given, depth)
         if (inner := wrapped_by_a_jit(obj)) is not None:
             self.traced[id(obj)] = obj
             return self.call(Found(inner), given, depth - 1) if self._enters_jits else []
-        if type(obj) is types.FunctionType and not names.is_library(obj.__globals__.get("__name__")):
+        if _is_users_function(obj):
             return self._run(obj, given, depth - 1)
         self.ends[id(obj)] = obj
         if places.is_record(obj):
             return self._method(callee, "__call__", given, depth)
-        inner = places.read(obj, "__wrapped__")  # as by `vmap`, `contextmanager` or a cache
+        inner = places.read(obj, "__wrapped__")  # as by `vmap` or `contextmanager`
         return [] if type(obj) is objects.MEMOISED_TYPE else self.call(Found(inner), given, depth - 1)
 
     def look_up_by_name(self, holder: Any) -> None:
@@ -159,9 +170,14 @@ class Uses:
         present = {*map(places.name_of, places.steps_into(holder))}.union(*map(vars, type(holder).__mro__))
         for name in self.names & present:
             if (id(holder), name) not in self.parts and not name.startswith("__"):
-                for found in self.part(Found(holder), name):
-                    self.ends[id(found.obj)] = found.obj
-                    self.call(found, {})
+                self._use(self._part(Found(holder), name, _LONGEST_CHAIN), _LONGEST_CHAIN)
+
+    def _use(self, found: Iterable[Found], depth: int) -> None:
+        """They are used in some way that cannot be followed, so a function may be called."""
+        for each in found:
+            self.ends[id(each.obj)] = each.obj
+            if not places.is_record(each.obj):
+                self.call(each, {}, depth)
 
     def _call_with(
         self, callee: Found, first: list[Found], keywords: Mapping[str, Any], given: Arguments, depth: int
@@ -175,144 +191,179 @@ class Uses:
         return self._call_with(Found(_class_attribute(holder.obj, name)), [holder], {}, given, depth)
 
     def _run(self, function: types.FunctionType, given: Arguments, depth: int) -> list[Found]:
-        code = function.__code__
         given = {label: kept for label, each in given.items() if (kept := _changeable(each))}
-        key = id(function), *((label, id(obj), at) for label, each in given.items() for obj, at in each)
-        if key in self._results:
+        arguments = [(label, id(obj), at) for label, each in given.items() for obj, at in each]
+        if (key := (id(function), *arguments)) in self._results:
             return self._results[key][1]
+        kind = id(function), any(each[1] in self._wanted for each in arguments)
+        self._runs[kind] += 1
+        if self._runs[kind] > _FEW:
+            self.ends.update((id(obj), obj) for each in given.values() for obj, _ in each)
+            return []
         results: list[Found] = []
         self._results[key] = (function, given), results  # It keeps the ids in use.
+        code = function.__code__
         parameters, facts = code.co_varnames[: code.co_argcount], bytecode.facts(code)
         bound = {name: [Found(each)] for name, each in (function.__kwdefaults__ or {}).items()}
         defaults = zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)
         bound.update((name, [Found(each)]) for name, each in defaults)
         bound.update((name, given[index]) for index, name in enumerate(parameters) if index in given)
         bound.update((label, each) for label, each in given.items() if isinstance(label, str))
-        is_open = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        frame = _Frame(function, function.__globals__, facts.flow, bound, given if is_open else {}, depth)
-        self.names |= facts.words if facts.computes_attributes else facts.names
-        for callee, arguments in frame.flow.calls:
-            self._follow_call(frame, callee, arguments)
-        for access in frame.flow.accesses:
-            if access.action == "read":
-                self._follow_read(frame, (access.scope, access.path), facts)
-            else:
-                self._follow_write(frame, access, facts)
-        for target, name in frame.flow.indirect:
-            if isinstance(target, frozenset):
-                holders = self._results_of(frame, target)
-            else:
-                holders = self._resolve(frame, target)
-            self.writes += (Write(obj, name, variable) for obj, variable in holders)
+        forwarded = given if _takes_any_arguments(function) else {}
+        frame = _Frame(function, facts, bound, {}, collections.Counter(), forwarded, depth)
+        self._follow(frame)
         for holder in given.get(0, ()) if "super" in facts.globals else ():
             for base, name in itertools.product(type(holder.obj).__mro__[1:], facts.names):
                 self._call_with(Found(vars(base).get(name)), [holder], {}, {}, depth)
-        results += (each for way in frame.flow.returned for each in self._resolve(frame, way))
+        results += (each for way in facts.flow.returned for each in self._resolve(frame, way, ANYWHERE))
         return results
 
-    def _follow_call(
-        self, frame: _Frame, callee: bytecode.Way, arguments: Mapping[int | str, bytecode.Way]
-    ) -> list[Found]:
-        given = {label: self._resolve(frame, way) for label, way in arguments.items()} or frame.forwarded
-        name, first = callee[1][-1], given.get(0, ())
+    def _follow(self, frame: _Frame) -> None:
+        facts, flow = frame.facts, frame.facts.flow
+        self.names |= facts.words if facts.computes_attributes else facts.names
+        stores = sorted(itertools.chain.from_iterable(flow.stores.values()), key=lambda each: each.at)
+        for store in stores:  # In order, so that a long chain of them needs no recursion.
+            self._stored(frame, store)
+        aliases: list[Any] = [each.value for each in stores if type(each.value) is tuple]
+        frame.followed.update(aliases)
+        for site in flow.sites:
+            self._follow_call(frame, site)
+            frame.followed.update(self._followed_by(frame, site))
+        for access in flow.accesses:
+            self._follow_read(frame, access) if access.action == "read" else self._follow_write(frame, access)
+        for store, name in flow.indirect:
+            self.writes += (Write(obj, name, variable) for obj, variable in self._stored(frame, store))
+
+    def _keyed(self, frame: _Frame, site: Site) -> Way | None:
+        """The path that `getattr(self, "rate", 1)` or `table.get("rate")` stands for."""
+        scope, (*holder, name) = site.callee
+        if name == "getattr" and 1 in site.texts and type(first := site.given.get(0)) is tuple:
+            return first[0], (*first[1], site.texts[1])
+        if name == "get" and holder and 0 in site.texts:
+            found = self._resolve(frame, (scope, tuple(holder)), site.at)
+            return (scope, (*holder, site.texts[0])) if all(type(e.obj) is dict for e in found) else None
+        return None
+
+    def _followed_by(self, frame: _Frame, site: Site) -> list[Way]:
+        if self._keyed(frame, site):
+            return [site.given[0] if site.callee[1] == ("getattr",) else site.callee]
+        callees = [each.obj for each in self._resolve(frame, site.callee, site.at)]
+        inner = [each.__func__ if type(each) is types.MethodType else each for each in callees]
+        is_followed = inner and all(_is_users_function(e) and not _takes_any_arguments(e) for e in inner)
+        return [way for way in site.given.values() if type(way) is tuple and is_followed]
+
+    def _follow_call(self, frame: _Frame, site: Site) -> list[Found]:
+        if way := self._keyed(frame, site):
+            self._use(found := self._resolve(frame, way, site.at), frame.depth)
+            return found
+        given = {label: self._resolve(frame, way, site.at) for label, way in site.given.items()}
+        (scope, (*holder, name)), first = site.callee, given.get(0, ())
         if name in bytecode.TRANSFORMS:
             self.traced.update((id(obj), obj) for each in given.values() for obj, _ in each if callable(obj))
         elif name == "__setattr__":
             self.writes += (Write(obj, None, None) for obj, _ in first)
         elif name == "getattr":
+            self.opaque.update((id(obj), obj) for obj, _ in first)
             steps = ((obj, at, step) for obj, at in first for step in places.steps_into(obj))
             return _changeable(Found(places.read(obj, step), at) for obj, at, step in steps)
-        elif callee[1][1:] and name in (*_VIEWS, *_MODES):
-            holders = self._resolve(frame, (callee[0], callee[1][:-1]))
-            layers = (
-                each for each in holders if name in _MODES and hasattr(type(each.obj), "set_attributes")
-            )
-            self.writes += (Write(obj, None, None) for obj, _ in layers)
+        elif holder and name in (*_VIEWS, *_MODES):
+            holders = self._resolve(frame, (scope, tuple(holder)), site.at)
+            layers = (obj for obj, _ in holders if _class_attribute(obj, "set_attributes") is not ABSENT)
+            self.writes += (Write(obj, None, None) for obj in layers if name in _MODES)
             if views := [each for each in holders if is_array(each.obj)]:
                 return views
-        return [
-            each for found in self._resolve(frame, callee) for each in self.call(found, given, frame.depth)
-        ]
+        callees = self._resolve(frame, site.callee, site.at)
+        return [each for one in callees for each in self.call(one, given or frame.forwarded, frame.depth)]
 
-    def _results_of(self, frame: _Frame, callees: Set[str]) -> list[Found]:
-        calls = (each for each in frame.flow.calls if each[0][1][-1] in callees) if callees else ()
-        return [found for each in calls for found in self._follow_call(frame, *each)]
+    def _follow_read(self, frame: _Frame, access: Access) -> None:
+        way, named = (access.scope, access.path), frame.facts.names
+        frame.followed[way] -= 1
+        if frame.followed[way] >= 0:
+            return
+        found = self._resolve(frame, way, frame.place_of(access))
+        if "__dict__" in named and access.path[1:]:  # A path leaves it out, as in `self.__dict__.items()`.
+            found += self._resolve(frame, (access.scope, access.path[:-1]), frame.place_of(access))
+        self._use(found, frame.depth)
+        for each in (each for each in found if is_users_object(each.obj)):
+            if not named.isdisjoint(_READS_BY_COMPUTED_NAME):
+                self.opaque[id(each.obj)] = each.obj
+            if {"getattr", "setattr"} <= named:  # It may follow a dotted name to any of the objects inside.
+                inside = (part for _, _, part in places.parts(each.obj, ()) if is_users_object(part))
+                self.writes += (Write(part, None, each.variable) for part in inside)
+            for name in _WITH if frame.function.__code__.co_exceptiontable else ():
+                self._method(each, name, {}, frame.depth)
 
-    def _follow_read(self, frame: _Frame, way: bytecode.Way, facts: bytecode.Facts) -> None:
-        resolved = self._resolve(frame, way)
-        if "__dict__" in facts.names and way[1][1:]:  # A path leaves it out, as in `self.__dict__.items()`.
-            resolved += self._resolve(frame, (way[0], way[1][:-1]))
-        for found in resolved:
-            if {"getattr", "setattr"} <= facts.names and is_users_object(found.obj):
-                # It may follow a dotted name to any of the objects inside.
-                inside = (part for _, _, part in places.parts(found.obj, ()) if is_users_object(part))
-                self.writes += (Write(each, None, found.variable) for each in inside)
-            self.ends[id(found.obj)] = found.obj
-            if facts.computes_attributes or "asdict" in facts.names:
-                self.opaque[id(found.obj)] = found.obj
-            if not places.is_record(found.obj):
-                self.call(found, {}, frame.depth)  # It may be a callback.
-            elif frame.function.__code__.co_exceptiontable:  # It may be in a `with` statement.
-                for name in _WITH:
-                    self._method(found, name, {}, frame.depth)
-
-    def _follow_write(self, frame: _Frame, access: bytecode.Access, facts: bytecode.Facts) -> None:
-        action, scope, path, *_ = access
-        if key := frame.flow.augmented.get(access):
+    def _follow_write(self, frame: _Frame, access: Access) -> None:
+        (action, scope, path, *_), at = access, frame.place_of(access)
+        if key := frame.facts.flow.augmented.get(access):
             action, path = "assign", (*path, key)
-        if action == "assign" and access in frame.flow.augmented:
+        if action == "assign" and access in frame.facts.flow.augmented:
             is_alias = scope == "local" and not path[1:]
-            changed = (each for each in self._resolve(frame, (scope, path)) if not places.is_record(each.obj))
-            self.writes += (Write(obj, None, None if is_alias else variable) for obj, variable in changed)
+            found = (
+                each for each in self._resolve(frame, (scope, path), at) if not places.is_record(each.obj)
+            )
+            self.writes += (Write(obj, None, None if is_alias else variable) for obj, variable in found)
         if action == "assign" and not path[1:]:
             return
         name = path[-1] if action == "assign" else None
-        holders = self._resolve(frame, (scope, path[:-1] if name else path))
+        holders = self._resolve(frame, (scope, path[:-1] if name else path), at)
         if name:  # A computed key before it is no part of the path.
-            holders += _items(each for each in holders if places.part_named(each.obj, name) is ABSENT)
-        for found in holders:
-            obj, variable = found
-            if is_users_object(obj):
-                setter = _class_attribute(obj, name) if name else None
-                if isinstance(setter, property):
-                    self._call_with(Found(setter.fset), [found], {}, {}, frame.depth)
+            holders += self._inside(each for each in holders if places.part_named(each.obj, name) is ABSENT)
+        for holder in _changeable(holders):
+            if is_users_object(holder.obj):
+                if isinstance(setter := name and _class_attribute(holder.obj, name), property):
+                    self._call_with(Found(setter.fset), [holder], {}, {}, frame.depth)
                 for each in ("__setitem__", "__setattr__") if action != "change" else ():
-                    self._method(found, each, {}, frame.depth)
-                if not name and facts.names.isdisjoint(_BY_COMPUTED_NAME):
+                    self._method(holder, each, {}, frame.depth)
+                if not name and frame.facts.names.isdisjoint(_SETS_BY_COMPUTED_NAME):
                     continue  # `self.update(batch)` calls a method, which has been followed.
-            self.writes.append(Write(obj, name, variable))
+            self.writes.append(Write(holder.obj, name, holder.variable))
 
-    def _resolve(self, frame: _Frame, way: bytecode.Way) -> list[Found]:
+    def _resolve(self, frame: _Frame, way: Way, at: int) -> list[Found]:
+        """What this path may lead to at this instruction."""
         scope, (root, *rest) = way
         if scope == "local":
-            found = self._local(frame, root)
+            found = self._local(frame, root, at)
         else:
             self.variables.add(root)
+            step = "cell", root
             value = (
-                frame.globals.get(root) if scope == "global" else places.read(frame.function, ("cell", root))
+                places.read(frame.function, step)
+                if scope == "closure"
+                else frame.function.__globals__.get(root)
             )
             found = [Found(value, root)]
         for name in rest:
-            found = [part for each in found for part in self.part(each, name, frame.depth)]
+            found = [part for each in found for part in self._part(each, name, frame.depth)]
         if type(way) is bytecode.Inexact:
-            found = [*found, *(items := _items(found)), *_items(items)[: places.MOST_PARTS]]
+            # With an index for each axis, and no slice, an item of an array is a number and not a view.
+            indices = 0 if frame.facts.slices else frame.facts.flow.indices.get(way, 1)
+            whole = (e for e in found if not is_array(e.obj) or e.obj.ndim > indices)
+            found = [*whole, *(items := self._inside(found)), *self._inside(items)]
         return _changeable(found)
 
-    def _local(self, frame: _Frame, name: str) -> list[Found]:
-        flow, done = frame.flow, f"all of {name}"
-        if done not in frame.locals:
-            found = frame.locals[done] = list(frame.locals.get(name, ()))
-            if name in flow.imported:
-                module, _, member = flow.imported[name].rpartition(".")
-                whole = sys.modules.get(flow.imported[name])
-                found.append(Found(whole or places.read(sys.modules.get(module), member), member))
-            for way in flow.aliases.get(name, ()):
-                found += self._resolve(frame, way)
-            found += self._results_of(frame, flow.results.get(name, frozenset()))
-            found[:] = {id(each.obj): each for each in found}.values()
-        return frame.locals[done]
+    def _local(self, frame: _Frame, name: str, at: int) -> list[Found]:
+        flow = frame.facts.flow
+        if name in flow.imported:
+            module, _, member = flow.imported[name].rpartition(".")
+            whole = sys.modules.get(flow.imported[name])
+            return [Found(whole or places.read(sys.modules.get(module), member), member)]
+        stores = [each for each in flow.stores.get(name, ()) if at == ANYWHERE or each.at < at]
+        last = max((each.at for each in stores if each.at < at < each.sure_until), default=ANYWHERE)
+        found = [*frame.parameters.get(name, ())] if last == ANYWHERE else []
+        found += (one for each in stores if not 0 <= each.at < last for one in self._stored(frame, each))
+        return list({id(each.obj): each for each in found}.values())
 
-    def part(self, holder: Found, name: str, depth: int = _LONGEST_CHAIN) -> list[Found]:
+    def _stored(self, frame: _Frame, store: Store) -> list[Found]:
+        if id(store) not in frame.stored:
+            frame.stored[id(store)] = []  # It may be made from the same variable.
+            if isinstance(store.value, Site):
+                frame.stored[id(store)] = self._follow_call(frame, store.value)
+            elif store.value:
+                frame.stored[id(store)] = self._resolve(frame, store.value, store.at)
+        return frame.stored[id(store)]
+
+    def _part(self, holder: Found, name: str, depth: int) -> list[Found]:
         """The attribute or entry. For an object that cannot be looked into, that object itself."""
         obj, variable = holder = _opened(holder)
         if is_fixed(obj):
@@ -330,9 +381,9 @@ class Uses:
         if member is not ABSENT and not is_users_object(obj):
             self.ends[id(obj)] = obj  # as by `table.items()` or `array.T`
         if not places.is_record(obj):
-            if is_code(obj) or (member is not ABSENT and not is_array(obj)):
+            if is_code(obj) or (member is not ABSENT and name not in _VIEW_ATTRIBUTES):
                 return []
-            return _items([holder]) if type(obj) in CONTAINERS else [holder]
+            return self._inside([holder]) if type(obj) in CONTAINERS else [holder]
         if isinstance(member, property | functools.cached_property):
             getter = member.fget if isinstance(member, property) else member.func
             return self._call_with(Found(getter), [holder], {}, {}, depth)
@@ -341,10 +392,17 @@ class Uses:
         if type(member) is types.FunctionType or wrapped_by_a_jit(member) is not None:
             if type(member) is types.FunctionType and functions.library_of(member):
                 self.ends[id(obj)] = obj  # as by flax's `apply`
-            method = self._methods.setdefault((id(obj), name), types.MethodType(member, obj))
-            return [Found(method, variable)]
+            return [Found(self._methods.setdefault((id(obj), name), types.MethodType(member, obj)), variable)]
         if member is not ABSENT:
             return [Found(member, name)]
         return [
             each for way in ("__getattr__", "__getitem__") for each in self._method(holder, way, {}, depth)
         ]
+
+
+def _is_users_function(obj: Any) -> bool:
+    return type(obj) is types.FunctionType and not names.is_library(obj.__globals__.get("__name__"))
+
+
+def _takes_any_arguments(function: Any) -> bool:
+    return bool(function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))

@@ -45,7 +45,9 @@ def part_named(obj: Any, name: str) -> Any:
     if issubclass(type(obj), dict):
         return read(obj, ("item", name))
     member = next((vars(base)[name] for base in type(obj).__mro__ if name in vars(base)), None)
-    is_field = type(member) is types.MemberDescriptorType or name in getattr(type(obj), "_fields", ())
+    is_field = type(member) is types.MemberDescriptorType or (
+        issubclass(type(obj), tuple) and name in getattr(type(obj), "_fields", ())
+    )
     return read(obj, ("slot", name) if is_field else name)
 
 
