@@ -223,6 +223,20 @@ def test_small_requests_for_a_resource_do_not_starve_an_earlier_large_one(tmp_pa
 
 
 @pytest.mark.slow
+def test_giving_up_on_a_result_that_is_being_fetched_leaves_the_client_whole():
+    with raw("dask") as client, safeexec.wrap(client) as ex:
+        assert ex.submit(abs, -1).result(60) == 1
+        # The client fetches a few at a time, and the results that wait their turn share one request.
+        busy = client._gather_semaphore = asyncio.Semaphore(0)
+        waiting = ex.submit(abs, -2)
+        until(lambda: client._gather_future)
+        ex.restart()
+        client.loop.add_callback(busy.release)
+        assert isinstance(waiting.exception(60), safeexec.TaskInterruptedError)
+        assert ex.submit(abs, -3).result(60) == 3
+        assert client.submit(abs, -4).result(60) == 4
+
+
 def test_restart_while_a_worker_dies(tmp_path):
     with raw("dask") as client, safeexec.wrap(client) as ex:
         pids = on_every_worker(ex, os.getpid, tmp_path)

@@ -317,8 +317,13 @@ class DaskBackend(Backend):
         args = task.key, self._queue_name, bytes(task.request), blobs, *task.inputs
         with annotate(**{name: value for name, value in task.options.items() if name not in pinned}):
             future = client.submit(on_worker.run, *args, key=task.key, workers=[worker], retries=0)
+        # A client fetches several results in one request. Cancelling this coroutine must not cancel that, or
+        # every later fetch of the client's would fail too. Releasing the future is what ends the wait.
+        fetching = asyncio.ensure_future(future)
+        fetching.add_done_callback(lambda done: done.cancelled() or done.exception())  # so none is logged
         try:
-            return list(await future)
+            await asyncio.wait([fetching])
+            return list(fetching.result())
         finally:
             future.release()
 
