@@ -81,7 +81,7 @@ class Call:
         self.plain = found_plain is not None
         if found_plain is not None:
             return found_plain
-        serializer = Serializer(Purpose.TASK, joins_jits=joins_jits)
+        serializer = Serializer(Purpose.TASK)
         found: dict[Any, int] = {}
 
         def reduce_dask_future(future: Any) -> tuple[Any, ...]:
@@ -92,7 +92,7 @@ class Call:
             extra[dask.FUTURE] = lambda: reduce_dask_future
         try:
             pickler, self.stream = serializer.pickle(
-                (fn, args, kwargs), aliases, out_of_band=True, extra_reducers=extra
+                (fn, args, kwargs), aliases, out_of_band=True, extra_reducers=extra, joins_jits=joins_jits
             )
         except Exception as error:
             raise object_parts.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error

@@ -25,9 +25,9 @@ class Handle(Prepickled):
     """Stands for an object as it was when it was put. A task that is given the handle gets the object."""
 
     def __init__(self, obj: object, is_shared: IsShared | None = None, *, joins_jits: bool = False) -> None:
-        serializer = Serializer(Purpose.HANDLE, joins_jits=joins_jits)
+        serializer = Serializer(Purpose.HANDLE)
         try:
-            pickler, data = serializer.pickle(obj)
+            pickler, data = serializer.pickle(obj, joins_jits=joins_jits)
         except Exception as error:
             raise object_parts.send_error([("obj", obj)], error) from error
         functions = {k: v for k, v in serializer.keyed.items() if type(v) is types.FunctionType}

@@ -207,8 +207,6 @@ class Flow:
         #: As `calls`, `aliases` and `results`, but with their places in the code.
         self.sites: list[Site] = []
         self.stores: dict[str, list[Store]] = {}
-        #: For each call, the callee's path and the arguments that are paths, by position or keyword.
-        self.calls: list[tuple[Way, dict[int | str, Way]]] = []
         #: For each path that is an argument of a call, the index of the first such call.
         self.passed: dict[Way, int] = {}
         #: As `calls`, and each look-up by key, as in `ENVS[seed]`, with the parts of the key.
@@ -225,6 +223,11 @@ class Flow:
             self._add(_instructions(part), code.co_freevars)
             self._add_aliases(part, code.co_freevars, is_nested=part is not code)
             self.outermost.update(self.accesses if part is code else ())
+
+    @functools.cached_property
+    def calls(self) -> list[tuple[Way, dict[int | str, Way]]]:
+        """For each call, the callee's path and the arguments that are paths, by position or keyword."""
+        return [(site.callee, site.given) for site in self.sites]
 
     @functools.cached_property
     def set_once(self) -> set[str]:
@@ -349,7 +352,6 @@ class Flow:
                 if out := given.get("out"):
                     self.accesses.append(Access("change", out[0], out[1], index, _start(step)[0]))
                 for callee in (each for each in stack[first - 2 : first] if isinstance(each, tuple)):
-                    self.calls.append((callee, given))
                     texts = {k: v for k, v in zip(labels, stack[first:end], strict=False) if type(v) is str}
                     self.sites.append(Site(at, callee, given, texts))
                     if way := _changed_by(callee, given, is_statement=steps[index + 1].opname == "POP_TOP"):
@@ -364,9 +366,7 @@ class Flow:
                         self.applied.append((callee, given))
                 keywords = ()
             elif name == "CALL_FUNCTION_EX":
-                ways = [each for each in stack[-4:] if isinstance(each, tuple)]
-                self.calls += ((each, {}) for each in ways)
-                self.sites += (Site(at, each, {}, {}) for each in ways)
+                self.sites += [Site(at, each, {}, {}) for each in stack[-4:] if isinstance(each, tuple)]
             effect = dis.stack_effect(step.opcode, step.arg, jump=False)
             size = len(stack) + (-1 - step.argval if name == "CALL" else effect)  # with PRECALL's
             stack = [*stack, *[None] * (size - len(stack))][: max(size, 0)]

@@ -30,7 +30,7 @@ class ConstantSource(pickler.BlobSource, Protocol):
     def constant(self, array: Any) -> Blob: ...
 
 
-def _is_pytree(obj: object) -> bool:
+def is_pytree(obj: object) -> bool:
     if not jax_presence.imported():
         return False
     from safeexec._jax import pytrees
@@ -127,7 +127,7 @@ class IdentityKeys:
             return None
         # A bound method compares its `self` by identity, whatever that object's own `==` does.
         has_methods = callable(obj) or id(obj) in self._selves
-        if cls.__hash__ is not object.__hash__ and (not has_methods or _is_pytree(obj)):
+        if cls.__hash__ is not object.__hash__ and (not has_methods or is_pytree(obj)):
             return None
         if not (cls is functools.partial or self._digests.is_plain_instance(obj)):
             return None

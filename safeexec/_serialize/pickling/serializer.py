@@ -65,14 +65,10 @@ def _clears_so_far() -> int | None:
 
 
 class Serializer:
-    """Serves one top-level stream and the streams of all the wrappers inside it.
+    """Serves one top-level stream and the streams of all the wrappers inside it."""
 
-    Args:
-        joins_jits: Whether jits go in the top-level stream, so that they share its objects.
-    """
-
-    def __init__(self, purpose: Purpose, *, joins_jits: bool = False) -> None:
-        self.purpose, self._joins_jits = purpose, joins_jits
+    def __init__(self, purpose: Purpose) -> None:
+        self.purpose = purpose
         self.has_code = False
         self.classes: list[type] = []
         self.handles: list[Any] = []
@@ -96,7 +92,6 @@ class Serializer:
     def pickle(self, obj: Any, given: Sequence[Alias] = (), **options: Any) -> tuple[Pickler, bytes]:
         """Pickle the top-level stream. Returns the pickler too, for what it collected."""
         self._root, self._aliases = obj, given
-        options |= {"joins_jits": True} if self._joins_jits else {}
         pickler, data, self.keyed = nesting.with_room(lambda: self._stream(obj, options))
         self.classes += pickler.contents.classes
         self.handles += pickler.contents.handles

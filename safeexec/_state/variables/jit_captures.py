@@ -11,10 +11,10 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.pickling import aliases
 from safeexec._serialize.pickling.classification import ATOMS, CONTAINERS
+from safeexec._serialize.pickling.identity import is_pytree
 from safeexec._serialize.reducers import jits
 from safeexec._state.variables import shared_memory
 from safeexec._state.variables.invocation import Contents
@@ -61,14 +61,6 @@ def _identity(obj: Any) -> int:
     return id(aliases.owner_of(obj) if is_array(obj) else obj)
 
 
-def _is_pytree(obj: Any) -> bool:
-    if not jax_presence.imported():
-        return False
-    from safeexec._jax import pytrees
-
-    return pytrees.is_node(obj)
-
-
 def _read_by(function: Any) -> _Reads:
     uses, whole, by_name = Uses(enters_jits=True), set[int](), dict[int, Any]()
     uses.call(Found(function), {})
@@ -78,7 +70,7 @@ def _read_by(function: Any) -> _Reads:
             return ()
         if is_users_object(obj):
             by_name[id(obj)] = obj
-            if not (id(obj) in uses.opaque or _is_pytree(obj)):
+            if not (id(obj) in uses.opaque or is_pytree(obj)):
                 return ()
         whole.add(_identity(obj))
         return () if is_array(obj) else (each for each in gc.get_referents(obj) if type(each) not in ATOMS)

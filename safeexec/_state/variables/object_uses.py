@@ -100,8 +100,7 @@ def _changeable(found: Iterable[Found]) -> list[Found]:
 
 
 def _class_attribute(obj: Any, name: str) -> Any:
-    classes = obj.__mro__ if isinstance(obj, type) else type(obj).__mro__
-    return next((vars(base)[name] for base in classes if name in vars(base)), ABSENT)
+    return places.inherited(obj if isinstance(obj, type) else type(obj), name)
 
 
 class Uses:

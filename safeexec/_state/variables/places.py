@@ -40,11 +40,16 @@ def read(holder: Any, step: Step, default: Any = ABSENT) -> Any:
         return default
 
 
+def inherited(cls: type, name: str) -> Any:
+    """What the class or one of its bases holds under this name, or `ABSENT`."""
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+
+
 def part_named(obj: Any, name: str) -> Any:
     """The entry or attribute that a name in a path of `bytecode` stands for. Runs none of the user's code."""
     if issubclass(type(obj), dict):
         return read(obj, ("item", name))
-    member = next((vars(base)[name] for base in type(obj).__mro__ if name in vars(base)), None)
+    member = inherited(type(obj), name)
     is_field = type(member) is types.MemberDescriptorType or (
         issubclass(type(obj), tuple) and name in getattr(type(obj), "_fields", ())
     )
