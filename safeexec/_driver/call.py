@@ -75,7 +75,6 @@ class Call:
         kwargs: dict[str, Any],
         engine: object,
         aliases: Sequence[Alias],
-        joins_jits: bool,
     ) -> Contents:
         found_plain = None if aliases or not _is_named(fn) else self._pickle_plain((fn, args, kwargs), engine)
         self.plain = found_plain is not None
@@ -92,7 +91,7 @@ class Call:
             extra[dask.FUTURE] = lambda: reduce_dask_future
         try:
             pickler, self.stream = serializer.pickle(
-                (fn, args, kwargs), aliases, out_of_band=True, extra_reducers=extra, joins_jits=joins_jits
+                (fn, args, kwargs), aliases, out_of_band=True, extra_reducers=extra
             )
         except Exception as error:
             raise object_parts.send_error([("fn", fn), ("args", args), ("kwargs", kwargs)], error) from error
@@ -118,9 +117,12 @@ class Call:
         sent = Sent(found_in.functions, found_in.classes) if found_in.functions or found_in.classes else None
         if "." in self.name:  # A method that is called through its class.
             serializer.mentions[None, self.name.rpartition(".")[2]] = False
-        return Contents(
-            (fn, args, kwargs), serializer.mentions, serializer.live, sent, serializer, pickler.memo
-        )
+
+        def end_with(note: Alias) -> None:
+            self.stream = pickler.extended(note)
+
+        call = fn, args, kwargs
+        return Contents(call, serializer.mentions, serializer.live, sent, serializer, pickler.memo, end_with)
 
     def _pickle_plain(self, call: tuple[Any, Any, dict[str, Any]], engine: object) -> Contents | None:
         """For a function that can be imported, in a fraction of the time. None unless its data is plain."""

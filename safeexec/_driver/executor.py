@@ -47,7 +47,7 @@ from safeexec._errors import InputError, InputTypeError, SendError
 from safeexec._errors.arguments import whole_number
 from safeexec._protocol import plain
 from safeexec._serialize.handles import Handle
-from safeexec._state.variables import jit_captures
+from safeexec._state.traces import twins
 from safeexec._telemetry.progress import Progress
 from safeexec._telemetry.stats import Stats
 
@@ -144,7 +144,7 @@ class SafeExecutor(Executor):
         Workers on this host share the memory of its arrays. It is freed when the handle is dropped.
         """
         self._lifetime.check_open()
-        handle = Handle(obj, jit_captures.reads_what_is_pickled)
+        handle = Handle(obj, twins.note)
         weakref.finalize(handle, self._dispatcher.forget, [blob.key for blob in handle.blobs]).atexit = False
         return handle
 

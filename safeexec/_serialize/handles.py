@@ -11,25 +11,28 @@ from safeexec._errors import SendError
 from safeexec._serialize.inspecting import explain, object_parts, substitution
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._serialize.reducers import jits, live
 
-#: Tells from the jits in an object, and from the memo of its pickler, whether they read its other parts.
-IsShared = Callable[[list[tuple[Any, bytes]], Any], bool]
+#: Gives what a stream must end with, from the jits in it and from the memo of its pickler.
+Ending = Callable[[list[tuple[Any, bytes]], Any], Alias | None]
 
 
 class Handle(Prepickled):
     """Stands for an object as it was when it was put. A task that is given the handle gets the object."""
 
-    def __init__(self, obj: object, is_shared: IsShared | None = None, *, joins_jits: bool = False) -> None:
+    def __init__(self, obj: object, ending: Ending | None = None) -> None:
         serializer = Serializer(Purpose.HANDLE)
         try:
-            pickler, data = serializer.pickle(obj, joins_jits=joins_jits)
+            pickler, data = serializer.pickle(obj)
         except Exception as error:
             raise object_parts.send_error([("obj", obj)], error) from error
+        if note := ending and ending(serializer.wrappers(), pickler.memo):
+            data = pickler.extended(note)
         functions = {k: v for k, v in serializer.keyed.items() if type(v) is types.FunctionType}
         salt = blobs.digest(b"handle", *sorted(functions))
         salted = {key + salt: function for key, function in functions.items()}
@@ -45,11 +48,6 @@ class Handle(Prepickled):
         )
         # The blobs that are of no use without this handle.
         self.blobs: tuple[Blob, ...] = (self.stream, *pickler.arrays.values())
-        wrappers = serializer.wrappers()
-        if wrappers and is_shared and is_shared(wrappers, pickler.memo):
-            self.original, self.jits = obj, wrappers
-            self.joined = joined = Handle(obj, joins_jits=True)
-            self.blobs += joined.blobs
         self._has_identity = any(obj is each for each in serializer.keyed.values())
         self._description = explain.describe(obj)
         self._local: _LocalCopies | None = None

@@ -15,7 +15,7 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import live, objects
+from safeexec._serialize.reducers import jits, live, objects
 from safeexec._state import (
     context_variables,
     environment,
@@ -30,7 +30,8 @@ from safeexec._state import (
 )
 from safeexec._state.random_numbers import split_keys
 from safeexec._state.random_numbers.numbering import Calls
-from safeexec._state.variables import initializers, jit_captures, shared_memory
+from safeexec._state.traces import twins
+from safeexec._state.variables import initializers, shared_memory
 from safeexec._state.variables.invocation import Contents
 from safeexec._state.variables.plans import planner
 from safeexec._system.forks import PerProcess
@@ -48,7 +49,6 @@ class Header(NamedTuple):
     initializer: bytes | None  # that of a wrapped pool
     versions: Any  # see `variables.Captured`
     holds_variables: bool  # whether its function or arguments hold an object of a module's variable
-    retraces: bool  # see `jit_captures`
     numbers: Any  # see `setups.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
     streams: Mapping[bytes, Any]
@@ -60,7 +60,7 @@ class TaskState(NamedTuple):
     header: tuple[Any, ...]
     blobs: tuple[Blob, ...]
     files: list[tuple[mapped_files.Described, Any]]
-    variable_ids: Collection[int]  # of the objects in the modules' variables that the task can reach
+    variable_ids: Collection[int]  # of the objects in the modules' variables and the jits that it can reach
 
 
 class PoolInitializer:
@@ -112,7 +112,7 @@ class DriverState:
 
     def for_task(
         self,
-        pickle: Callable[[Sequence[Alias], bool], Contents],
+        pickle: Callable[[Sequence[Alias]], Contents],
         initializer: PoolInitializer | None,
         count: int,
         mapped: Sequence[Iterable[Any]],
@@ -123,25 +123,24 @@ class DriverState:
             mapped: The further arguments of a `map`.
         """
         hooked = self._pickled_hooks = self._pickled_hooks or hooks.pickled(self._hooks)
-        found = pickle((), False)
+        found = pickle(())
         plan = planner.plan(found.mentions, hooked.values)
         if mapped:
             shared_memory.check_map(plan, found.memo, mapped)
-        retraces = jit_captures.may_be_written(plan, found, mapped)
-        if retraces and any(type(each) is not range for each in mapped):
-            raise shared_memory.SharedMemoryError  # An argument may be the very object.
-        if retraces:
-            found = pickle((), retraces)
-            plan = planner.plan(found.mentions, hooked.values)
         split = split_keys.find(plan, found.sent, found.call)
         if split and split_keys.mark(split):  # Those travel apart, which is known only now.
-            found = pickle((), retraces)
+            found = pickle(())
             plan = planner.plan(found.mentions, hooked.values)
             split = split_keys.find(plan, found.sent, found.call)
         held_too = shared_memory.held_too(plan, found.memo) if plan.aliases and found.memo else ()
         if held_too:
-            found = pickle([plan.aliases[each] for each in held_too], retraces)
-        brings_nothing = count and not (found.sent or found.live or split or held_too or retraces)
+            found = pickle([plan.aliases[each] for each in held_too])
+        # A jit that is itself the task runs no other code, which could change what it has captured.
+        wrappers = found.serializer.wrappers() if found.serializer and not jits.kind_of(found.call[0]) else []
+        if wrappers and found.end_with and (note := twins.note(wrappers, found.memo, plan.aliases)):
+            found.end_with(note)
+        in_jits = twins.captured_ids(wrappers) if mapped else None
+        brings_nothing = count and not (found.sent or found.live or split or held_too or in_jits)
         given, known = (self, initializer, objects.registered.version), plan.notes.get("state")
         if brings_nothing and known and known[0] == given:
             return known[1]  # type: ignore[no-any-return]
@@ -183,13 +182,13 @@ class DriverState:
             *[part and part.key for part in parts],
             versions,
             bool(held_too),
-            retraces,
             numbers,
             {key: tuple(each) for key, each in streams.items()} if streams else {},
             context,
             {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
-        state = TaskState(header, tuple(filter(None, parts)), list(files.values()), plan.aliases)
+        held_ids = in_jits.union(plan.aliases) if in_jits else plan.aliases
+        state = TaskState(header, tuple(filter(None, parts)), list(files.values()), held_ids)
         if brings_nothing and not (plan.empty or streams or numbers or context or files):
             plan.notes["state"] = given, state
         return state

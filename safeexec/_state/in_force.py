@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from safeexec._state.imports import when_imported
 from safeexec._state.random_numbers import Stream
 from safeexec._state.random_numbers.worker_generators import OwnGenerators
 from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
+from safeexec._state.traces.guard import TraceGuard
 from safeexec._state.variables import (
     FILE_CONTENTS,
     JAX_SETTINGS,
@@ -52,7 +54,7 @@ class _Process(PerProcess):
     def renew(self) -> None:
         self.jax = jax_settings.JaxSettings()
         self.surroundings = WorkerSurroundings(forked=self._forked)
-        self.variables = ProcessVariables(forked=self._forked)
+        self.variables = ProcessVariables(lambda: len(self.running) <= 1, forked=self._forked)
         self.hooks = hooks.WorkerHooks()
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
@@ -73,7 +75,14 @@ class _Process(PerProcess):
 
 
 process = _Process()
+_MOST_PAST_EPOCHS = 32
 _is_split_key = operator.methodcaller("startswith", live.SPLIT_KEY)
+
+
+def _has_old_traces() -> bool:
+    """Whether so many are out of use that it is worth waiting for the worker to be idle, to free them."""
+    lookups = sys.modules.get("safeexec._jax.compat.lookups")
+    return hasattr(lookups, "past_epochs") and lookups.past_epochs() > _MOST_PAST_EPOCHS  # type: ignore[union-attr]
 
 
 def wanted_blobs(request: messages.Request) -> list[bytes]:
@@ -116,8 +125,8 @@ class StateInForce:
             functools.partial(_versions, request.driver, header, entries),
             has_modules=is_worker,
             is_initializer=request.initializer,
-            retraces=header.retraces,
         )
+        self.traces = TraceGuard(self.variables, entries)
         usage = self.variables.usage
         if header.jax:
             self._jax = entries[header.jax].value()
@@ -146,6 +155,8 @@ class StateInForce:
                     process.waiting += 1
                     process.changed.wait()
                 process.running.append(self)
+                if len(process.running) == 1 and _has_old_traces():
+                    self.variables.forget_traces()
             is_child = environment.is_child_of(self._surroundings.driver)
             process.jax.enter(self._request, self._jax and self._jax[1], is_child=is_child)
         elif jax_presence.imported():
@@ -162,6 +173,8 @@ class StateInForce:
             other._header.hooks,
         ):
             return True
+        if self.variables.usage.clears_traces or other.variables.usage.clears_traces or _has_old_traces():
+            return True  # JAX's caches cannot be cleared while another thread looks into them.
         if self.globals and other.globals and any(each.data for each in (*self.globals, *other.globals)):
             return True  # One draws from a global generator by name, and the other may.
         if any(each._own_generators and not each._own_generators.is_idle() for each in (self, other)):
@@ -259,7 +272,8 @@ class StateInForce:
     def is_untouched(self) -> bool:
         """Whether the next call of a `map` can start from what the last one has left."""
         needs_more = self.serves_one_call or self.has_split_keys or self._resets_hooks
-        return not (needs_more or task_settings.changed) and self.variables.is_untouched()
+        is_kept = not (needs_more or task_settings.changed) and self.variables.is_untouched()
+        return is_kept and self.traces.is_untouched()
 
     def move_to(self, position: int) -> None:
         """Comes before anything is loaded for the call at `position`."""
@@ -312,6 +326,7 @@ class StateInForce:
                 is_repeatable = is_repeatable and (own_generators is None or own_generators.draws_nothing())
                 keys = [obj for key, obj in self._objects.items() if _is_split_key(key)]
                 self.variables.before_call(identity if is_repeatable else None, keys)
+        self.traces.open()
         if own_generators:
             with process.lock:
                 own_generators.before_call(self.position, call)

@@ -110,11 +110,12 @@ class JaxSettings:
         self._matching: tuple[Snapshot, list[Any]] | None = None
 
     def on_import(self) -> None:
-        from safeexec._jax import config, monitor
+        from safeexec._jax import compat, config, monitor
         from safeexec._jax.shared_cache import shared_cache
 
-        # Importing it changes the cache key of every trace, so a later import would cause retracing.
+        # Each of these changes the cache key of every trace, so doing it later would cause retracing.
         importlib.import_module("jax.extend")
+        compat.lookups.context()
         monitor.install()
         with self._lock:
             self._config, self._shared_cache = config, shared_cache

@@ -64,7 +64,7 @@ class _ValuePickler(Pickler):
         self._defined = defined
         self.by_name: set[int] = set()
         self.inner: list[Value] = []
-        self.has_jit = False
+        self.jits: list[Any] = []
 
     def sends_live(self, obj: Any) -> bool:
         return True
@@ -86,8 +86,8 @@ class _ValuePickler(Pickler):
             return names.resolve, name
         if name:
             self.by_name.add(id(obj))
-        elif kind is Kind.WRAPPER:
-            self.has_jit = True
+        elif kind is Kind.WRAPPER or jits.is_checkpoint(obj):
+            self.jits.append(obj)
         elif kind in (Kind.OBJECT, Kind.ARRAY) and _is_resource(obj):
             raise SendError(f"a {type(obj).__name__} belongs to one process")
         elif type(obj) is memoryview:  # cloudpickle would make it `bytes`.
@@ -103,12 +103,13 @@ class _ValuePickler(Pickler):
         )
 
     def _define(self, obj: Any, kind: Kind) -> Any:
+        if kind is Kind.WRAPPER or jits.is_checkpoint(obj):
+            self.jits.append(obj)
         if kind is Kind.FUNCTION:
             return self.reduce_function(obj)
         if kind is Kind.CLASS:
             return self.reduce_class(obj)
         if kind is Kind.WRAPPER:
-            self.has_jit = True
             return jits.take_apart(obj, str(jits.kind_of(obj))).reduce()
         if type(obj) is objects.MEMOISED_TYPE:
             return objects.reduce_memoised(obj)
@@ -175,7 +176,7 @@ class Value:
         self.mentions: list[Mention] = []
         self.functions: list[tuple[str, types.CodeType]] = []  # those that use the globals of a user's module
         self.live: dict[bytes, Any] = {}
-        self.has_jit = False
+        self.jits: list[Any] = []  # and whatever else in it keeps traces
         self.has_library_objects = False
         self.is_linked = False  # whether it holds the user's code, or names any
         try:
@@ -184,7 +185,7 @@ class Value:
             self.error = str(error).partition("\n")[0][:200]
         else:
             contents = pickler.contents
-            self.key, self.has_jit = blobs.data_key(self.data), pickler.has_jit
+            self.key, self.jits = blobs.data_key(self.data), pickler.jits
             self.mentions, self.live = contents.mentions(), contents.live
             self.functions = [(m, each.__code__) for each in contents.functions if (m := home(each))]
             for name in {name for name, _ in contents.named if on_driver}:

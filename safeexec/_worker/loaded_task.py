@@ -48,7 +48,7 @@ class LoadedTask:
     def __init__(self, entries: Mapping[bytes, blob_cache.Entry], driver: bytes) -> None:
         self._entries, self._driver = entries, driver
         self._idle, self._kept = _worker.idle, _worker.lease()
-        self._load = context.Load(entries, self._kept)
+        self.contents = self._load = context.Load(entries, self._kept)
         self.classes: set[type] = set()  # those that the driver has too
         self._size = 0
         self._pristine: dict[bytes, bytes] = {}

@@ -15,6 +15,7 @@ from safeexec._serialize.pickling import blobs
 from safeexec._state import in_force
 from safeexec._state.imports import when_imported
 from safeexec._state.in_force import wanted_blobs
+from safeexec._state.traces.guard import JitsInUseError
 from safeexec._state.variables import places
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
@@ -107,6 +108,15 @@ class RunningTask:
 
         With no position it is a call of its own, whose arguments are in the stream.
         """
+        try:
+            return self._begin(position, following)
+        except JitsInUseError:
+            self._has_called = False
+            self._state.traces.stop()
+            self._unload()
+            return self._begin(position, following)
+
+    def _begin(self, position: int | None, following: int) -> tuple[Any, Any, dict[str, Any]]:
         state = self._state
         is_changed = self._request.mutable and not (self._watch is not None and self._watch.holds())
         if self._has_called and not is_changed and state.is_untouched():
@@ -124,7 +134,9 @@ class RunningTask:
             if self._call is None:
                 self._load(following)
             self._has_called = True
+            state.traces.prepare(self._call)
         if not state.prepares_calls:
+            state.traces.open()
             return self._call  # type: ignore[no-any-return]
         _, args, kwargs = self._call
         return state.before_call(self._call, self._identity if position is None else None), args, kwargs
@@ -142,12 +154,13 @@ class RunningTask:
             self._call = pickle.loads(self._stream)
         else:
             self._retained = self._activity.retained_bytes
-            self.loaded = LoadedTask(entries, request.driver)
+            self.loaded = LoadedTask(state.traces.entries(), request.driver)
             buffers = [
                 entries[key].private_copy() if writable else entries[key].data
                 for key, writable in request.buffers
             ]
             self._call = self.loaded.load(self._stream, buffers, state.variables)
+            state.traces.loaded(self.loaded.contents)
         if len(sys.modules) != modules:  # One of them may be JAX, or may have changed its settings.
             self.check()
             state.apply_jax_settings()
@@ -171,12 +184,16 @@ class RunningTask:
         state, variables = self._state, self._state.variables
         is_spent = is_last or is_changed or state.has_split_keys or state.serves_one_call
         try:
+            error = state.traces.stop()
+            is_spent = is_spent or variables.has_own_traces
             if self._has_called and not variables.is_idle and not variables.is_untouched():
                 with in_force.process.lock:
                     is_spent = variables.after_call(is_unloading=is_spent)
-                if variables.error:
-                    self.fail_last_call(variables.error)
+                error = variables.error or error
+            if error:
+                self.fail_last_call(error)
         finally:
+            state.traces.close()
             self._has_called = False
             if is_spent:
                 self._unload()
@@ -192,6 +209,7 @@ class RunningTask:
             None
         )
         if loaded is not None:
+            self._state.traces.unloaded()
             try:
                 self.changes += loaded.finish(self._activity.retained_bytes - self._retained)
             finally:

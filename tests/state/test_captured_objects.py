@@ -8,7 +8,7 @@ import pytest
 from probes import TraceLog
 from samples import import_nnx
 
-from safeexec._state.variables.object_uses import Found, Uses
+from safeexec._state.traces.object_uses import Found, Uses
 
 pytestmark = pytest.mark.filterwarnings("error::safeexec.SafeExecWarning")
 

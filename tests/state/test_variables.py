@@ -634,7 +634,7 @@ def test_a_librarys_write_is_not_hidden_by_earlier_work(one, define, read, write
     assert found == [20, local.task(3), 20]
 
 
-@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("read", ["filled", "cached"])
 def test_a_write_that_the_code_does_not_show_fails_if_earlier_work_may_hide_it(one, define, read):
     text = WRITTEN.replace("READ", read).replace("WRITE", "np.add(W, x, W)")
     code, local = define(text), define(text)

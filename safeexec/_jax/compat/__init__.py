@@ -4,7 +4,7 @@ A capability is checked by its behaviour when it is first used. Each function he
 capability is lost, so that a change inside JAX costs one feature.
 """
 
-from safeexec._jax.compat import cache_clears
+from safeexec._jax.compat import cache_clears, lookups
 from safeexec._jax.compat.array_classes import ARRAY_TYPE, TRACEBACK_TYPE, TYPED_ARRAY_TYPE, typed_array
 from safeexec._jax.compat.capability import CAPABILITIES
 from safeexec._jax.compat.compiling import (
@@ -45,6 +45,7 @@ __all__ = [
     "is_pmap",
     "jit_call_in_progress",
     "jit_parts",
+    "lookups",
     "option_count",
     "option_named",
     "options",

@@ -31,6 +31,8 @@ _BY_COMPUTED_NAME = frozenset(
 TRANSFORMS = frozenset(
     {"jit", "filter_jit", "pmap", "scan", "while_loop", "fori_loop", "cond", "switch", "checkpoint", "remat"}
 )
+#: These methods of a module of nnx change it.
+MODES = "train", "eval", "set_attributes"
 _ITERATORS = ("enumerate",), ("reversed",), ("zip",)
 _NEARBY = 12  # instructions, about one line of code
 
@@ -140,6 +142,7 @@ class Facts:
             {"import_module", "__import__"} & self.names or {"sys", "modules"} <= self.names
         )
         self.traces = not self.names.isdisjoint(TRANSFORMS)
+        self.unpacks_arguments = any(step.opname == "CALL_FUNCTION_EX" for step in steps)
         self.slices = any(each.opname.endswith("_SLICE") or type(each.argval) is slice for each in steps)
         #: Whether it shows any way of writing to an array.
         self.writes_in_place = not self.words.isdisjoint(_IN_PLACE_WORDS) or any(

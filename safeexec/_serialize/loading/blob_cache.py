@@ -8,9 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from safeexec._serialize.inspecting import walk
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling import blobs
-from safeexec._serialize.reducers import classes
+from safeexec._serialize.reducers import classes, jits
 from safeexec._system import framing, mapping
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
@@ -44,6 +45,7 @@ class Entry:
         self.owners: set[bytes] = set()
         self.compiled_bytes = 0  # what its traces and executables hold
         self.is_stored = False  # whether it came in stored bytes, which may name code that has moved
+        self.is_private = False  # whether it is one task's copy, which shares no function with the others
         self._lock = Lock()
         self.unload()
 
@@ -57,10 +59,15 @@ class Entry:
     def is_loaded(self) -> bool:
         return self._value is not _UNLOADED
 
+    @property
+    def holds_jits(self) -> bool:
+        found = self._value if type(self._value) is tuple else (self._value,)
+        return any(jits.kind_of(each) in jits.TRACING for each in found)
+
     def value(self) -> Any:
         with self._lock:
             if self._value is _UNLOADED:
-                load = context.Load(self.needs)
+                load = context.Load(self.needs, is_private=self.is_private)
                 self._value = load.run(self.data, stored=self.is_stored)
                 needed = (state for entry in self.needs.values() for state in entry.class_states)
                 self.class_states = list({s[0]: s for s in (*needed, *load.class_states)}.values())
@@ -91,6 +98,19 @@ def loaded_with_needs(entries: Iterable[Entry]) -> list[Entry]:
             found[entry] = None
             pending += entry.needs.values()
     return list(reversed(found))
+
+
+def unloaded_copies(entries: Mapping[bytes, Entry]) -> dict[bytes, Entry]:
+    """For a task that must have its jits to itself."""
+    copies: dict[int, Entry] = {}
+    for root in entries.values():
+        for (each,) in walk.components(root, lambda entry: entry.needs.values(), copies):
+            needs = {key: copies[id(needed)] for key, needed in each.needs.items()}
+            copies[id(each)] = each
+            if each.holds_jits or not each.is_loaded:
+                copies[id(each)] = Entry(each.data, needs, each.path)
+                copies[id(each)].is_private = True
+    return {key: copies[id(each)] for key, each in entries.items()}
 
 
 class BlobCache(PerProcess):

@@ -64,6 +64,7 @@ class Load:
     # Objects that are in use elsewhere, and so are left as they are.
     shared: Mapping[bytes, Any] = dataclasses.field(default_factory=dict)
     salt: bytes = b""  # set within a handle
+    is_private: bool = False  # whether even constant functions are made anew
     # Values that take the place of those in the stream, by their module, and by their class if they have one.
     overrides: Mapping[tuple[Any, ...], Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     # Filled in as the load goes. The first four are by key.
@@ -78,6 +79,7 @@ class Load:
     functions: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
     # What classes expect to find in `__main__`.
     script_names: dict[str, Any] = dataclasses.field(default_factory=dict)
+    twins: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)  # the objects that jits hold too
     depth: int = 0
 
     def run(self, stream: Chunk, buffers: Iterable[Any] = (), *, stored: bool = False) -> Any:

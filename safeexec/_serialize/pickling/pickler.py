@@ -84,7 +84,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     Args:
         annotated: Whether functions keep their annotations.
         can_send: If given, what it rejects among the globals of methods and in classes gets a stand-in.
-        joins_jits: Whether jits, those in handles too, share their objects with the stream that holds them.
     """
 
     def __init__(
@@ -100,7 +99,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         annotated: bool = True,
         in_wrapper: bool = False,
         can_send: Callable[[object], bool] | None = None,
-        joins_jits: bool = False,
     ) -> None:
         self._chunks: list[bytes] = []
         self.buffers: list[memoryview] = []
@@ -117,7 +115,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._source = source
         self._keys = keys
         self._annotated, self._in_wrapper = annotated, in_wrapper
-        self._can_send, self._joins_jits = can_send, joins_jits
+        self._can_send = can_send
         self._small_arrays: type | None = None  # `ndarray`, once it is known to need no other reducer
         self._jax_arrays: set[type] = set()
         self._ordinary: set[type] = set()
@@ -138,6 +136,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._begin_with(each)
         self.dump(self._returning.enclose(obj) if self._returning else obj)
         return b"".join(self._chunks)
+
+    def extended(self, alias: Alias) -> bytes:
+        """The stream again. Loading it now ends with a call, whose arguments may be among its objects."""
+        self._chunks[-1] = self._chunks[-1].removesuffix(pickle.STOP) + pickle.DUP
+        self.dump(alias)
+        self._chunks[-1] = self._chunks[-1].removesuffix(pickle.STOP) + pickle.POP
+        return b"".join((*self._chunks, pickle.POP, pickle.STOP))
 
     def _begin_with(self, aliases: Sequence[Alias]) -> None:
         """Have the rest of the stream refer to these in place of their objects.
@@ -292,7 +297,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind == "executable" and self._source.purpose is Purpose.STORAGE:
             raise SendError("machine code runs only where it was compiled. Send the jit, or freeze() it")
         address = self._source.blob(obj)
-        if address is None or (self._joins_jits and kind in jits.TRACING):
+        if address is None:
             return jits.take_apart(obj, kind).reduce()
         key = address.blob.key
         self.blobs[key], self.wrappers[address.key] = address.blob, address.label
@@ -302,8 +307,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE):
             return NotImplemented  # Its own `__reduce__` raises the error that says why.
         self.contents.handles.append(handle)
-        if self._joins_jits and handle.joined:
-            return self._reduce_handle(handle.joined)
         self.blobs.update((blob.key, blob) for blob in (handle.stream, *handle.needs))
         self.wrappers.update(handle.wrappers)
         return handle.reduction()

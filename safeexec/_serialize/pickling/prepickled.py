@@ -1,7 +1,7 @@
 """An object that was pickled once, and that each task loads for itself."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from safeexec._serialize.loading import context
@@ -21,10 +21,6 @@ class Prepickled:
     mentions: dict[Mention, bool]
     live: dict[bytes, Any]
     salt: bytes  # keeps its functions' globals, as they were then, apart from those of the task
-    # These are set if its jits read objects that a task can also reach through it.
-    joined: "Prepickled | None" = None  # the same with its jits in its own stream
-    original: Any = None
-    jits: Sequence[tuple[Any, bytes]] = ()  # each with its key
 
     def reduction(self) -> tuple[Any, ...]:
         return load, (self.stream.key, self.salt, self.classes)

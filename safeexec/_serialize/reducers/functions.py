@@ -175,6 +175,8 @@ def make(
 
 
 def make_constant(code: bytes | tuple[str, int], scope: str | tuple[Any, Any], key: bytes) -> Any:
+    if context.current().is_private:
+        return make(code, scope if isinstance(scope, str) else namespace(*scope))
     function = _constants.by_key.get(key)
     if function is None:
         # Built outside the lock, because it may import a module that loads functions itself.

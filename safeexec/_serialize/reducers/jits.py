@@ -3,6 +3,7 @@
 Each is pickled when first sent, and then stays loaded on the worker under a key.
 """
 
+import gc
 import sys
 import types
 from collections.abc import Callable
@@ -73,6 +74,19 @@ def kind_of(obj: Any) -> str | None:
     from safeexec._jax import jit_and_pmap
 
     return jit_and_pmap.kind_of(obj)
+
+
+def is_checkpoint(obj: Any) -> bool:
+    """Whether `jax.checkpoint` made it. It is no wrapper, but JAX keeps the trace of its function."""
+    if type(obj) is not types.FunctionType or not names.is_jax(obj.__globals__.get("__name__")):
+        return False
+    held = (obj, *gc.get_referents(*obj.__closure__ or ()))  # JAX puts a function for tracebacks around it.
+    made = (each.__code__.co_qualname for each in held if type(each) is types.FunctionType)
+    return any(each.startswith(("checkpoint.", "remat")) for each in made)
+
+
+def keeps_traces(obj: Any) -> bool:
+    return kind_of(obj) in TRACING or is_checkpoint(obj)
 
 
 def _is_library_jit(obj: object) -> bool:

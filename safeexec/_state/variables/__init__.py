@@ -11,7 +11,6 @@
     initializers    rule 3 for a pool that was made elsewhere and then wrapped
     plans           which variables of modules go with a task, from `reach` and `observations`
     shared_memory   the arrays that would arrive as copies of each other
-    jit_captures    the tasks that write to an object which one of their jits holds, from `object_uses`
     usage           what a task's code does with variables
     places          how a variable is named in every process
 """
@@ -29,7 +28,7 @@ from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.loading.blob_cache import Entry
-from safeexec._serialize.reducers import live, objects
+from safeexec._serialize.reducers import jits, live, objects
 from safeexec._state.variables import places, records, script
 from safeexec._state.variables.modules import ModuleVariables
 from safeexec._state.variables.own import CLOSURE, Slot, Versions, own, spoilt_fills
@@ -37,7 +36,7 @@ from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.plans import Manifest, Plan, planner
 from safeexec._state.variables.records import View
 from safeexec._state.variables.usage import INSIDE, NOTHING, VariableUse
-from safeexec._system.tables import LRU
+from safeexec._system.tables import LRU, IdentityTable
 
 # On the driver
 
@@ -100,10 +99,11 @@ def _is_writable_file(obj: Any) -> bool:
 class ProcessVariables:
     """What the tasks of one process share."""
 
-    def __init__(self, *, forked: bool) -> None:
-        self.modules = ModuleVariables(forked=forked)
+    def __init__(self, is_alone: Callable[[], bool], *, forked: bool) -> None:
+        self.modules, self._is_alone = ModuleVariables(forked=forked), is_alone
         self.traced: set[str] = set()  # the names of what may be built into JAX's traces
         self.static_parts: set[str] = set()  # the names in the static arguments of those traces
+        self.static_arguments: IdentityTable[bool] = IdentityTable(1024)
         self.cached: set[str] = set()
         # For each `functools.cache`, the versions of the other state that its entries may come from.
         self.cache_guards: weakref.WeakKeyDictionary[Any, Versions] = weakref.WeakKeyDictionary()
@@ -114,7 +114,9 @@ class ProcessVariables:
 
     def forget_traces(self, *, even_unnamed: bool = False) -> None:
         if (self.traced or even_unnamed) and jax_presence.imported():
-            sys.modules["jax"].clear_caches()
+            from safeexec._jax.compat import lookups
+
+            lookups.forget_traces(is_alone=self._is_alone())
         self.traced, self.static_parts = set(), set()
 
 
@@ -132,7 +134,8 @@ class TaskVariables:
     _call: Hashable = None  # equal for equal calls
     _at_risk: Set[str] = frozenset()  # what it may override
     _split: Set[str] = frozenset()  # the variables in which it only splits a key
-    _is_contested = False  # whether it may override what a jit reads
+    is_contested = False  # whether it may override what a jit reads
+    has_own_traces = False  # whether it has used none from before a change
     _has_dropped = False  # whether fills were dropped for it, so that its load cannot serve another
 
     def __init__(
@@ -144,20 +147,18 @@ class TaskVariables:
         *,
         has_modules: bool,
         is_initializer: bool,
-        retraces: bool,
     ) -> None:
         """
         Args:
             around: Gives the versions of the other state that a fill may come from.
             has_modules: False in the driver's own process, where they are as they should be.
-            retraces: Whether the driver has found that its calls may write to what a jit has captured.
         """
         self._process, self._entry, self._captured, self._around = process, manifest, captured, around
         self.manifest_key = manifest[0] if manifest else None
         self._manifest: Manifest | None = manifest[1].value() if manifest else None
         self.usage = self._manifest.usage if self._manifest else NOTHING
         self._has_modules = has_modules and bool(self._manifest and self._manifest.sources)
-        self._is_initializer, self._retraces = is_initializer, retraces
+        self._is_initializer = is_initializer
         self.is_idle = self._manifest is None and captured is None  # unless `loaded` finds otherwise
 
     def may_write(self) -> bool:
@@ -224,8 +225,7 @@ class TaskVariables:
         self.has_imported = len(sys.modules) != count or outdated.definitions
         if outdated.traces:
             blob_cache.shared().unload()
-            if jax_presence.imported():
-                sys.modules["jax"].clear_caches()
+            process.forget_traces(even_unnamed=True)
         return outdated.definitions
 
     def needs_entering(self) -> bool:
@@ -247,14 +247,13 @@ class TaskVariables:
         """A key cannot change, so what holds one is loaded again with the next call's."""
         self._process.modules.reload(lambda keys: any(key.startswith(live.SPLIT_KEY) for key in keys))
 
-    def loaded(self, load: context.Load, jits: Callable[[], list[Entry]]) -> None:
+    def loaded(self, load: context.Load, entries: Callable[[], list[Entry]]) -> None:
         usage = self.usage
         is_needed = own.ever_filled or own.edits or self._captured or self._is_initializer
-        is_needed = is_needed or usage.cached or (usage.traced and self.may_write())
-        if is_needed or (usage.traced and script.holds_traced_array(load, usage)):
+        if is_needed or usage.cached or (usage.traced and self.may_write()):
             fills = [slot.value for slot in self._view.slots] if self._view else []
             self._script = script.ScriptVariables(
-                load, jits(), usage, fills, is_initializer=self._is_initializer, only_arrays=not is_needed
+                load, entries(), usage, fills, is_initializer=self._is_initializer
             )
             self.is_idle = False
 
@@ -269,6 +268,9 @@ class TaskVariables:
         """The places in the task's reach that are the worker's to fill, with the names that it has added."""
         found = (each for each in (self._view, self._script) if each)
         return [slot for each in found for slot in (*each.slots, *each.new_slots())]
+
+    def known_slots(self) -> list[Slot]:
+        return [slot for each in (self._view, self._script) if each for slot in each.slots]
 
     def initialized(self) -> Iterator[tuple[Place, Any]]:
         """The values in the task's reach that an initializer set."""
@@ -315,7 +317,7 @@ class TaskVariables:
         usage = self.usage
         may_override = usage.writes or self.manifest_key in self._process.overriders
         may_hide = usage.cached or usage.traced_parts or (may_override and (usage.traced or usage.made_from))
-        return bool(self._is_initializer or self._retraces or may_hide)
+        return bool(self._is_initializer or may_hide)
 
     def before_call(self, call: Callable[[], Hashable] | None, keys: list[Any]) -> None:
         """Drop the traces, fills and cached results that would hide what the call sets.
@@ -328,8 +330,6 @@ class TaskVariables:
         if self._is_initializer and view:
             self._outlines = view.outlines()
         self._split = self._only_split(keys) if keys else set()
-        if self._retraces:
-            process.forget_traces(even_unnamed=True)
         if not (usage.traced or usage.cached or usage.made_from):
             return
         at_risk = self._may_override()
@@ -339,8 +339,8 @@ class TaskVariables:
         if self._call is not None and process.harmless.get(self._call):
             at_risk = set()
         self._at_risk = set(at_risk)
-        self._is_contested = bool(at_risk and usage.traced & self._may_override(for_jits=True))
-        if self._is_contested or usage.traced_parts & process.static_parts:
+        self.is_contested = bool(at_risk and usage.traced & self._may_override(for_jits=True))
+        if self.is_contested or usage.traced_parts & process.static_parts:
             process.forget_traces()
         if self._is_first:  # Nothing shows whether the file has been written to since the last request.
             self._is_first = False
@@ -367,7 +367,7 @@ class TaskVariables:
                 process.contents.put(place, digest)
 
     def _drop_fills(self, names: set[str]) -> None:
-        slots = (slot for each in (self._view, self._script) if each for slot in each.slots)
+        slots = self.known_slots()
         dropped = [slot for slot in slots if places.name_of(slot.step) in names and slot.place in own.fills]
         for slot in dropped:
             own.fills.pop(slot.place, None)
@@ -379,8 +379,38 @@ class TaskVariables:
 
     def before_trace(self) -> None:
         self._has_traced = True
+        self.lend()
+
+    def lend(self) -> None:
         if self._script:
             self._script.before_trace()
+
+    def watch_traced(self, watch: Watch) -> None:
+        if self._script:
+            self._script.watch_traced(watch)
+
+    def forget_traces(self) -> None:
+        self._process.forget_traces(even_unnamed=True)
+
+    def notes(self) -> dict[Any, Any]:
+        """A place for what holds as long as the modules' variables and the static arguments stay the same."""
+        return self._view.notes.setdefault(len(self._process.static_arguments), {}) if self._view else {}
+
+    def jits(self) -> list[Any]:
+        """Those in the modules' variables, and those that the worker has made."""
+        found = [jit for record in (self._view.records if self._view else ()) for jit in record.jits]
+        kept = [*(slot.value for slot in self.known_slots()), *(value for _, value in self.initialized())]
+        inside = (part for each in kept for _, _, part in places.parts(each, ()))
+        return found + [each for each in (*kept, *inside) if callable(each) and jits.keeps_traces(each)]
+
+    def static_arguments(self, load: context.Load | None) -> list[Any]:
+        """Those of earlier calls of jits that are in this task's reach."""
+        known = self._process.static_arguments
+        if not len(known):
+            return []
+        roots = [*(obj for _, obj in self._variables()), *(slot.value for slot in self.known_slots())]
+        inside = (part for root in roots for _, _, part in places.parts(root, ()))
+        return list(filter(known.get, (*roots, *inside, *(load.keyed.values() if load else ()))))
 
     def note_static(self, argument: Any, *, is_kept: bool) -> None:
         """JAX keeps a static argument that compares by identity, and does not notice if it is changed.
@@ -393,6 +423,7 @@ class TaskVariables:
         if is_kept or any(each is argument for each in held):
             parts = (places.name_of(at[-1]) for at, _, _ in places.parts(argument, ()))
             self._process.static_parts.update(parts)
+            self._process.static_arguments.put(argument, True)
 
     def after_call(self, *, is_unloading: bool) -> bool:
         """Undo what the call wrote, and keep what it filled. True if the load cannot serve another call."""
@@ -412,7 +443,7 @@ class TaskVariables:
         rebound = {places.name_of(slot.step) for slot, value in filled if value is not slot.value}
         is_unloading = is_unloading or bool(written and self._script and self._script.has_filled())
         in_script, variables = list[Slot](), self._variables()
-        every_slot = [slot for each in (view, self._script) if each for slot in each.slots]
+        every_slot = self.known_slots()
         arrays = (
             {each.place[-1] for each in view.records if each.had_changed_array} if view and written else set()
         )
@@ -448,9 +479,9 @@ class TaskVariables:
         process.cached |= usage.cached
         if self._has_traced:
             process.traced |= usage.traced
-            is_spoilt = overridden and (self._is_contested or not usage.traced.isdisjoint(overridden))
-            if is_spoilt or self._retraces or usage.traced_parts & process.static_parts:
-                process.forget_traces(even_unnamed=self._retraces)
+            is_spoilt = overridden and (self.is_contested or not usage.traced.isdisjoint(overridden))
+            if is_spoilt or usage.traced_parts & process.static_parts:
+                process.forget_traces()
             self._has_traced = False
         if overridden and not usage.cached.isdisjoint(overridden | self._at_risk):
             process.modules.clear_caches()
@@ -464,7 +495,8 @@ class TaskVariables:
         kept = (
             usage.made_from.get(places.name_of(each.step), ()) for each in slots if each.place in own.fills
         )
-        read = (usage.traced & process.traced).union(usage.cached & process.cached, *kept)
+        traced = set() if self.has_own_traces else usage.traced & process.traced
+        read = (usage.cached & process.cached).union(traced, *kept)
         hidden = (changed & read).difference(self._at_risk, usage.changed, (path[0] for path in usage.writes))
         if not hidden:
             return None

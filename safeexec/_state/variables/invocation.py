@@ -2,10 +2,11 @@
 
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.serializer import Serializer
 from safeexec._state.variables import places
@@ -21,6 +22,7 @@ class Contents(NamedTuple):
     sent: Sent | None = None
     serializer: Serializer | None = None
     memo: Any = None  # the pickler's
+    end_with: Callable[[Alias], None] | None = None  # adds to the stream, if it has a serializer
 
 
 class Invocation(NamedTuple):

@@ -278,6 +278,10 @@ class _Own(PerProcess):
             del self.fills[place]
         return expired
 
+    def values(self) -> list[Any]:
+        edited = (value for place, edit in list(self.edits.items()) for _, value in edit.values(place))
+        return [*edited, *(each.value for each in list(self.fills.values()))]
+
     def lay(self, slot: Slot) -> None:
         fill = self.fills.get(slot.place)
         slot.put(slot.empty if fill is None else fill.value)

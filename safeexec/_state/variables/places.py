@@ -45,15 +45,19 @@ def inherited(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
 
 
-def part_named(obj: Any, name: str) -> Any:
-    """The entry or attribute that a name in a path of `bytecode` stands for. Runs none of the user's code."""
+def step_named(obj: Any, name: str) -> Step:
+    """To the entry or attribute that a name in a path of `bytecode` stands for."""
     if issubclass(type(obj), dict):
-        return read(obj, ("item", name))
+        return "item", name
     member = inherited(type(obj), name)
     is_field = type(member) is types.MemberDescriptorType or (
         issubclass(type(obj), tuple) and name in getattr(type(obj), "_fields", ())
     )
-    return read(obj, ("slot", name) if is_field else name)
+    return ("slot", name) if is_field else name
+
+
+def part_named(obj: Any, name: str) -> Any:
+    return read(obj, step_named(obj, name))
 
 
 def at(place: Place) -> Any:
@@ -106,7 +110,7 @@ def name_of(step: Step) -> Any:
 def steps_into(obj: Any) -> Iterator[Step]:
     """The entries of a container, the attributes of an object of the user's, or what a function holds."""
     if isinstance(obj, dict):
-        yield from (("item", key) for key in list(obj) if _is_key(key))
+        yield from (("item", key) for key in list(obj) if is_key(key))
     elif type(obj) in (list, tuple):
         yield from (("item", index) for index in range(len(obj)))
     elif type(obj) is types.FunctionType:
@@ -138,8 +142,8 @@ def parts(root: Any, apart: Container[int]) -> Iterator[tuple[Place, Any, Any]]:
                 inside.append(part)
 
 
-def _is_key(key: object) -> bool:
-    return type(key) in _KEYS or (type(key) is tuple and all(map(_is_key, key)))
+def is_key(key: object) -> bool:
+    return type(key) in _KEYS or (type(key) is tuple and all(map(is_key, key)))
 
 
 def is_record(obj: object) -> bool:

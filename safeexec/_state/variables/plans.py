@@ -4,6 +4,7 @@ A variable is any global or class attribute, whether data or a function.
 """
 
 import dataclasses
+import itertools
 import pickle
 import sys
 import types
@@ -22,6 +23,7 @@ from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
 from safeexec._state.module_text import sources
 from safeexec._state.pickled_values import Value
+from safeexec._state.traces import paths
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place
@@ -144,6 +146,9 @@ class _Planner(PerProcess):
         )
         cached = [*under_caches.code.values(), *code.named(reach.memoised)]
         usage = code.usage(under_jits.code.values(), cached)
+        finds = "equinox" in reach.libraries or any(bytecode.facts(each).traces for each in code.called)
+        if finds or any(mentions.values()) or any(e.value and e.value.jits for e in found.values()):
+            usage = usage._replace(may_trace=True, finds_functions=finds, shows_writes=code.shows_writes())
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
@@ -177,7 +182,7 @@ class _Planner(PerProcess):
                 for key in each.value.live
                 if key.startswith(live.FILE)
             },
-            by_id,
+            _captured(found) | by_id,
             code,
             {address: module for module, address in reach.code if module},
             reach.libraries,
@@ -198,7 +203,7 @@ class _Planner(PerProcess):
                 each.key is None and callable(each.obj) and not each.is_own_class
             ):  # It may be a jit, or hold one.
                 opaque.append(place)
-            elif each.value and (each.value.has_jit or (or_transforms and _traces(each.value.mentions))):
+            elif each.value and (each.value.jits or (or_transforms and _traces(each.value.mentions))):
                 inside.append(each.value)
         return self._reach(roots, inside, opaque)
 
@@ -233,6 +238,19 @@ def _sharing(found: Mapping[Place, Observation]) -> tuple[dict[int, Alias], list
         elif place != (there := where[id(whole)])[1]:
             shared.append((place, steps, (*there[1], *there[2]), layout))
     return by_id, shared, [each for each in overlaps.values() if len({view[0] for view in each[1]}) > 1]
+
+
+def _captured(found: Mapping[Place, Observation]) -> dict[int, Alias]:
+    """`Plan.aliases` for what the functions and jits among the variables hold in their closures."""
+    by_id = {}
+    for place, each in found.items():
+        if each.value and each.value.data and (each.value.jits or each.value.functions):
+            tree = paths.Tree(each.obj)
+            for _, _, part in itertools.islice(tree.grow(), places.MOST_PARTS):
+                path = tree.path(part) if _can_change(part) and not places.is_empty(part) else ()
+                if path and not any(step[0] == "global" for step in path):
+                    by_id[id(part)] = Alias(part, paths.find, place, path)
+    return by_id
 
 
 def _traces(mentions: Sequence[Mention]) -> bool:

@@ -37,6 +37,7 @@ class Record:
         self.was_spoilt = False
         self.had_changed_array = False  # at the latest `undo`
         self._key: bytes | None = None  # of its pickle, if it holds a library's objects
+        self.jits: list[Any] = []
         self.watch = self._watch().start(restorable=True)
 
     def _watch(self) -> Watch:
@@ -51,6 +52,7 @@ class Record:
                 watch.contents(object.__getattribute__(obj, "__dict__"))
         elif not (isinstance(obj, type) or places.is_empty(obj) or type(obj) in (int, float, bool, str)):
             value = pickled_values.Value(obj, define=self.variable.defines, on_driver=False)
+            self.jits = value.jits
             watch, self._key = value.watch, value.key if value.has_library_objects else None
         return watch
 
@@ -155,6 +157,7 @@ class View:
         self._start()
 
     def _start(self) -> None:
+        self.notes: dict[Any, Any] = {}  # what others have derived from the variables as they are
         self._names = {prefix: set(vars(holder)) for prefix, holder in self._scopes.items()}
         self.watch.start()
 

@@ -6,6 +6,7 @@ Each task brings its own copy of them, so nothing needs undoing. The worker's ow
 import builtins
 import collections
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -17,9 +18,8 @@ from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.loading import context
 from safeexec._serialize.loading.blob_cache import Entry
-from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.serial_numbers import serials
-from safeexec._serialize.reducers import classes, code, functions, live, objects
+from safeexec._serialize.reducers import classes, code, functions, objects
 from safeexec._state.variables import places
 from safeexec._state.variables.own import (
     CLOSURE,
@@ -168,24 +168,12 @@ def overrides() -> dict[Place, dict[str, Any]]:
     return found
 
 
-def _is_small_array(value: Any) -> bool:
-    return type(value) in live.loaded_types(("numpy", "ndarray")) and not blobs.is_large(value)
-
-
-def holds_traced_array(load: context.Load, usage: VariableUse) -> bool:
-    """Whether the task has an array of its own that a jit reads too, and that a library may write to."""
-    return any(
-        each.place[-1] in usage.traced and _is_small_array(each.sent) for each in bindings(load.functions, ())
-    )
-
-
 class ScriptVariables:
     """Serves one load: lays the worker's own values over the driver's, then finds what the task has set.
 
     Args:
         jits: The task's, whose functions have copies of their own that outlast the task.
         of_modules: The fills in the user's modules, which the script may have imported by name.
-        only_arrays: Whether to ignore changes inside anything else, such as a library's private cache.
     """
 
     def __init__(
@@ -196,7 +184,6 @@ class ScriptVariables:
         of_modules: list[Any],
         *,
         is_initializer: bool,
-        only_arrays: bool,
     ) -> None:
         class_states = dict([*(each for jit in jits for each in jit.class_states), *load.class_states])
         self._usage, self._classes = usage, list(class_states)
@@ -217,8 +204,7 @@ class ScriptVariables:
         for each in self._bindings:
             if not (each.sent is _UNSENT or places.is_empty(each.sent)):
                 value = places.read(each.holder, each.step)
-                is_watched = _is_small_array(value) if only_arrays else places.is_data(value)
-                watch = Watch.of(value, ignored) if is_watched else Watch()
+                watch = Watch.of(value, ignored) if places.is_data(value) else Watch()
                 self._watched.append((each, value, watch if watch is None else watch.start()))
 
     def _find_scopes(self, load: context.Load) -> list[tuple[Place, Any]]:
@@ -279,6 +265,13 @@ class ScriptVariables:
     def changed_arrays(self) -> set[str]:
         """The names of the variables in which the task has written to an array."""
         return {each.place[-1] for each, _, watch in self._watched if watch and watch.has_changed_array()}
+
+    def watch_traced(self, watch: Watch) -> None:
+        """Add the variables of which a jit has its own."""
+        in_jits = {each.place for each in self._in_jits if each.place[-1] in self._usage.traced}
+        for place, holder, step, sent in self._bindings:
+            if place in in_jits and not places.is_empty(sent):
+                watch.entry(functools.partial(places.read, holder), step)
 
     def before_trace(self) -> None:
         """Let the task's jits see what it has set so far."""

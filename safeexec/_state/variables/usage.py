@@ -25,6 +25,7 @@ _SETTERS = frozenset(
     {"chdir", "seterr", "simplefilter", "filterwarnings", "set_config", "set_logical_axis_rules"}
     | {"enable_validation", "enable_x64"}
 )
+_WRITING_CALLS = frozenset({*bytecode.MODES, "__setattr__", "setattr"})  # No access is listed for these.
 _SETTINGS = frozenset({"config", "environ", "FLAGS"})  # So does writing to one of these.
 
 
@@ -38,7 +39,8 @@ class VariableUse(NamedTuple):
     # For each name that is set in just one guarded branch, which reads no argument: the words in that branch.
     setups: Mapping[str, Names] = {}
     traced: Names = frozenset()  # what JAX may build into a trace
-    traced_parts: Names = frozenset()  # the attributes that a jit reads, and that other code may set
+    traced_attributes: Names = frozenset()  # the attributes that a jit reads
+    traced_parts: Names = frozenset()  # those of them that other code may set
     cached: Names = frozenset()  # what the results in a `functools.cache` may depend on
     # The paths from a variable that the task may write to, other than to fill or to count. It is in place,
     # as by `update`, if the path ends with `INSIDE`.
@@ -50,6 +52,10 @@ class VariableUse(NamedTuple):
     configures: bool = False  # whether it may change a setting, such as one of JAX's
     reads_environment: bool = False
     may_use_jax: bool = True  # itself or through a library
+    may_trace: bool = False  # whether it reaches a jit, or code that makes one
+    finds_functions: bool = False  # whether only running it shows which functions it gives to JAX
+    shows_writes: bool = False  # to any object, if it may trace
+    clears_traces: bool = False
 
 
 NOTHING = VariableUse()
@@ -238,7 +244,8 @@ class Code:
             made_from=sources,
             setups=self._setups(may_last) if written and not is_dynamic else {},
             traced=traced,
-            traced_parts=self._traced_parts([*under_jits, *transformed]),
+            traced_attributes=(attributes := _union(map(_attributes, (*under_jits, *transformed)))),
+            traced_parts=self._traced_parts([*under_jits, *transformed], attributes),
             cached=cached,
             writes=frozenset(path for path in written if path[0] not in counters),
             restored=restored - counters,
@@ -246,13 +253,18 @@ class Code:
             is_dynamic=bool(is_dynamic),
             configures=bool(names & _SETTERS or changed & _SETTINGS),
             reads_environment=bool(names & {"environ", "getenv"}),
+            clears_traces="clear_caches" in names,
         )
 
-    def _traced_parts(self, traced: list[types.CodeType]) -> Names:
-        read, written = set[str](), set[str]()
-        for code in traced:
-            facts = bytecode.facts(code)
-            read.update(*(facts.names.intersection(each.path[1:]) for each in facts.flow.accesses))
+    def shows_writes(self) -> bool:
+        facts = list(map(bytecode.facts, self.called))
+        if any(each.flow.augmented or each.flow.indirect or each.names & _WRITING_CALLS for each in facts):
+            return True
+        accesses = (each for fact in facts for each in fact.flow.accesses)
+        return any(e.action in ("fill", "change") or (e.action == "assign" and e.path[1:]) for e in accesses)
+
+    def _traced_parts(self, traced: list[types.CodeType], read: Names) -> Names:
+        written = set[str]()
         for code in self.called if read else ():
             if code.co_name not in _CONSTRUCTORS and code not in traced:
                 facts = bytecode.facts(code)
@@ -260,7 +272,7 @@ class Code:
                     e for e in facts.flow.accesses if e.action != "read" and e not in facts.flow.guarded
                 )
                 written.update(*(each.path[1:] for each in writes), read if "setattr" in facts.names else ())
-        return frozenset(read & written)
+        return read & written
 
     def _setups(self, names: Names) -> dict[str, Names]:
         """`VariableUse.setups`, for these names."""
@@ -337,6 +349,11 @@ def _union(sets: Iterable[Iterable[str]]) -> Names:
 def _inputs(code: types.CodeType) -> Names:
     facts = bytecode.facts(code)
     return facts.words & facts.flow.inputs
+
+
+def _attributes(code: types.CodeType) -> Names:
+    facts = bytecode.facts(code)
+    return _union(facts.names.intersection(each.path[1:]) for each in facts.flow.accesses)
 
 
 def _owner(code: types.CodeType) -> str:

@@ -1,4 +1,4 @@
-"""On the driver: which objects a call may read and write, found by following its bytecode over them.
+"""Which objects a call may read and write, found by following its bytecode over them.
 
 `usage` goes by names, so it cannot tell `self.params` from `state.params`. This looks each path up in the
 objects themselves, and runs none of their code. What it cannot follow, such as the result of a library's
@@ -12,18 +12,19 @@ import inspect
 import itertools
 import sys
 import types
-import weakref
 from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._serialize import names
-from safeexec._serialize.inspecting import bytecode, digests, watch
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.bytecode import ANYWHERE, Access, Site, Store, Way
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling.classification import ATOMS, CONTAINERS
-from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.reducers import functions, jits, objects
+from safeexec._state.traces import paths
+from safeexec._state.traces.paths import is_array, is_code, is_fixed, is_users_object
 from safeexec._state.variables import places
+from safeexec._state.variables.places import Step
 
 _LONGEST_CHAIN = 40  # of calls and wrappers that is followed
 _FEW = 8  # of the items of a container, and of the calls of one function
@@ -31,9 +32,7 @@ _SETS_BY_COMPUTED_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "n
 _READS_BY_COMPUTED_NAME = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter", "getmembers"})
 _VIEW_ATTRIBUTES = "T", "mT", "real", "imag", "flat"
 _VIEWS = "reshape", "ravel", "view", "transpose", "squeeze"  # These methods of an array may not copy it.
-_MODES = "train", "eval", "set_attributes"  # These methods of a module of nnx change it.
-#: Calls that count as writes, though `bytecode` lists no access for them.
-WRITING_CALLS = frozenset({*_MODES, "__setattr__", "setattr"})
+_READING_BUILTINS = "len", "print", "float", "int", "isinstance", "enumerate", "zip", "reversed"
 _WITH = "__enter__", "__exit__"
 
 
@@ -64,39 +63,14 @@ class _Frame(NamedTuple):
         return access.index if access in self.facts.flow.outermost else ANYWHERE
 
 
-def is_array(obj: Any) -> bool:
-    return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
-
-
-def is_fixed(obj: Any) -> bool:
-    if type(obj) in ATOMS or obj is ABSENT or type(obj) in weakref.ProxyTypes:
-        return True
-    return not (is_array(obj) or is_code(obj)) and (watch.is_fixed(obj) or digests.is_immutable(obj))
-
-
-def is_users_object(obj: Any) -> bool:
-    return places.is_record(obj) and not isinstance(obj, (*CONTAINERS, *places.CONTAINERS))
-
-
-def is_code(obj: Any) -> bool:
-    """Whether `obj` is only there to be called, unlike a layer of a network."""
-    kinds = type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial
-    return isinstance(obj, (*kinds, objects.MEMOISED_TYPE)) or jits.kind_of(obj) is not None
-
-
 def wrapped_by_a_jit(obj: Any) -> Any:
     """The function inside a jit, or inside a library's object such as `filter_jit` gives. Otherwise None."""
     is_librarys = str(type(obj).__module__).startswith("equinox.") and "Jit" in type(obj).__name__
-    return getattr(obj, "__wrapped__", None) if is_librarys or jits.kind_of(obj) in jits.TRACING else None
-
-
-def _opened(found: Found) -> Found:
-    """A task gets the object in a handle's place."""
-    return Found(found.obj.original) if issubclass(type(found.obj), Prepickled) else found
+    return getattr(obj, "__wrapped__", None) if is_librarys or jits.keeps_traces(obj) else None
 
 
 def _changeable(found: Iterable[Found]) -> list[Found]:
-    return [each for each in map(_opened, found) if not is_fixed(each.obj)]
+    return [each for each in found if not is_fixed(each.obj)]
 
 
 def _class_attribute(obj: Any, name: str) -> Any:
@@ -112,18 +86,47 @@ class Uses:
     """
 
     def __init__(self, *, enters_jits: bool, wanted: Set[int] = frozenset()) -> None:
-        self.parts: dict[tuple[int, str], Any] = {}  # those that are read, by their holder's id and name
+        #: By id, each object with the steps to those of its entries, attributes and variables that are read.
+        self.entries: dict[int, tuple[Any, dict[Step, None]]] = {}
         self.ends: dict[int, Any] = {}  # the objects that are used in a way that no path shows
         self.opaque: dict[int, Any] = {}  # those of them whose attributes are read by computed names
         self.names: set[str] = set()  # of all the attributes in the code
         self.variables: set[str] = set()
+        self.rebound: set[str] = set()  # the variables that are assigned to
         self.writes: list[Write] = []
         self.traced: dict[int, Any] = {}  # the jits, and the functions that are given to JAX's transforms
         self._enters_jits, self._wanted = enters_jits, wanted
+        self._handed_on: set[int] = set()  # the ids of what is given to a library other than JAX
+        self._has_lost_track = False
         self._methods: dict[tuple[int, str], Any] = {}  # one object for each, so that calls can be compared
         self._results: dict[Any, tuple[Any, list[Found]]] = {}
         self._items: dict[int, tuple[Any, list[Any]]] = {}
         self._runs = collections.Counter[tuple[int, bool]]()
+
+    def run_task(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+        """A chunk of a `map` has a list with the arguments of each of its calls."""
+        columns = zip(*args, strict=True) if type(args) is list else ([each] for each in args)
+        labelled: list[tuple[int | str, Any]] = [*enumerate(columns), *((k, [v]) for k, v in kwargs.items())]
+        self.call(Found(function), {label: list(map(Found, self.few_of(each))) for label, each in labelled})
+        for holder in list(filter(is_users_object, self.opaque.values())):
+            self.names.update(each for _, column in labelled for each in column if type(each) is str)
+            self.look_up_by_name(holder)  # as by `getattr(model, name)(...)`
+
+    def may_hand_on(self, ids: Set[int]) -> bool:
+        """Whether code that was not followed may have got at an object with one of these ids."""
+        return self._has_lost_track or not self._handed_on.isdisjoint(ids)
+
+    def note_entry(self, holder: Any, step: Step) -> None:
+        self.entries.setdefault(id(holder), (holder, {}))[1][step] = None
+
+    def _inherited(self, obj: Any, name: str) -> Any:
+        """The class's attribute, which counts as read."""
+        for base in (obj if isinstance(obj, type) else type(obj)).__mro__:
+            if not names.is_library(base.__module__):
+                self.note_entry(base, name)
+            if name in vars(base):
+                return vars(base)[name]
+        return ABSENT
 
     def few_of(self, values: Collection[Any]) -> list[Any]:
         """Some that are wanted, and the first of each type."""
@@ -146,7 +149,8 @@ class Uses:
 
     def call(self, callee: Found, given: Arguments, depth: int = _LONGEST_CHAIN) -> list[Found]:
         """Gives what it may return."""
-        obj, variable = callee = _opened(callee)
+        obj, variable = callee
+        self._has_lost_track |= depth <= 0
         if depth <= 0 or not callable(obj) or is_fixed(obj) or isinstance(obj, type):
             return []
         if type(obj) is types.MethodType:
@@ -156,19 +160,22 @@ class Uses:
         if (inner := wrapped_by_a_jit(obj)) is not None:
             self.traced[id(obj)] = obj
             return self.call(Found(inner), given, depth - 1) if self._enters_jits else []
-        if _is_users_function(obj):
+        if is_users_function(obj):
             return self._run(obj, given, depth - 1)
         self.ends[id(obj)] = obj
         if places.is_record(obj):
             return self._method(callee, "__call__", given, depth)
         inner = places.read(obj, "__wrapped__")  # as by `vmap` or `contextmanager`
+        if inner is ABSENT:  # A method's `self` and a `partial`'s arguments are among these.
+            self.ends.update((id(each.obj), each.obj) for found in given.values() for each in found)
         return [] if type(obj) is objects.MEMOISED_TYPE else self.call(Found(inner), given, depth - 1)
 
     def look_up_by_name(self, holder: Any) -> None:
         """Have any of the names in the code so far lead to that attribute of `holder`."""
         present = {*map(places.name_of, places.steps_into(holder))}.union(*map(vars, type(holder).__mro__))
         for name in self.names & present:
-            if (id(holder), name) not in self.parts and not name.startswith("__"):
+            is_known = places.step_named(holder, name) in self.entries.get(id(holder), (None, ()))[1]
+            if not (is_known or name.startswith("__")):
                 self._use(self._part(Found(holder), name, _LONGEST_CHAIN), _LONGEST_CHAIN)
 
     def _use(self, found: Iterable[Found], depth: int) -> None:
@@ -187,7 +194,7 @@ class Uses:
         return self.call(callee, bound, depth - 1)
 
     def _method(self, holder: Found, name: str, given: Arguments, depth: int) -> list[Found]:
-        return self._call_with(Found(_class_attribute(holder.obj, name)), [holder], {}, given, depth)
+        return self._call_with(Found(self._inherited(holder.obj, name)), [holder], {}, given, depth)
 
     def _run(self, function: types.FunctionType, given: Arguments, depth: int) -> list[Found]:
         given = {label: kept for label, each in given.items() if (kept := _changeable(each))}
@@ -197,6 +204,7 @@ class Uses:
         kind = id(function), any(each[1] in self._wanted for each in arguments)
         self._runs[kind] += 1
         if self._runs[kind] > _FEW:
+            self._handed_on.update(id(obj) for each in given.values() for obj, _ in each)
             self.ends.update((id(obj), obj) for each in given.values() for obj, _ in each)
             return []
         results: list[Found] = []
@@ -209,6 +217,7 @@ class Uses:
         bound.update((name, given[index]) for index, name in enumerate(parameters) if index in given)
         bound.update((label, each) for label, each in given.items() if isinstance(label, str))
         forwarded = given if _takes_any_arguments(function) else {}
+        self._has_lost_track |= facts.unpacks_arguments and not forwarded
         frame = _Frame(function, facts, bound, {}, collections.Counter(), forwarded, depth)
         self._follow(frame)
         for holder in given.get(0, ()) if "super" in facts.globals else ():
@@ -248,7 +257,7 @@ class Uses:
             return [site.given[0] if site.callee[1] == ("getattr",) else site.callee]
         callees = [each.obj for each in self._resolve(frame, site.callee, site.at)]
         inner = [each.__func__ if type(each) is types.MethodType else each for each in callees]
-        is_followed = inner and all(_is_users_function(e) and not _takes_any_arguments(e) for e in inner)
+        is_followed = inner and all(is_users_function(e) and not _takes_any_arguments(e) for e in inner)
         return [way for way in site.given.values() if type(way) is tuple and is_followed]
 
     def _follow_call(self, frame: _Frame, site: Site) -> list[Found]:
@@ -265,14 +274,29 @@ class Uses:
             self.opaque.update((id(obj), obj) for obj, _ in first)
             steps = ((obj, at, step) for obj, at in first for step in places.steps_into(obj))
             return _changeable(Found(places.read(obj, step), at) for obj, at, step in steps)
-        elif holder and name in (*_VIEWS, *_MODES):
+        elif holder and name in (*_VIEWS, *bytecode.MODES):
             holders = self._resolve(frame, (scope, tuple(holder)), site.at)
             layers = (obj for obj, _ in holders if _class_attribute(obj, "set_attributes") is not ABSENT)
-            self.writes += (Write(obj, None, None) for obj in layers if name in _MODES)
+            self.writes += (Write(obj, None, None) for obj in layers if name in bytecode.MODES)
             if views := [each for each in holders if is_array(each.obj)]:
                 return views
         callees = self._resolve(frame, site.callee, site.at)
+        if not (self._enters_jits or self._only_reads(frame, site, callees)):
+            holders = self._resolve(frame, (scope, tuple(holder)), site.at) if holder else []
+            self._handed_on.update(id(obj) for each in (holders, *given.values()) for obj, _ in each)
         return [each for one in callees for each in self.call(one, given or frame.forwarded, frame.depth)]
+
+    def _only_reads(self, frame: _Frame, site: Site, callees: list[Found]) -> bool:
+        """Whether all that this call does with its arguments is followed, or is JAX's doing."""
+        scope, (root, *_) = site.callee
+        if scope == "global" and root not in frame.function.__globals__:
+            return root in _READING_BUILTINS
+        found = [each.obj for each in callees or self._resolve(frame, (scope, (root,)), site.at)]
+        start = frame.function.__globals__.get(root) if scope == "global" else None
+        if isinstance(start, types.ModuleType) and names.is_jax(start.__name__):
+            return True
+        inner = (each.__func__ if type(each) is types.MethodType else each for each in found)
+        return bool(callees) and all(is_users_function(each) or wrapped_by_a_jit(each) for each in inner)
 
     def _follow_read(self, frame: _Frame, access: Access) -> None:
         way, named = (access.scope, access.path), frame.facts.names
@@ -303,6 +327,7 @@ class Uses:
             )
             self.writes += (Write(obj, None, None if is_alias else variable) for obj, variable in found)
         if action == "assign" and not path[1:]:
+            self.rebound.update(path[: scope != "local"])
             return
         name = path[-1] if action == "assign" else None
         holders = self._resolve(frame, (scope, path[:-1] if name else path), at)
@@ -325,13 +350,8 @@ class Uses:
             found = self._local(frame, root, at)
         else:
             self.variables.add(root)
-            step = "cell", root
-            value = (
-                places.read(frame.function, step)
-                if scope == "closure"
-                else frame.function.__globals__.get(root)
-            )
-            found = [Found(value, root)]
+            self.note_entry(frame.function, step := ("cell" if scope == "closure" else "global", root))
+            found = [Found(paths.read(frame.function, step), root)]
         for name in rest:
             found = [part for each in found for part in self._part(each, name, frame.depth)]
         if type(way) is bytecode.Inexact:
@@ -346,7 +366,7 @@ class Uses:
         if name in flow.imported:
             module, _, member = flow.imported[name].rpartition(".")
             whole = sys.modules.get(flow.imported[name])
-            return [Found(whole or places.read(sys.modules.get(module), member), member)]
+            return [Found(whole, member)] if whole else self._part(Found(sys.modules.get(module)), member, 0)
         stores = [each for each in flow.stores.get(name, ()) if at == ANYWHERE or each.at < at]
         last = max((each.at for each in stores if each.at < at < each.sure_until), default=ANYWHERE)
         found = [*frame.parameters.get(name, ())] if last == ANYWHERE else []
@@ -364,19 +384,20 @@ class Uses:
 
     def _part(self, holder: Found, name: str, depth: int) -> list[Found]:
         """The attribute or entry. For an object that cannot be looked into, that object itself."""
-        obj, variable = holder = _opened(holder)
+        obj, variable = holder
         if is_fixed(obj):
             return []
         if isinstance(obj, type | types.ModuleType):
             if names.is_library(obj.__module__ if isinstance(obj, type) else obj.__name__):
                 return []
             self.variables.add(name)
-            part = _class_attribute(obj, name) if isinstance(obj, type) else places.read(obj, name)
+            self.note_entry(obj, name)
+            part = self._inherited(obj, name) if isinstance(obj, type) else places.read(obj, name)
             return [Found(part.__func__ if isinstance(part, staticmethod | classmethod) else part, name)]
-        part = self.parts[id(obj), name] = places.part_named(obj, name)
-        if part is not ABSENT:
+        self.note_entry(obj, step := places.step_named(obj, name))
+        if (part := places.read(obj, step)) is not ABSENT:
             return [Found(part, variable)]
-        member = _class_attribute(obj, name)
+        member = self._inherited(obj, name)
         if member is not ABSENT and not is_users_object(obj):
             self.ends[id(obj)] = obj  # as by `table.items()` or `array.T`
         if not places.is_record(obj):
@@ -399,7 +420,7 @@ class Uses:
         ]
 
 
-def _is_users_function(obj: Any) -> bool:
+def is_users_function(obj: Any) -> bool:
     return type(obj) is types.FunctionType and not names.is_library(obj.__globals__.get("__name__"))
 
 
