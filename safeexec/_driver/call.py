@@ -5,7 +5,7 @@ import functools
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from safeexec import _state
@@ -41,8 +41,6 @@ class Call:
     jits: tuple[bytes, ...] = ()  # their keys
     blobs: tuple[Blob, ...] = ()
     mutable = False
-    #: Without arguments, as for a `map`: the ids of the containers and arrays in the reach of `fn`.
-    held_ids: Collection[int] = ()
 
     def __init__(
         self,
@@ -60,11 +58,10 @@ class Call:
         """It serves `count` calls of a `map` over `mapped`, each of which gets random numbers of its own."""
         self.state = given or _state.current()
         pickled = functools.partial(self._pickle, fn, args, kwargs, engine)
-        self.state_header, state_blobs, self._files, variable_ids = self.state.for_task(
+        self.state_header, state_blobs, self._files = self.state.for_task(
             pickled, initialized, 0 if is_initializer else count, mapped
         )
-        if variable_ids and not (args or kwargs):
-            self.held_ids = {*self.held_ids, *variable_ids} if self.held_ids else variable_ids
+        self.mutable |= bool(mapped and kwargs)  # Each call may write to what its arguments are cut from.
         self.log_levels = logs.levels.blob()
         self.blobs += (*state_blobs, self.log_levels)
 
@@ -104,11 +101,6 @@ class Call:
         )
         self.handles = serializer.handles
         self.mutable = pickler.mutable or not (type(fn) is types.FunctionType or jits.kind_of(fn))
-        if self.mutable and not (args or kwargs):
-            held = pickler.memo.copy().items()
-            self.held_ids = {
-                n for n, (_, obj) in held if type(obj) in (list, dict, set) or plain.is_array(obj)
-            }
         self.name = self.label = jits.label(fn)
         if self.jits:
             self.label = f"{next(iter(pickler.wrappers.values()))} {blobs.digest(*self.jits).hex()[:6]}"
@@ -138,7 +130,7 @@ class Call:
         self.stream, memo = pickled
         held = [obj for _, obj in memo.values()]
         keys = [*filter(live.may_be_keys, held)]
-        if of_views([*filter(plain.is_array, held)]) or any(map(live.split_keys.get, keys)):
+        if of_views([*filter(plain.is_array, held)], memo.keys) or any(map(live.split_keys.get, keys)):
             return None
         return Contents(call, mentions | ({(None, KEY): False} if keys else {}), memo=memo)
 

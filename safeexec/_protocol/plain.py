@@ -3,24 +3,21 @@
 It holds no code and no state, so it can skip the general pickler, which takes several times as long.
 """
 
-import gc
 import itertools
 import operator
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from safeexec._compat import jax_presence
-from safeexec._serialize.inspecting import walk
-from safeexec._serialize.pickling import blobs
+from safeexec._serialize.pickling import aliases, blobs
 from safeexec._serialize.reducers import objects, small_arrays
 from safeexec._system.framing import Chunk
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NUMBERS = ATOMS - {str, bytes}
-_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _BYTES_PER_NUMBER = 8
 
 loads = pickle.loads
@@ -158,6 +155,7 @@ class Calls(NamedTuple):
     are_pickled: bool
     #: About how many bytes come before each call, and after the last.
     offsets: Sequence[int]
+    has_views: bool = False  # whether the arguments of any call share memory with each other
 
     def pack(self, start: int, stop: int) -> bytes:
         columns = [(form, items[start:stop]) for form, items in self.columns]
@@ -177,29 +175,68 @@ def capture_calls(iterables: Sequence[Iterable[Any]]) -> Calls | None:
 def _by_column(calls: list[tuple[Any, ...]]) -> Calls | None:
     """A sampler's usual case, at no cost in Python for each call."""
     columns: list[tuple[small_arrays.Layout | None, list[Any]]] = []
-    size, arrays = _BYTES_PER_NUMBER, set[int]()
+    size, arrays = _BYTES_PER_NUMBER, list[Sequence[Any]]()
     for items in zip(*calls, strict=True):
         classes = set(map(type, items))
         if classes <= _NUMBERS:
             columns.append((None, list(items)))
             size += _BYTES_PER_NUMBER
             continue
-        # An array that is given twice to one call must arrive as one.
-        if len(classes) > 1 or not is_array(items[0]) or not arrays.isdisjoint(map(id, items)):
+        if len(classes) > 1 or not is_array(items[0]) or any(_may_meet(items, each) for each in arrays):
             return None
         if classes.pop() in objects.registered or (layout := small_arrays.common_layout(items)) is None:
             return None
-        arrays.update(map(id, items))
+        arrays.append(items)
         columns.append((layout, list(map(operator.methodcaller("tobytes", "A"), items))))
         size += items[0].nbytes
     return Calls(columns, False, range(0, size * (len(calls) + 1), size))
 
 
+def _may_meet(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Whether two columns give one call the same memory, going by bounds alone."""
+    return any(map(sys.modules["numpy"].may_share_memory, these, those))
+
+
+class _ArgumentsPickler(Pickler):
+    """Keeps the views among the arguments of one call."""
+
+    has_views = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self._arrays: list[Any] = []
+        self._views: dict[int, Any] = {}
+
+    def arguments(self, call: tuple[Any, ...]) -> bytes | None:
+        arrays = self._arrays = []
+        data = self.dumps(call)
+        if data and arrays[1:] and aliases.any_overlap(arrays):
+            self._views = {id(each.obj): each.__reduce__() for each in aliases.of_views(arrays, tuple)}
+            data, self._views, self.has_views = self.dumps(call), {}, True
+        return data
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is self._ndarray:
+            self._arrays.append(obj)
+            return self._views.get(id(obj)) or Pickler.reducer_override(self, obj)
+        if obj is small_arrays.small_array:
+            return NotImplemented
+        try:
+            return Pickler.reducer_override(self, obj)
+        except _NotPlainError:
+            if self._views:  # The call is known to be plain, so this is what describes a view.
+                return NotImplemented
+            raise
+
+
 def _by_call(calls: list[tuple[Any, ...]]) -> Calls | None:
-    pickles = list(itertools.takewhile(bool, map(Pickler().dumps, calls)))
+    pickler = _ArgumentsPickler()
+    pickles = list(itertools.takewhile(bool, map(pickler.arguments, calls)))
     if len(pickles) < len(calls):
         return None
-    return Calls([(None, pickles)], True, [0, *itertools.accumulate(map(len, filter(None, pickles)))])
+    offsets = [0, *itertools.accumulate(map(len, filter(None, pickles)))]
+    return Calls([(None, pickles)], True, offsets, pickler.has_views)
 
 
 def unpack_calls(packed: Chunk) -> list[tuple[Any, ...]]:
@@ -220,16 +257,3 @@ def _items(iterable: Any) -> Iterable[Any]:
             _find_reducer(type(iterable))
             return rows
     return iterable  # type: ignore[no-any-return]
-
-
-def hold_any_of(iterables: Sequence[Iterable[Any]], ids: Collection[int]) -> bool:
-    """Whether the plain data in `iterables` includes an object with one of these ids."""
-    items = [item for each in iterables if type(each) in _CONTAINERS for item in each]
-    if _CONTAINERS.isdisjoint(map(type, items)):  # The usual case needs no walk.
-        return any(map(ids.__contains__, map(id, items)))
-    return any(map(ids.__contains__, map(id, walk.reachable(items, _parts))))
-
-
-def _parts(value: object) -> list[Any]:
-    parts = gc.get_referents(value) if type(value) in _CONTAINERS else []
-    return [part for part in parts if type(part) not in ATOMS]

@@ -5,7 +5,7 @@ import contextvars
 import copy
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from safeexec._compat import jax_presence
@@ -60,7 +60,6 @@ class TaskState(NamedTuple):
     header: tuple[Any, ...]
     blobs: tuple[Blob, ...]
     files: list[tuple[mapped_files.Described, Any]]
-    variable_ids: Collection[int]  # of the objects in the modules' variables that the task can reach
 
 
 class PoolInitializer:
@@ -126,7 +125,7 @@ class DriverState:
         found = pickle((), False)
         plan = planner.plan(found.mentions, hooked.values)
         if mapped:
-            shared_memory.check_map(plan, found.memo, mapped)
+            shared_memory.check_map(plan, found, mapped)
         retraces = jit_captures.may_be_written(plan, found, mapped)
         if retraces and any(type(each) is not range for each in mapped):
             raise shared_memory.SharedMemoryError  # An argument may be the very object.
@@ -140,6 +139,8 @@ class DriverState:
             split = split_keys.find(plan, found.sent, found.call)
         held_too = shared_memory.held_too(plan, found.memo) if plan.aliases and found.memo else ()
         if held_too:
+            if shared_memory.with_room(plan, held_too, found.memo):
+                plan = planner.plan(found.mentions, hooked.values)
             found = pickle([plan.aliases[each] for each in held_too], retraces)
         brings_nothing = count and not (found.sent or found.live or split or held_too or retraces)
         given, known = (self, initializer, objects.registered.version), plan.notes.get("state")
@@ -189,7 +190,7 @@ class DriverState:
             context,
             {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
-        state = TaskState(header, tuple(filter(None, parts)), list(files.values()), plan.aliases)
+        state = TaskState(header, tuple(filter(None, parts)), list(files.values()))
         if brings_nothing and not (plan.empty or streams or numbers or context or files):
             plan.notes["state"] = given, state
         return state

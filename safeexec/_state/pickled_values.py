@@ -12,14 +12,15 @@ from typing import Any
 
 from safeexec._errors import SendError
 from safeexec._serialize import names
+from safeexec._serialize.inspecting import object_parts
 from safeexec._serialize.inspecting import watch as watches
 from safeexec._serialize.inspecting.watch import ABSENT, Watch
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import aliases, blobs, classification
+from safeexec._serialize.pickling import blobs, classification
 from safeexec._serialize.pickling.classification import Kind
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Pickler, Purpose
-from safeexec._serialize.reducers import classes, functions, jits, live, objects
+from safeexec._serialize.reducers import classes, functions, jits, live, objects, unsendable
 from safeexec._system.framing import Chunk
 from safeexec._system.tables import LRU
 
@@ -68,6 +69,11 @@ class _ValuePickler(Pickler):
 
     def sends_live(self, obj: Any) -> bool:
         return True
+
+    def _attributes(self, array: Any) -> dict[str, Any]:
+        """There is no second try here, and one such as a lock must not keep the data from being sent."""
+        attributes = super()._attributes(array)
+        return unsendable.replaced(attributes, object_parts.can_send_itself, type(array).__qualname__)
 
     def _reduce_live(self, obj: Any, key: bytes | None) -> Any:
         copied = drivers_keys.get(id(obj))
@@ -133,16 +139,20 @@ def _is_resource(obj: Any) -> bool:
     if numpy and isinstance(obj, numpy.ndarray) and live.mapped_root(obj) is not None:
         return False
     while numpy and isinstance(obj, numpy.ndarray):
-        obj = obj.base
+        if type(obj := obj.base) is mmap.mmap:
+            try:
+                obj.size()
+            except OSError:  # It maps no file, so it is memory like any other.
+                return False
     return isinstance(obj, _RESOURCES) or isinstance(getattr(type(obj), "__del__", None), types.FunctionType)
 
 
 def _pickle(obj: object, *, define: bool) -> tuple[_ValuePickler, bytes]:
     pickler = _ValuePickler(obj if define else ABSENT)
     data = pickler.stream(obj)
-    if views := aliases.of_views(pickler.copied_arrays):
+    if views := pickler.views():
         pickler = _ValuePickler(obj if define else ABSENT)
-        data = pickler.stream(obj, views)
+        data = pickler.stream(obj, (), views)
     return pickler, data
 
 

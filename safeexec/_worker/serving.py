@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from safeexec._errors import LoadError, MissingModuleError, SafeExecError
 from safeexec._protocol import messages, plain
 from safeexec._serialize.loading import blob_cache
+from safeexec._state.variables import shared_memory
 from safeexec._system import framing, this_process
 from safeexec._system.framing import Chunk
 from safeexec._telemetry.recording import Activity, activities
@@ -156,7 +157,7 @@ class _Run:
     def _call_map(self, task: running_task.RunningTask) -> None:
         """Make a run of the calls of a `map`. Each starts from the driver's state."""
         request = self._request
-        function = self._load(task, task.begin, self._position, request.calls - 1)[0]
+        function, _, sources = self._load(task, task.begin, self._position, request.calls - 1)
         self._prepare_outcomes(task)
         calls = self._load(task, plain.unpack_calls, self._calls)
         deadline = time.perf_counter() + messages.HAND_BACK_SECONDS if request.may_hand_back else math.inf
@@ -166,9 +167,10 @@ class _Run:
                 if time.perf_counter() > deadline:
                     break
                 if not task.repeats(position := self._position + index):
-                    function = self._load(task, task.begin, position, len(calls) - 1 - index)[0]
+                    function, _, sources = self._load(task, task.begin, position, len(calls) - 1 - index)
                     self.outcomes.task = task.loaded
-            call(task, index, (function, arguments, {}), is_only=len(calls) == 1)
+            given = shared_memory.arguments(sources, arguments) if sources else arguments
+            call(task, index, (function, given, {}), is_only=len(calls) == 1)
 
     def _prepare_outcomes(self, task: running_task.RunningTask) -> None:
         self.outcomes.task, self.outcomes.reducers = task.loaded, task.result_reducers()

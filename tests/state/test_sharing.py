@@ -103,7 +103,9 @@ def test_a_map_that_only_reads_such_rows_is_pickled_once(one):
     safeexec.register_reducer(Counted, reduce)
     grid, counted = np.eye(50), Counted()
     assert list(one.map(lambda row: (counted, (grid @ row).sum())[1], grid)) == [1] * 50
-    assert Counted.times < 10
+    assert list(one.map(lambda row: (counted, (grid @ row).sum())[1], list(grid))) == [1] * 50
+    assert list(one.map(lambda row, end: (counted, row[-1] - end[0])[1], grid, grid[:, -1:])) == [0] * 50
+    assert Counted.times < 30
 
 
 CLOSURES = """
@@ -143,3 +145,229 @@ def test_closures_that_hold_one_object_fill_it_once(one, define, name):
     code = define(CLOSURES)
     make, box = getattr(code, name), code.Lazy() if name == "in_object" else {"table": None}
     assert [one.submit(make(box), x).result() for x in (1, 2)] == [make(box)(x) for x in (1, 2)]
+
+
+LIBRARY = """
+    import array, collections, ctypes, mmap, types
+    import numpy as np
+
+    class Tagged(np.ndarray):
+        def __array_finalize__(self, obj):
+            self.tag = getattr(obj, "tag", None)
+
+    class Careful(Tagged):
+        def __reduce__(self):
+            make, args, state = super().__reduce__()
+            return make, args, (state, self.tag)
+        def __setstate__(self, state):
+            super().__setstate__(state[0])
+            self.tag = state[1]
+
+    def tagged(array, cls=Tagged):
+        array = array.view(cls)
+        array.tag = "volts"
+        return array
+
+    def shown(obj):
+        items = obj.tolist() if hasattr(obj, "tolist") else list(obj)
+        return type(obj).__name__, getattr(obj, "tag", None), items
+
+    def both_ways(first, second):
+        seen = [shown(first), shown(second)]
+        for number, (one, other) in enumerate([(first, second), (second, first)], 7):
+            if isinstance(one, np.ma.MaskedArray):
+                one[-1] = np.ma.masked
+            if not isinstance(one, np.ndarray):
+                one[1] = one[-1] = number
+            elif one.flags.writeable:
+                np.asarray(one)[...] = number
+            seen.append(shown(other))
+        return seen
+
+    def grid():
+        return np.arange(24.0).reshape(4, 6).copy()
+"""
+# Each is an expression for some memory, and one for two objects over `m`, which is that memory.
+SHARING = {
+    "masked": ("grid()", "np.ma.array(m[1]), m"),
+    "masked twice": ("np.ma.array(grid(), mask=grid() > 20)", "m[:3], m[1:]"),
+    "masked whole": ("np.ma.array(grid(), mask=grid() > 20)", "m, m[1]"),
+    "mask": ("np.ma.array(grid(), mask=grid() > 20)", "m, m.mask"),
+    "matrix": ("grid().view(np.matrix)", "m, m[:, 1]"),
+    "recarray": ("np.rec.fromarrays(grid()[:2], names='x,y')", "m, m.y"),
+    "subclass": ("tagged(grid())", "m[:, 2], np.asarray(m)[1]"),
+    "own pickle": ("tagged(grid(), Careful)", "m, m[1]"),
+    "bytearray": ("bytearray(range(32))", "np.frombuffer(m, 'u1', 20), np.frombuffer(m, 'u2', offset=8)"),
+    "bytearray itself": ("bytearray(range(32))", "m, np.frombuffer(m, 'u2', offset=8)"),
+    "array.array": ("array.array('d', range(6))", "np.frombuffer(m), m"),
+    "ctypes": ("(ctypes.c_double * 6)()", "np.frombuffer(m)[1:], np.ctypeslib.as_array(m)[:4]"),
+    "pointer": (
+        "grid()",
+        "m, np.ctypeslib.as_array(m[1].ctypes.data_as(ctypes.POINTER(ctypes.c_double)), [3])",
+    ),
+    "mmap": ("mmap.mmap(-1, 48)", "np.frombuffer(m)[:4], np.frombuffer(m)[2:]"),
+    "mmap as buffer": ("mmap.mmap(-1, 48)", "np.ndarray(4, buffer=m), np.ndarray(4, buffer=m, offset=16)"),
+    "memoryview": ("grid()", "m, np.asarray(memoryview(m))[1]"),
+    "column": ("grid()", "m[:, 1], m[3]"),
+    "part": ("grid()", "m[1:3], m"),
+    "shifted": ("grid()", "m[:3], m[2:]"),
+    "backwards": ("grid()", "m[::-2, ::-1], m.T[1:]"),
+    "read-only": ("grid()", "np.broadcast_to(m[1], (2, 6)), m[:, 2]"),
+    "large": ("np.zeros((100, 200))", "m[:60], m[40:]"),
+}
+PLACES = """
+    FIRST, SECOND = make()
+    NESTED = (lambda a, b: (types.SimpleNamespace(parts=(a, 1)), {"part": b}))(*make())
+    LEFT, RIGHT = NESTED
+    def variables(_=None): return both_ways(FIRST, SECOND)
+    def first_given(first): return both_ways(first, SECOND)
+    def second_given(second): return both_ways(FIRST, second)
+    def nested(_=None): return both_ways(LEFT.parts[0], RIGHT["part"])
+    def nested_given(given): return both_ways(LEFT.parts[0], given["part"])
+    def together(_=None): return both_ways(NESTED[0].parts[0], NESTED[1]["part"])
+"""
+
+
+@pytest.mark.parametrize("kind", SHARING)
+def test_any_kind_of_view_shares_its_memory_wherever_it_is_held(one, define, kind):
+    memory, pair = SHARING[kind]
+    code = define(f"{LIBRARY}\n    def make(): m = {memory}; return {pair}\n{PLACES}")
+    local = code.both_ways(*code.make())
+    for _ in range(2):  # A module's worker starts with what its own import made, and then gets the driver's.
+        first, second = code.FIRST, code.SECOND
+        for task, *args in [
+            (code.both_ways, first, second),
+            (code.variables, 0),
+            (code.first_given, first),
+            (code.second_given, second),
+            (code.nested, 0),
+            (code.nested_given, dict(code.RIGHT)),
+            (code.together, 0),
+            (lambda _, second=second: code.second_given(second), 0),
+        ]:
+            assert one.submit(task, *args).result() == local, task
+            assert list(one.map(task, *([each] * 3 for each in args))) == [local] * 3, task
+        code.variables(), code.nested()
+        local = code.variables()
+        assert code.nested() == local
+
+
+def test_an_array_over_a_ctypes_structure_that_is_an_argument_too(one, own):
+    code = own.load(
+        "points",
+        "import ctypes\nclass Point(ctypes.Structure):\n    _fields_ = [(n, ctypes.c_double) for n in 'xy']\n"
+        "def task(point, array):\n    array += 1\n    return point.y",
+    )
+    point = code.Point(1, 2)
+    assert one.submit(code.task, point, np.frombuffer(point)).result() == 3
+
+
+def test_a_subclass_keeps_its_attributes_though_one_cannot_be_sent(one, define):
+    code = define(
+        f"""{LIBRARY}
+    import threading
+    DATA = tagged(grid())
+    DATA.lock, DATA.row = threading.Lock(), DATA[1]
+    def task(_):
+        with DATA.lock:
+            DATA.row += 1
+        return shown(DATA)
+    """
+    )
+    for _ in range(2):
+        assert list(one.map(code.task, range(2))) == [code.task(0)] * 2
+
+
+def test_a_masked_array_over_a_copy_on_write_map(one, tmp_path):
+    np.arange(4.0).tofile(tmp_path / "data")
+    data = np.memmap(tmp_path / "data", float, "c")
+    masked = np.ma.array(data, mask=[0, 1, 0, 0], fill_value=9, hard_mask=True)
+    seen = one.submit(lambda x: (x.filled().tolist(), x.hardmask, x is np.ma.masked), masked)
+    assert seen.result() == ([0, 9, 2, 3], True, False)
+    assert one.submit(lambda x: x is np.ma.masked, np.ma.masked).result()
+    assert one.submit(bump, data, masked).result() == bump(data, masked)
+
+
+def test_views_around_a_modules_array_leave_the_workers_other_variables_alone(one, own):
+    code = own.load(
+        "model",
+        "import numpy as np\nALL = np.zeros(6)\nHEAD = SAME = ALL[:3]\n__safeexec_local__ = ['ALL']\n"
+        "def task(part):\n    part += 1\n    return HEAD.tolist(), SAME is HEAD\n"
+        "def rest():\n    return ALL.tolist()",
+    )
+    for stop in (4, 6, 5):
+        code.ALL[3:] = stop
+        assert one.submit(code.task, code.ALL[2:stop]).result() == ([0, 0, 1], True)
+    assert one.submit(code.rest).result() == [0] * 6
+
+
+COLUMNS = {
+    "rows": "[GRID[:3]]",
+    "a list of rows": "[list(GRID[2::-1])]",
+    "parts of rows": "[GRID[:3, ::-2]]",
+    "unlike rows": "[[GRID[0], GRID[1, 1:]]]",
+    "nested": "[[{'a': [row]} for row in GRID[:3]]]",
+    "beside text": "[GRID[:3], ['a', 'b', 'c']]",
+    "each other": "[(rows := np.ones((3, 4))), rows[:, 1:]]",
+    "each other, nested": "[(rows := np.ones((3, 4))), [[row[1:]] for row in rows]]",
+    "each other and the function": "[GRID[:3], GRID[:3, 1:]]",
+    "a buffer": "[(data := [bytearray(8), bytearray(8)]), [np.frombuffer(each) for each in data]]",
+}
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+@pytest.mark.parametrize("columns", COLUMNS)
+def test_views_in_a_map_that_only_a_library_writes_to(one, define, columns, rows):
+    code = define(
+        f"""
+        import numpy as np
+        GRID = np.ones(({rows}, 4))
+        def columns(): return {COLUMNS[columns]}
+        def task(row, other=None):
+            row = row["a"][0] if isinstance(row, dict) else np.asarray(row)
+            np.add(row, 1, row)
+            return GRID[:3].tolist(), repr(other), row
+        """
+    )
+    found = [(*rest, row.tolist()) for *rest, row in one.map(code.task, *code.columns())]
+    for index, each in enumerate(found):
+        *rest, row = code.task(*[column[index] for column in code.columns()])
+        assert each == (*rest, row.tolist())
+        code.GRID[:] = 1
+
+
+def test_a_view_stays_one_after_a_call_has_written_elsewhere_in_a_large_variable(one, own):
+    text = "import numpy as np\nGRID = np.zeros((3000, 4))\n"
+    code = own.load(
+        "model", f"{text}def task(row):\n    GRID[-1] += 1\n    return np.shares_memory(row, GRID)"
+    )
+    row = code.GRID[0]
+    assert all(one.map(code.task, code.GRID[:5]))
+    assert all(one.map(lambda _: code.task(row), range(5)))
+
+
+@pytest.mark.parametrize("wrap", ["{}", "[{}]", "(1, dict(deep=[{}]))"])
+def test_an_item_of_a_map_is_the_object_that_its_function_holds(one, define, wrap):
+    code = define(
+        f"""
+        import functools
+        CONFIG, BYTES = dict(sizes=[1], seen={{2}}), bytearray(2)
+        def wrap(item): return {wrap.format("item")}
+        def find(item):
+            while type(item) is tuple or (type(item) is list and item != [1]):
+                item = item[-1]["deep"] if type(item) is tuple else item[0]
+            return item
+        def task(item): return [find(item) is each for each in (CONFIG, *CONFIG.values(), BYTES)]
+        def holding(held): return lambda item: find(item) is held
+        """
+    )
+    for item in (code.CONFIG, *code.CONFIG.values(), code.BYTES, {"other": 1}):
+        items = [code.wrap(item)] * 2
+        for task in (code.task, code.holding(item)):
+            assert list(one.map(task, items)) == list(map(task, items))
+
+
+def test_a_map_that_is_sent_call_by_call_starts_from_the_drivers_generator(one):
+    rng, config = np.random.default_rng(0), {"rate": 1}
+    draws = one.map(lambda given: (given is config) * rng.random(), [config] * 2)
+    assert next(draws) == np.random.default_rng(0).random()

@@ -31,7 +31,7 @@ from safeexec._errors import SendError, ShutdownError, TaskInterruptedError, Wor
 from safeexec._protocol import messages, plain
 from safeexec._serialize.pickling import blobs
 from safeexec._serialize.pickling.blobs import Blob
-from safeexec._state.variables.shared_memory import SharedMemoryError
+from safeexec._state.variables import shared_memory
 from safeexec._system.disk_cache import DiskCache
 from safeexec._system.locks import Lock
 from safeexec._system.named_pipe import PipeReader
@@ -117,24 +117,27 @@ class RemoteDispatcher(Dispatcher):
         if calls is None:
             return False
         self._check_open(is_new=True)
+        count = len(calls.offsets) - 1
+
+        def pickled(keywords: dict[str, Any]) -> Call:
+            state, initialized = options.state, self._initialized
+            return Call(fn, (), keywords, state, initialized, self.engine, count=count, mapped=iterables)
+
         try:
-            call = Call(
-                fn,
-                (),
-                {},
-                options.state,
-                self._initialized,
-                self.engine,
-                count=len(calls.offsets) - 1,
-                mapped=iterables,
-            )
-        except SharedMemoryError:
+            try:
+                call = pickled({})
+            except shared_memory.ViewsError as views:
+                if calls.has_views:
+                    return False
+                call, calls = (
+                    pickled({shared_memory.SOURCES: views.sources}),
+                    plain.capture_calls(views.iterables),
+                )
+        except shared_memory.SharedMemoryError:
             return False
         except SendError as error:
             new_future(0).fail(error)
             return True
-        if call.held_ids and plain.hold_any_of(iterables, call.held_ids):
-            return False  # An argument that the function holds too must stay one object.
         future = new_future(0)
         job = Job(call, options, self._site or self._start(), calls=calls, new_future=new_future)
         if self._backend.workers_persist:

@@ -23,7 +23,6 @@ _IN_PLACE_FUNCTIONS = frozenset(
     {"copyto", "putmask", "put_along_axis", "fill_diagonal", "at", "shuffle", "setitem"}
     | {"heappush", "heapify", "insort", "np.put", "np.place", "numpy.put", "numpy.place", "nnx.update"}
 )
-_IN_PLACE_WORDS = {"out", "put", "place", *_IN_PLACE_METHODS, *_IN_PLACE_FUNCTIONS}
 _BY_COMPUTED_NAME = frozenset(
     {"getattr", "setattr", "delattr", "attrgetter", "vars", "dir", "__dict__", "getmembers", "eval", "exec"}
 )
@@ -141,10 +140,6 @@ class Facts:
         )
         self.traces = not self.names.isdisjoint(TRANSFORMS)
         self.slices = any(each.opname.endswith("_SLICE") or type(each.argval) is slice for each in steps)
-        #: Whether it shows any way of writing to an array.
-        self.writes_in_place = not self.words.isdisjoint(_IN_PLACE_WORDS) or any(
-            step.opname in ("STORE_SUBSCR", "STORE_SLICE") or _is_augmented(step) for step in steps
-        )
         #: Whether it may assign to a global, or to a variable of an enclosing function.
         self.rebinds = not {"globals", "exec"}.isdisjoint(self.globals) or any(
             step.opname.startswith(("STORE_", "DELETE_")) for step in (*on_globals, *on_cells)

@@ -12,7 +12,7 @@ import cloudpickle
 from safeexec._errors import SendError
 from safeexec._serialize import names
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import blobs, classification
+from safeexec._serialize.pickling import aliases, blobs, classification
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.classification import Kind
@@ -21,6 +21,7 @@ from safeexec._serialize.pickling.prepickled import Prepickled
 from safeexec._serialize.pickling.returning import ResultIdentities, TaskObjects
 from safeexec._serialize.pickling.serial_numbers import serials
 from safeexec._serialize.reducers import (
+    array_classes,
     classes,
     code,
     connections,
@@ -109,11 +110,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(_Sink(write or self._chunks.append), PROTOCOL, collect)
         self.blobs: dict[bytes, Blob] = {}
         self.arrays: dict[bytes, Blob] = {}  # those of the blobs that are large arrays
-        self.copied_arrays: list[Any] = []  # NumPy's, of any size
         self.contents = StreamContents()
         self.wrappers: dict[bytes, str] = {}  # the label of each, by key
         self.has_code = False
         self.mutable = False
+        self._copied: list[Any] = []  # NumPy's arrays, of any size and class
+        self._bodies: set[int] = set()  # the ids of those that only carry the data of a subclass's instance
+        self._views: dict[int, Alias] = {}
         self._source = source
         self._keys = keys
         self._annotated, self._in_wrapper = annotated, in_wrapper
@@ -132,34 +135,44 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # cloudpickle's would hide a RecursionError, after which there is a second try with more room.
     dump = pickle.Pickler.dump
 
-    def stream(self, obj: object, *aliases: Sequence[Alias]) -> bytes:
-        """The later lists of `aliases` may hold the objects of the earlier ones."""
-        for each in filter(None, aliases):
+    def stream(self, obj: object, given: Sequence[Alias] = (), views: Sequence[Alias] = ()) -> bytes:
+        """`views` are those of an earlier pickler of the same."""
+        self._views = {id(each.obj): each for each in views if aliases.is_array(each.obj)}
+        for each in filter(None, (given, [each for each in views if id(each.obj) not in self._views])):
             self._begin_with(each)
         self.dump(self._returning.enclose(obj) if self._returning else obj)
         return b"".join(self._chunks)
 
-    def _begin_with(self, aliases: Sequence[Alias]) -> None:
+    def views(self, given: Sequence[Alias] = ()) -> list[Alias]:
+        """Follows `stream`. If there are any, it must be made again with them."""
+        if not (self._copied or given):
+            return []
+        copied = [each for each in self._copied if id(each) not in self._bodies]
+        return aliases.of_views(copied, self.memo.copy, aliases.with_memory(each.obj for each in given))
+
+    def _begin_with(self, first: Sequence[Alias]) -> None:
         """Have the rest of the stream refer to these in place of their objects.
 
         Pickle calls no reducer for a dict or a list, but it does look each object up in its memo.
         """
-        self.dump(aliases)
+        self.dump(first)
         self._chunks[-1] = self._chunks[-1].removesuffix(pickle.STOP) + pickle.POP
         memo: Any = self.memo.copy()
-        for alias in aliases:
+        for alias in first:
             if id(alias.obj) not in memo:
                 memo[id(alias.obj)] = memo.pop(id(alias))[0], alias.obj
         self.memo = memo
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if self._views and (view := self._views.get(id(obj))):
+            return self._with_attributes(obj, view.find, view.args)
         if cls in self._ordinary:
             return self._reduce_ordinary(obj)
         if cls in self._jax_arrays:
             return self._reduce_jax_array(obj)
         if cls is self._small_arrays and (small := small_arrays.reduce_small(obj)):
-            self.copied_arrays.append(obj)
+            self._copied.append(obj)
             return small
         if obj is getattr or (cls is types.FunctionType and _is_builder(obj)):
             return NotImplemented
@@ -177,11 +190,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Kind.ARRAY:
             if self._source.purpose is not Purpose.STORAGE and (small := small_arrays.reduce_small(obj)):
                 self._small_arrays = None if self._returning else cls
-                self.copied_arrays.append(obj)
+                self._copied.append(obj)
                 return small
             if obj.base is not None and (reduction := self._reduce_live(obj, live.key_of(obj))):
                 return reduction
-            self.copied_arrays.append(obj)
+            self._copied.append(obj)
             return self.reduce_large_array(obj) if blobs.is_large(obj) else NotImplemented
         if kind is Kind.FUNCTION:
             return self.reduce_function(obj)
@@ -259,7 +272,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, connections.types()):
             return self.reduce_connection(obj)
         if isinstance(obj, live.loaded_types(*live.VIEWS)):
-            return (self.sends_live(obj) and live.reduce_mapped_view(obj)) or NotImplemented
+            return self._reduce_view(obj) if self.sends_live(obj) else NotImplemented
         if not live.is_nnx_variable(obj):
             return self._reduce_live(obj, live.key_of(obj)) or NotImplemented
         if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE) or self._in_wrapper:
@@ -268,6 +281,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.contents.held[key], self.mutable = obj, True
         build, args, *rest = obj.__reduce_ex__(PROTOCOL)
         return live.marked, (key, build, *args), *rest
+
+    def _reduce_view(self, obj: Any) -> Any:
+        """A record, or an instance of a subclass of `ndarray`."""
+        is_memmap = isinstance(obj, live.loaded_types(("numpy", "memmap")))
+        mapped = self._reduce_live(obj, live.key_of(obj)) if is_memmap else live.reduce_mapped_view(obj)
+        if mapped or not aliases.is_array(obj):
+            return mapped or NotImplemented
+        self._copied.append(obj)
+        if not array_classes.pickles_by_default(obj):
+            return NotImplemented
+        self._bodies.add(id(body := aliases.plain(obj)))
+        return self._with_attributes(obj, aliases.recast, (body, type(obj)))
+
+    def _with_attributes(self, array: Any, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return make, args, self._attributes(array) or None, None, None, array_classes.set_attributes
+
+    def _attributes(self, array: Any) -> dict[str, Any]:
+        attributes, name = array_classes.attributes(array), type(array).__qualname__
+        return unsendable.replaced(attributes, self._can_send, name) if self._can_send else attributes
 
     def reduce_connection(self, obj: Any) -> Any:
         if self._source.purpose is Purpose.STORAGE:

@@ -10,7 +10,7 @@ from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import object_parts, walk
 from safeexec._serialize.inspecting.digests import NestedWrapperError
 from safeexec._serialize.inspecting.watch import Watch
-from safeexec._serialize.pickling import aliases, blobs, classification, nesting
+from safeexec._serialize.pickling import blobs, classification, nesting
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.classification import Kind
@@ -143,8 +143,7 @@ class Serializer:
         pickler = Pickler(self, keys, in_wrapper=in_wrapper, **options)
         given = () if in_wrapper else self._aliases
         data = pickler.stream(obj, given)
-        arrays = [*aliases.arrays_of(given), *pickler.copied_arrays] if given else pickler.copied_arrays
-        views = aliases.of_views(arrays) if len(arrays) > 1 and not in_wrapper else []
+        views = [] if in_wrapper else pickler.views(given)
         if views or keys.constants_may_change():
             keys = keys.without_constants() if keys.constants_may_change() else keys
             pickler = Pickler(self, keys, in_wrapper=in_wrapper, **options)

@@ -36,7 +36,7 @@ _GENERATORS = (
     ("torch", "Generator"),
     ("flax.nnx", "RngKey"),
 )
-VIEWS = ("numpy", "void"), ("numpy.ma", "MaskedArray")
+VIEWS = ("numpy", "void"), ("numpy", "ndarray")
 
 
 def loaded_types(*named: tuple[str, str]) -> tuple[Any, ...]:
@@ -83,6 +83,8 @@ def reduce_mapped_view(obj: Any) -> tuple[Any, ...] | None:
     if isinstance(obj, numpy.void):
         whole = numpy.asarray(obj)
         return (operator.getitem, (whole, ())) if mapped_root(whole) is not None else None
+    if not isinstance(obj, loaded_types(("numpy.ma", "MaskedArray"))):
+        return None
     return masked, (type(obj), obj.data, obj.mask, obj.fill_value, obj.hardmask)
 
 

@@ -407,6 +407,8 @@ class TaskVariables:
         caches = self.caches() if usage.cached else []
         is_unloading, self._has_dropped = is_unloading or self._has_dropped, False
         overwritten, filled = written or (set(), [])
+        if view and written and any(each.is_spoilt for each in view.records):
+            is_unloading = True  # The task may hold the object that is about to be replaced, or a view of it.
         if not usage.restored.isdisjoint(place[-1] for place, _ in self._variables()):
             overwritten |= self._at_risk  # The task may have overridden it and then put it back.
         rebound = {places.name_of(slot.step) for slot, value in filled if value is not slot.value}

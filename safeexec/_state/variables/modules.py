@@ -18,7 +18,7 @@ from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.pickling import aliases
-from safeexec._serialize.reducers import live, objects
+from safeexec._serialize.reducers import array_classes, live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
 from safeexec._state import pickled_values
 from safeexec._state.module_text import source_text, sources
@@ -33,7 +33,7 @@ from safeexec._state.variables.own import (
     own,
 )
 from safeexec._state.variables.places import Place
-from safeexec._state.variables.plans import Manifest, Variable
+from safeexec._state.variables.plans import Manifest, Overlap, Variable
 from safeexec._state.variables.records import Filled, Record, View, empty
 
 _MAX_PASSES = 4
@@ -205,39 +205,52 @@ class ModuleVariables:
         for module in dict.fromkeys(each.place[0] for each in wanted.variables):
             self._import(module)
         self._set_all(wanted.variables)
-        for size, views in wanted.overlaps:
-            self._overlap(size, views)
-        for each in wanted.shared:
-            self._share(*each)
+        for overlap in wanted.overlaps:
+            self._overlap(overlap)
+        for place, steps, other in wanted.shared:
+            mine, obj = places.at((*place, *steps)), places.at(other)
+            is_edited = aliases.is_array(obj) and steps == () and other in own.edits
+            if mine is not obj and type(mine) is type(obj) and self._can_replace(place) and not is_edited:
+                self._replace(place, steps, obj)
 
-    def _overlap(self, size: int, views: list[tuple[Place, Place, aliases.Layout]]) -> None:
+    def _overlap(self, overlap: Overlap) -> None:
         """Lay these parts of variables in one piece of memory again."""
-        found = [(place, steps, layout, places.at((*place, *steps))) for place, steps, layout in views]
         found = [
             (place, steps, layout, mine)
-            for place, steps, layout, mine in found
-            if self._can_replace(place, steps) and getattr(mine, "shape", None) == layout[1]
+            for place, steps, layout in overlap.views
+            if self._can_replace(place) and aliases.is_array(mine := places.at((*place, *steps)))
+            if (mine.shape, mine.dtype) == (layout[1], layout[3])
         ]
-        if len({id(aliases.owner_of(mine)) for *_, mine in found}) > 1:
-            whole = aliases.blank(size)
-            for place, steps, layout, mine in found:
-                self._replace(place, steps, aliases.view(whole, layout, mine))
+        if overlap.whole:
+            memory = places.at(overlap.whole)
+            if overlap.whole in own.edits or not aliases.is_whole(memory, overlap.blank[0]):
+                return
+        else:
+            around = (
+                aliases.memory_around(mine, layout, *overlap.blank, only_blank=overlap.is_lent)
+                for *_, layout, mine in found
+            )
+            starts = {each is not None and aliases.address(each) for each in around}
+            if len(starts) < 2 and all(starts):
+                return
+            memory = aliases.blank(*overlap.blank)
+        for place, steps, layout, mine in found:
+            if aliases.layout_of(mine, aliases.address(memory)) != layout:
+                view = aliases.view(memory, layout, type(mine), None if overlap.whole else mine)
+                array_classes.set_attributes(view, array_classes.attributes(mine))
+                self._replace(place, steps, view)
 
-    def _share(self, place: Place, steps: Place, other: Place, layout: aliases.Layout | None) -> None:
-        """Make a part of a variable the object at `other` again, or a view of it."""
-        mine, obj = places.at((*place, *steps)), places.at(other)
-        if mine is obj or type(mine) is not type(obj) or not self._can_replace(place, steps):
-            return
-        if not (layout and (other in own.edits or sys.modules["numpy"].may_share_memory(mine, obj))):
-            self._replace(place, steps, aliases.view(obj, layout) if layout else obj)
-
-    def _can_replace(self, place: Place, steps: Place) -> bool:
-        holder = places.at((*place, *steps)[:-1])
-        return place in self._records and place not in own.edits and not isinstance(holder, tuple)
+    def _can_replace(self, place: Place) -> bool:
+        return (
+            place in self._records and place not in own.edits and not isinstance(places.at(place[:-1]), tuple)
+        )
 
     def _replace(self, place: Place, steps: Place, obj: Any) -> None:
         (*way, step), record = (*place, *steps), self._records[place]
-        places.write(places.at(tuple(way)), step, obj)
+        if isinstance(holder := places.at(tuple(way)), tuple):
+            items = *holder[: step[1]], obj, *holder[step[1] + 1 :]
+            return self._replace(place, steps[:-1], tuple.__new__(type(holder), items))
+        places.write(holder, step, obj)
         sent, whole = (record.sent, record.obj) if steps else (obj, obj)
         self._record(record.variable, sent, whole, record.live).slots = record.slots
 

@@ -13,6 +13,7 @@ from typing import Any
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import walk
 from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.pickling import aliases
 
 #: From an object to one that it holds: an attribute's name, or a kind and a key. The kinds are "item" in a
 #: container, "cell" in a closure, "default" for a parameter and "slot" for an attribute outside `__dict__`.
@@ -113,7 +114,7 @@ def steps_into(obj: Any) -> Iterator[Step]:
         yield from (("cell", name) for name in obj.__code__.co_freevars)
         yield from (("default", name) for name in _defaults(obj))
         yield from list(vars(obj))
-    elif is_record(obj):
+    elif is_record(obj) or aliases.is_array(obj):  # A masked array holds its mask.
         yield from list(vars(obj)) if type(obj).__dictoffset__ else ()
         members = (vars(base).items() for base in type(obj).__mro__ if "__slots__" in vars(base))
         yield from (("slot", n) for each in members for n, m in each if type(m) is types.MemberDescriptorType)

@@ -8,7 +8,7 @@ import pickle
 import sys
 import types
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeexec._errors import SafeExecWarning
@@ -29,6 +29,7 @@ from safeexec._state.variables.reach import Reach
 from safeexec._state.variables.usage import NOTHING, Code, VariableUse
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
+from safeexec._system.tables import IdentityTable
 
 _MAX_INLINE_BYTES = 1 << 14
 _MAX_PLANS = 512
@@ -52,10 +53,17 @@ class Variable(NamedTuple):
         return self.key, self.shape
 
 
-#: A variable, the steps to a part of it, the place of the object that it is or views, and a view's layout.
-Shared = tuple[Place, Place, Place, aliases.Layout | None]
-#: The size of some memory that no variable holds whole, and the variable, steps and layout of each view.
-Overlap = tuple[int, list[tuple[Place, Place, aliases.Layout]]]
+#: A variable, the steps to a part of it, and the place of the object that this is.
+Shared = tuple[Place, Place, Place]
+
+
+class Overlap(NamedTuple):
+    """Some memory that parts of variables lie in."""
+
+    views: list[tuple[Place, Place, aliases.Layout]]  # each with its variable and the steps from that
+    whole: Place | None  # the part that is all of it, if there is one
+    blank: tuple[int, Any]  # see `aliases.blank`
+    is_lent: bool  # whether tasks lay views of their own in it
 
 
 class Manifest(NamedTuple):
@@ -96,6 +104,27 @@ class _Planner(PerProcess):
         self._lock = Lock()
         self._sources, self._observations = sources.Sources(), Observations()
         self._plans: dict[Hashable, Plan] = {}
+        self._rooms: IdentityTable[aliases.Span] = IdentityTable(4096)
+
+    def make_room(self, needs: Sequence[tuple[Any, aliases.Span]]) -> bool:
+        """Have workers lay each of these arrays of a module's in all of its span. False if they do already.
+
+        A room only grows, so that the tasks which share a worker all find theirs.
+        """
+        is_new = False
+        with self._lock:
+            for array, span in needs:
+                old = self._room(array)
+                new = span.joined(old) if old else span
+                if not old or old[:2] != new[:2] or old.buffer is not new.buffer:
+                    self._rooms.put(array, new)
+                    self._plans.clear()
+                    is_new = True
+        return is_new
+
+    def _room(self, array: Any) -> aliases.Span | None:
+        span = self._rooms.get(array)  # `resize` may have moved the array out of it.
+        return span if span and span.joined(aliases.span_of(array))[:2] == span[:2] else None
 
     def plan(self, mentions: Mapping[Mention, bool], extra: tuple[Value, ...] = ()) -> Plan:
         """For a task that mentions these, each under a jit or not, and that may call `extra`."""
@@ -147,7 +176,7 @@ class _Planner(PerProcess):
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
-        blob, (by_id, shared, overlaps) = None, _sharing(found)
+        blob, (by_id, shared, overlaps) = None, _sharing(found, self._room)
         traced: Mapping[Place, Observation] = {}
         if needed or usage != NOTHING:
             usage = usage._replace(may_use_jax=not reach.libraries <= _WITHOUT_JAX)
@@ -210,7 +239,9 @@ def _can_change(obj: Any) -> bool:
     return not isinstance(obj, live.loaded_types(("numpy", "ndarray"))) or watch.is_writable(obj)
 
 
-def _sharing(found: Mapping[Place, Observation]) -> tuple[dict[int, Alias], list[Shared], list[Overlap]]:
+def _sharing(
+    found: Mapping[Place, Observation], room: Callable[[Any], aliases.Span | None]
+) -> tuple[dict[int, Alias], list[Shared], list[Overlap]]:
     """`Plan.aliases`, `Manifest.shared` and `Manifest.overlaps`.
 
     Each variable is pickled alone, which would part `CONFIG` from the `MODEL.config` that it is.
@@ -219,20 +250,28 @@ def _sharing(found: Mapping[Place, Observation]) -> tuple[dict[int, Alias], list
     where = {id(obj): (obj, place, Place()) for place, obj in reversed(mutable.items())}
     variables, shared = set(where), list[Shared]()
     for place, obj in mutable.items():
+        if aliases.is_array(obj) and place != where[id(obj)][1]:
+            shared.append((place, (), where[id(obj)][1]))
         for steps, holder, part in places.parts(obj, variables):
-            if id(part) not in where and _can_change(part):
-                where[id(part)] = part, place, steps
-            elif id(part) in variables and part is not obj and not isinstance(holder, tuple):
-                shared += [] if places.is_empty(part) else [(place, steps, where[id(part)][1], None)]
+            if id(part) not in where:
+                where |= {id(part): (part, place, steps)} if _can_change(part) else {}
+            elif aliases.is_array(part) or (id(part) in variables and not isinstance(holder, tuple)):
+                _, other, way = where[id(part)]
+                shared += [] if part is obj or places.is_empty(part) else [(place, steps, (*other, *way))]
     by_id = {n: Alias(obj, places.find, (*place, *steps)) for n, (obj, place, steps) in where.items()}
-    overlaps: dict[int, Overlap] = {}
-    for each in aliases.of_views(aliases.arrays_of(by_id.values())):
-        (_, place, steps), (whole, layout, *_) = where[id(each.obj)], each.args
-        if id(whole) not in where:
-            overlaps.setdefault(id(whole), (whole.nbytes, []))[1].append((place, steps, layout))
-        elif place != (there := where[id(whole)])[1]:
-            shared.append((place, steps, (*there[1], *there[2]), layout))
-    return by_id, shared, [each for each in overlaps.values() if len({view[0] for view in each[1]}) > 1]
+    members = aliases.with_memory(each.obj for each in by_id.values())
+    rooms, overlaps = {id(each): span for each in members if (span := room(each))}, []
+    for run in aliases.runs(members, rooms):
+        is_lent = any(id(each) in rooms for each in run.members)
+        if is_lent or (len({where[id(each)][1] for each in run.members}) > 1 and run.is_shared()):
+            whole = run.whole()
+            span, there = (
+                (aliases.aligned(run), None) if whole is None else (run.span, by_id[id(whole)].args[0])
+            )
+            arrays = (each for each in run.members if each is not whole and aliases.is_array(each))
+            views = [(*where[id(each)][1:], aliases.layout_of(each, span.start)) for each in arrays]
+            overlaps.append(Overlap(views, there, span.blank(), is_lent))
+    return by_id, shared, overlaps
 
 
 def _traces(mentions: Sequence[Mention]) -> bool:

@@ -1,90 +1,141 @@
-"""On the driver: arrays that share memory, but would travel apart and so arrive as copies.
+"""On the driver: objects that are one or share memory, but would travel apart and so arrive as copies.
 
-A module's variables travel apart from the task, and the arguments of a `map` from its function and from each
-other. That shows only when one is written to, so a `map` that only reads arrays keeps the quicker way.
+A module's variables travel apart from the task, and the arguments of a `map` from its function.
 """
 
-import collections
+import functools
 import gc
+import itertools
+import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.pickling import aliases
 from safeexec._serialize.pickling.classification import CONTAINERS
-from safeexec._state.variables.plans import Plan
+from safeexec._serialize.reducers import live
+from safeexec._state.variables.invocation import Contents
+from safeexec._state.variables.plans import Plan, planner
+
+#: The keyword under which the function of a `map` travels with its `Sources`.
+SOURCES = ""
+#: By its position, what an argument is cut from: an array of rows, or an array and a layout in it.
+Sources = Mapping[int, tuple[Any, aliases.Layout | None]]
+
+_offset = operator.itemgetter(0)
 
 
 class SharedMemoryError(Exception):
     """Each call of this `map` must be pickled together with its function."""
 
 
+class ViewsError(SharedMemoryError):
+    """Or else the function travels with `sources`, and the calls take `iterables`, which say where to cut."""
+
+    def __init__(self, sources: Sources, iterables: Sequence[Iterable[Any]]) -> None:
+        self.sources, self.iterables = sources, iterables
+
+
 def held_too(plan: Plan, memo: Any) -> set[int]:
     """The ids of the objects in the modules' variables that a pickler has met, whole or as a view."""
-    found: set[int] = plan.aliases.keys() & memo.copy()
+    met = memo.copy()
+    found: set[int] = plan.aliases.keys() & met
     if variables := _in_variables(plan):
-        found.update(id(other) for each in _pickled(memo) for other in _overlapping(each, variables))
+        found.update(map(id, aliases.overlapped(variables, by=_pickled(met))))
     return found
 
 
-def check_map(plan: Plan, memo: Any, mapped: Sequence[Iterable[Any]]) -> None:
-    """`memo` is that of the function's pickler, and `mapped` holds only plain data."""
-    if not _may_write(plan):
+def with_room(plan: Plan, held: Collection[int], memo: Any) -> bool:
+    """Have workers lay the variables' arrays among `held` in memory that can take the task's views too.
+
+    True if the task needs a new plan for that.
+    """
+    members = {id(each): each for each in aliases.with_memory(plan.aliases[each].obj for each in held)}
+    members |= {id(each): each for each in _pickled(memo.copy())} if members else {}
+    runs = (run for run in aliases.runs(members.values()) if id(run.whole(held)) not in held)
+    needs = [(each, aliases.aligned(run)) for run in runs if run.is_shared() for each in run.members]
+    return planner.make_room([(each, span) for each, span in needs if id(each) in held])
+
+
+def check_map(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]]) -> None:
+    """Raises if `mapped`, which is plain data, holds what the function does, or a view of that."""
+    if SOURCES in found.call[2] or all(type(each) is range for each in mapped):
         return
-    in_each_call, kinds = _arrays(mapped), {*CONTAINERS, sys.modules["numpy"].ndarray}
-    columns = [each for each in mapped if type(each) in CONTAINERS and not kinds.isdisjoint(map(type, each))]
-    if not (in_each_call or columns):
+    met, parts = found.memo.copy() if found.memo else {}, list(map(_parts, mapped))
+    ids = met.keys() | plan.aliases.keys()
+    if any(type(each[n]) not in (tuple, frozenset) for each, _ in parts for n in each.keys() & ids):
+        raise SharedMemoryError
+    if "numpy" not in sys.modules:
         return
-    held = _by_owner([*aliases.arrays_of(plan.aliases.values()), *_pickled(memo)])
-    if all(CONTAINERS.isdisjoint(map(type, each)) for each in columns):  # The usual case needs no walk.
-        owners = [*held, *_by_owner(in_each_call), *(n for each in columns for n in _owners(each))]
-        columns = columns if len(set(owners)) < len(owners) else []
-    for arguments in zip(*columns, strict=False) if columns else [()]:
-        earlier: dict[int, list[Any]] = {}
-        for array in in_each_call + _arrays(walk.reachable(arguments, _items)):
-            if any(True for table in (held, earlier) for _ in _overlapping(array, table)):
-                raise SharedMemoryError
-            earlier.setdefault(id(aliases.owner_of(array)), []).append(array)
+    memory = [each for _, inside in parts for each in inside]
+    buffers = [each for each in memory if type(each) is bytearray]
+    if buffers and list(aliases.overlapped(buffers, by=list(filter(aliases.is_array, memory)))):
+        raise SharedMemoryError
+    held, sources, iterables = [*_in_variables(plan), *_pickled(met)], {}, list(mapped)
+    for position, (column, (_, inside)) in enumerate(zip(mapped, parts, strict=True)):
+        if held and (viewed := _viewed(inside, held)):
+            sources[position], iterables[position] = _cut_from(viewed, column)
+    if sources:
+        raise ViewsError(sources, iterables)
 
 
-def _may_write(plan: Plan) -> bool:
-    if "writes" not in plan.notes:
-        plan.notes["writes"] = any(bytecode.facts(code).writes_in_place for code in plan.code.called)
-    return plan.notes["writes"] and "numpy" in sys.modules
+def arguments(keywords: Mapping[str, Sources], given: Sequence[Any]) -> list[Any]:
+    """On a worker: those of one call of a `map` that has sources."""
+    found = list(given)
+    for position, (array, layout) in keywords[SOURCES].items():
+        key = given[position]
+        found[position] = aliases.view(array, (key, *layout[1:])) if layout else array[key]
+    return found
 
 
-def _in_variables(plan: Plan) -> Mapping[int, list[Any]]:
+def _parts(column: Any) -> tuple[dict[int, Any], list[Any]]:
+    """The containers and memory in the arguments that it gives, by id, and the memory alone."""
+    if type(column) not in CONTAINERS:  # An array stands for its rows.
+        return {}, [column] if aliases.is_array(column) and column.ndim > 1 else []
+    kinds = {bytearray, *live.loaded_types(("numpy", "ndarray"))}
+    found, memory, level = dict[int, Any](), list[Any](), column
+    while level:  # A whole level at a time costs nothing in Python for each call.
+        classes = list(map(type, level))
+        memory += itertools.compress(level, map(kinds.__contains__, classes))
+        level = list(itertools.compress(level, map(CONTAINERS.__contains__, classes)))
+        new = dict(zip(map(id, level), level, strict=True))
+        for known in new.keys() & found.keys():
+            del new[known]
+        found |= new
+        level = gc.get_referents(*new.values())
+    found.update(zip(map(id, memory), memory, strict=True))
+    return found, memory
+
+
+def _viewed(parts: list[Any], held: list[Any]) -> list[Any]:
+    """Those of `held` that one of `parts` overlaps."""
+    ndarray = sys.modules["numpy"].ndarray
+    # Many rows of one array have one base, which is looked at first.
+    bases = (each.base if type(each) is ndarray and type(each.base) is ndarray else each for each in parts)
+    near = list(aliases.overlapped(held, by={id(each): each for each in bases}.values()))
+    return list(aliases.overlapped(near, by=parts))
+
+
+def _cut_from(viewed: list[Any], items: Any) -> tuple[tuple[Any, aliases.Layout | None], Sequence[int]]:
+    """The source of an array's rows, or of views that are alike and in one of `viewed`, and their keys."""
+    if aliases.is_array(items):
+        return (items, None), range(len(items))
+    if set(map(type, items)) == {sys.modules["numpy"].ndarray}:
+        layouts = [aliases.layout_of(each, 0) for each in items]
+        first, last = (items[layouts.index(pick(layouts, key=_offset))] for pick in (min, max))
+        run = aliases.Run(
+            viewed, functools.reduce(aliases.Span.joined, map(aliases.span_of, (first, last, *viewed)))
+        )
+        if (whole := run.whole()) is not None and len({each[1:] for each in layouts}) == 1:
+            return (whole, layouts[0]), [each[0] - run.span.start for each in layouts]
+    raise SharedMemoryError
+
+
+def _in_variables(plan: Plan) -> list[Any]:
     if "arrays" not in plan.notes:
-        plan.notes["arrays"] = _by_owner(aliases.arrays_of(plan.aliases.values()))
+        plan.notes["arrays"] = aliases.with_memory(each.obj for each in plan.aliases.values())
     return plan.notes["arrays"]  # type: ignore[no-any-return]
 
 
-def _arrays(objects: Iterable[Any]) -> list[Any]:
-    ndarray = sys.modules["numpy"].ndarray
-    return [each for each in objects if type(each) is ndarray]
-
-
-def _pickled(memo: Any) -> list[Any]:
-    return _arrays(obj for _, obj in memo.copy().values()) if memo else []
-
-
-def _by_owner(arrays: Iterable[Any]) -> Mapping[int, list[Any]]:
-    found = collections.defaultdict(list)
-    for array in arrays:
-        found[id(aliases.owner_of(array))].append(array)
-    return found
-
-
-def _owners(items: Iterable[Any]) -> Iterable[int]:
-    """Many rows of one array have one base, which is looked at once."""
-    bases = {id(each if each.base is None else each.base): each for each in _arrays(items)}
-    return _by_owner(bases.values())
-
-
-def _overlapping(array: Any, by_owner: Mapping[int, list[Any]]) -> Iterator[Any]:
-    return (each for each in by_owner.get(id(aliases.owner_of(array)), ()) if aliases.overlap(array, each))
-
-
-def _items(value: object) -> list[Any]:
-    return gc.get_referents(value) if type(value) in CONTAINERS else []
+def _pickled(met: Mapping[int, tuple[int, Any]]) -> list[Any]:
+    return aliases.with_memory(obj for _, obj in met.values())
