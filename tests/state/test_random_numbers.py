@@ -304,6 +304,49 @@ def test_a_key_beside_what_the_task_overrides_stays(one, define, override):
     assert found == [code.trial({"rate": 2})] * 3
 
 
+@pytest.mark.parametrize(
+    "split",
+    [
+        "KEY, sub = jax.random.split(KEY)",
+        "KEY = sub = jr.fold_in(KEY, 1)",
+        "from jax.random import split; KEY, sub = split(KEY)",
+        "KEY, sub = following(KEY)",
+        "STATE['key'], sub = jr.split(STATE['key'])",
+        "sub = SAMPLER.next()",
+    ],
+)
+def test_a_key_that_is_held_as_a_numpy_array(one, define, split):
+    code = define(
+        f"""
+        import jax, jax.random as jr, numpy as np
+        def restored(seed): return np.asarray(jax.random.PRNGKey(seed))
+        def following(key): return jax.random.split(key)
+        class Sampler:
+            def next(self):
+                self.key, sub = jax.random.split(self.key)
+                return sub
+        KEY, STATE, SAMPLER, FIXED = restored(0), dict(key=restored(0)), Sampler(), restored(1)
+        SAMPLER.key, PAIR = restored(0), np.array([3, 4], "uint32")
+        def draw(_):
+            global KEY, PAIR
+            {split}
+            PAIR, = np.split(PAIR, 1)
+            return float(jax.random.normal(sub)), PAIR.tolist(), jr.split(FIXED).tolist()
+        def reset():
+            global KEY
+            KEY = STATE["key"] = SAMPLER.key = restored(0)
+        """
+    )
+    local, pair, fixed = code.draw(0), code.PAIR, code.FIXED
+    code.reset()
+    found = [one.submit(code.draw, 0).result(), *one.map(code.draw, range(3))]
+    assert found[0] == local
+    assert distinct([each[0] for each in found])
+    assert all(each[1:] == local[1:] for each in found)
+    assert code.PAIR is pair
+    assert code.FIXED is fixed
+
+
 def test_a_rebuilt_value_that_holds_itself_is_searched_once(one, define):
     code = define(
         """

@@ -96,7 +96,7 @@ def key_data(key: Any) -> Any:
 
 def key_like(key: Any, data: Any) -> Any:
     jax = sys.modules["jax"]
-    array = jax.device_put(data, key.sharding if key.committed and not key.ndim else None)
+    array = jax.device_put(data, key.sharding if getattr(key, "committed", False) and not key.ndim else None)
     is_typed = type(key).__name__ == "PRNGKeyArray"
     return jax.random.wrap_key_data(array, impl=jax.random.key_impl(key)) if is_typed else array
 

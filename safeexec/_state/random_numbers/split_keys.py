@@ -11,11 +11,13 @@ import dataclasses
 import functools
 import gc
 import itertools
+import operator
 import sys
 import types
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
+from safeexec._compat import jax_presence
 from safeexec._serialize.inspecting import bytecode, walk
 from safeexec._serialize.inspecting.bytecode import Access, Placed
 from safeexec._serialize.inspecting.watch import ABSENT
@@ -49,6 +51,15 @@ class _Reading(NamedTuple):
     of_self: set[Path]  # each starts with a method's qualified name
     filled: set[str]  # the names of the containers that it stores into by a computed key
 
+    def add(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if path[0] != PARAMETER:
+                self.of_variables.add(path)
+            elif path[2] == "self":
+                self.of_self.add((path[1], *path[3:]))
+            else:
+                self.of_parameters.add(path[1:])
+
 
 def _read(plan: Plan) -> _Reading:
     if "split" not in plan.notes:
@@ -65,14 +76,8 @@ def _read(plan: Plan) -> _Reading:
             if is_named:
                 ways += (*flow.advanced, *_behind_a_computed_key(flow.accesses), *_updated(flow))
             for way in ways:
-                is_own = code is whole or way[0] == "local"  # The others are among those of the whole.
-                for path in plan.code.origins(code, way, filled) if is_own else ():
-                    if path[0] != PARAMETER:
-                        found.of_variables.add(path)
-                    elif path[2] == "self":
-                        found.of_self.add((path[1], *path[3:]))
-                    else:
-                        found.of_parameters.add(path[1:])
+                if code is whole or way[0] == "local":  # The others are among those of the whole.
+                    found.add(plan.code.origins(code, way, filled))
     return plan.notes["split"]  # type: ignore[no-any-return]
 
 
@@ -234,9 +239,8 @@ def _parts(obj: Any) -> Iterator[Any]:
         yield places.read(obj, step)
 
 
-def _written(plan: Plan, sent: Sent | None, call: Any) -> Iterator[tuple[Any, Step]]:
+def _written(plan: Plan, sent: Sent | None, call: Any, reading: _Reading) -> Iterator[tuple[Any, Step]]:
     """The places that the task replaces, whatever they hold."""
-    reading = _read(plan)
     variables = [(each.place, each.holder, each.step) for each in sent.bindings] if sent else []
     variables += ((place, places.at(place[:-1]), place[-1]) for place in plan.variables)
     roots = [(holder, step) for place, holder, step in variables if len(place) == 2 or CLOSURE in place]
@@ -269,9 +273,39 @@ def _written(plan: Plan, sent: Sent | None, call: Any) -> Iterator[tuple[Any, St
             yield from (each for each in _follow(task.argument(parameter), rest) if places.is_record(each[0]))
 
 
+def _split_by(plan: Plan) -> dict[Path, _Reading]:
+    """For each function that is named like a splitter, the first arguments that the task then replaces."""
+    if "split by" not in plan.notes:
+        replaced, found = _read(plan), dict[Path, _Reading]()
+        for code in (part for each in plan.code.called for part in bytecode.nested(each)):
+            flow = bytecode.facts(code).flow
+            for (_, (root, *rest)), given in flow.calls:
+                callee = *flow.imported.get(root, root).split("."), *rest
+                if callee[-1] in _SPLITTERS and (way := given.get(0) or given.get("key")):
+                    reading = found.setdefault(callee, _Reading(set(), set(), set(), set()))
+                    reading.add(plan.code.origins(code, way, {way[1][-1]}))
+        both = {callee: _Reading(*map(operator.and_, each, replaced)) for callee, each in found.items()}
+        plan.notes["split by"] = {callee: each for callee, each in both.items() if any(each)}
+    return plan.notes["split by"]  # type: ignore[no-any-return]
+
+
+def _in_numpy(plan: Plan, sent: Sent | None, call: Any, values: list[tuple[Any, Any]]) -> Holders:
+    """The raw keys that are NumPy's arrays. Only being given to JAX's own splitter tells them from data."""
+    found, jax = Holders(), sys.modules["jax"]
+    for (root, *rest), reading in _split_by(plan).items():
+        roots = [obj for place, obj in values if places.name_of(place[-1]) == root] or [sys.modules.get(root)]
+        callees = (functools.reduce(places.read, rest, each) for each in roots)
+        if all(each is jax.random.split or each is jax.random.fold_in for each in callees):
+            for holder, step in _written(plan, sent, call, reading):
+                key = places.read(holder, step)
+                if type(key) is sys.modules["numpy"].ndarray and key.dtype == "uint32" and key.shape == (2,):
+                    found.append((holder, step))
+    return found
+
+
 def find(plan: Plan, sent: Sent | None, call: Any) -> Holders:
     reading = _read(plan)
-    if not (any(reading[:3]) and KEY in plan.named):
+    if not (any(reading[:3]) and (KEY in plan.named or (jax_presence.imported() and _split_by(plan)))):
         return []
     values = [(each.place, each.sent) for each in sent.bindings] if sent else []
     values += ((place, each.obj) for place, each in plan.variables.items())
@@ -280,9 +314,9 @@ def find(plan: Plan, sent: Sent | None, call: Any) -> Holders:
     true_names = {name: str(getattr(obj, "__name__", name)) for name, obj in defined}
     if plan.notes.get("new keys", [None])[0] != true_names:
         plan.notes["new keys"] = true_names, _new_keys(plan, true_names)
-    keys: Holders = []
+    keys = _in_numpy(plan, sent, call, values)
     new_keys = plan.notes["new keys"][1]
-    for holder, step in _written(plan, sent, call):
+    for holder, step in _written(plan, sent, call, reading):
         value, name = places.read(holder, step), places.name_of(step)
         if live.is_key(value) or (live.may_be_keys(value) and ("", name) in new_keys):
             keys.append((holder, step))
