@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from safeexec._compat import jax_presence
 from safeexec._compat.pool_initializers import of_pool
-from safeexec._serialize.pickling.aliases import Alias
+from safeexec._serialize.pickling.aliases import Alias, with_memory
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Purpose
@@ -48,6 +48,7 @@ class Header(NamedTuple):
     initializer: bytes | None  # that of a wrapped pool
     versions: Any  # see `variables.Captured`
     holds_variables: bool  # whether its function or arguments hold an object of a module's variable
+    holds_memory: bool  # whether that is an array, or they hold a view of one
     retraces: bool  # see `jit_captures`
     numbers: Any  # see `setups.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
@@ -184,6 +185,7 @@ class DriverState:
             *[part and part.key for part in parts],
             versions,
             bool(held_too),
+            bool(held_too and with_memory(plan.aliases[each].obj for each in held_too)),
             retraces,
             numbers,
             {key: tuple(each) for key, each in streams.items()} if streams else {},

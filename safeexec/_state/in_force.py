@@ -171,8 +171,9 @@ class StateInForce:
             or other.variables.shares_fills_from_jax(self.variables)
         ):
             return True  # A fill holds for one set of JAX's settings.
-        may_write_any = any(
-            each._header.holds_variables and each.variables.may_write() for each in (self, other)
+        may_write_any = any(  # Any library may write to an array, and loading a view of one may too.
+            each._header.holds_memory or (each._header.holds_variables and each.variables.may_write())
+            for each in (self, other)
         )
         return self._has_users_hooks or self.variables.conflicts_with(other.variables, may_write_any)
 

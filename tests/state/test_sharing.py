@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from engines import opened
 
 import safeexec
 
@@ -344,6 +345,21 @@ def test_a_view_stays_one_after_a_call_has_written_elsewhere_in_a_large_variable
     row = code.GRID[0]
     assert all(one.map(code.task, code.GRID[:5]))
     assert all(one.map(lambda _: code.task(row), range(5)))
+
+
+@pytest.mark.slow
+def test_views_of_a_modules_array_on_the_threads_of_one_worker(own):
+    code = own.load(
+        "model",
+        "import time, numpy as np\nGRID = np.zeros((2, 3))\nCOLUMN = GRID[:, 0]\n"
+        "def task(row):\n    np.add(row, 1, row)\n    time.sleep(0.02)\n    return COLUMN.sum(), row[1]",
+    )
+    with opened("dask", workers=1, threads=3) as ex:
+        futures = []
+        for number in range(9):
+            code.GRID[0, 1] = number
+            futures.append(ex.submit(code.task, code.GRID[0]))
+        assert [each.result() for each in futures] == [(1, number + 1) for number in range(9)]
 
 
 @pytest.mark.parametrize("wrap", ["{}", "[{}]", "(1, dict(deep=[{}]))"])

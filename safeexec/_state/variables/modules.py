@@ -207,11 +207,19 @@ class ModuleVariables:
         self._set_all(wanted.variables)
         for overlap in wanted.overlaps:
             self._overlap(overlap)
-        for place, steps, other in wanted.shared:
-            mine, obj = places.at((*place, *steps)), places.at(other)
-            is_edited = aliases.is_array(obj) and steps == () and other in own.edits
-            if mine is not obj and type(mine) is type(obj) and self._can_replace(place) and not is_edited:
-                self._replace(place, steps, obj)
+        for each in wanted.shared:
+            self._share(*each)
+
+    def _share(self, place: Place, steps: Place, other: Place) -> None:
+        """Make a variable, or a part of one, the object at `other` again."""
+        mine, obj = places.at((*place, *steps)), places.at(other)
+        if mine is obj or type(mine) is not type(obj) or not self._can_replace(place):
+            return
+        # A part follows what an initializer made of a variable. Otherwise the edit has parted the two.
+        if (steps and other in self._records) or own.edits.keys().isdisjoint(
+            other[:end] for end in range(2, len(other) + 1)
+        ):
+            self._replace(place, steps, obj)
 
     def _overlap(self, overlap: Overlap) -> None:
         """Lay these parts of variables in one piece of memory again."""
