@@ -289,6 +289,15 @@ def test_a_masked_array_over_a_copy_on_write_map(one, tmp_path):
     assert one.submit(bump, data, masked).result() == bump(data, masked)
 
 
+def test_instances_of_a_subclass_in_a_mapped_file(one, tmp_path):
+    class Tagged(np.ndarray):
+        pass
+
+    data = np.memmap(tmp_path / "data", float, "w+", shape=(3, 3)).view(Tagged)
+    assert one.submit(bump, data[:, 1], data[1]).result() == [0, 1, 0]
+    assert data.tolist() == [[0, 1, 0]] * 3
+
+
 def test_views_around_a_modules_array_leave_the_workers_other_variables_alone(one, own):
     code = own.load(
         "model",

@@ -299,5 +299,5 @@ def view(memory: Any, layout: Layout, cls: Any = None, contents: Any = None) -> 
 
 
 def recast(array: Any, cls: type) -> Any:
-    """Unlike `array.view(cls)`, it starts the instance as pickle does."""
-    return view(array, layout_of(array), cls)
+    """It starts the instance as pickle does, unless the array has gaps, as one in a mapped file may."""
+    return view(array, layout_of(array), cls) if array.flags.forc else array.view(cls)

@@ -288,8 +288,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         mapped = self._reduce_live(obj, live.key_of(obj)) if is_memmap else live.reduce_mapped_view(obj)
         if mapped or not aliases.is_array(obj):
             return mapped or NotImplemented
-        self._copied.append(obj)
-        if not array_classes.pickles_by_default(obj):
+        is_by_parts = array_classes.pickles_by_default(obj)
+        if not (is_by_parts and live.mapped_root(obj) is not None):
+            self._copied.append(obj)
+        if not is_by_parts:
             return NotImplemented
         self._bodies.add(id(body := aliases.plain(obj)))
         return self._with_attributes(obj, aliases.recast, (body, type(obj)))
