@@ -5,7 +5,7 @@ import contextvars
 import copy
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from safeexec._compat import jax_presence
@@ -15,7 +15,7 @@ from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.pickler import Purpose
 from safeexec._serialize.pickling.serializer import Serializer
-from safeexec._serialize.reducers import jits, live, objects
+from safeexec._serialize.reducers import live, objects
 from safeexec._state import (
     context_variables,
     environment,
@@ -49,6 +49,7 @@ class Header(NamedTuple):
     initializer: bytes | None  # that of a wrapped pool
     versions: Any  # see `variables.Captured`
     holds_variables: bool  # whether its function or arguments hold an object of a module's variable
+    writes_memory: bool  # whether that is an array or a view of one, and may be written to
     numbers: Any  # see `setups.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
     streams: Mapping[bytes, Any]
@@ -60,7 +61,6 @@ class TaskState(NamedTuple):
     header: tuple[Any, ...]
     blobs: tuple[Blob, ...]
     files: list[tuple[mapped_files.Described, Any]]
-    variable_ids: Collection[int]  # of the objects in the modules' variables and the jits that it can reach
 
 
 class PoolInitializer:
@@ -126,21 +126,23 @@ class DriverState:
         found = pickle(())
         plan = planner.plan(found.mentions, hooked.values)
         if mapped:
-            shared_memory.check_map(plan, found.memo, mapped)
+            shared_memory.check_map(plan, found, mapped)
         split = split_keys.find(plan, found.sent, found.call)
         if split and split_keys.mark(split):  # Those travel apart, which is known only now.
             found = pickle(())
             plan = planner.plan(found.mentions, hooked.values)
             split = split_keys.find(plan, found.sent, found.call)
         held_too = shared_memory.held_too(plan, found.memo) if plan.aliases and found.memo else ()
+        writes_memory = False
         if held_too:
+            rooms = shared_memory.rooms(plan, held_too, found.memo)  # Loading a view writes to its room.
+            writes_memory = bool(rooms) or shared_memory.may_write_in_place(plan, held_too)
+            if planner.make_room(rooms):
+                plan = planner.plan(found.mentions, hooked.values)
             found = pickle([plan.aliases[each] for each in held_too])
-        # A jit that is itself the task runs no other code, which could change what it has captured.
-        wrappers = found.serializer.wrappers() if found.serializer and not jits.kind_of(found.call[0]) else []
-        if wrappers and found.end_with and (note := twins.note(wrappers, found.memo, plan.aliases)):
+        if found.end_with and (note := twins.note(found.jits(), found.memo, plan.aliases)):
             found.end_with(note)
-        in_jits = twins.captured_ids(wrappers) if mapped else None
-        brings_nothing = count and not (found.sent or found.live or split or held_too or in_jits)
+        brings_nothing = count and not (found.sent or found.live or split or held_too)
         given, known = (self, initializer, objects.registered.version), plan.notes.get("state")
         if brings_nothing and known and known[0] == given:
             return known[1]  # type: ignore[no-any-return]
@@ -182,13 +184,13 @@ class DriverState:
             *[part and part.key for part in parts],
             versions,
             bool(held_too),
+            writes_memory,
             numbers,
             {key: tuple(each) for key, each in streams.items()} if streams else {},
             context,
             {key: tuple(each) for key, (each, _) in files.items()} if files else {},
         )
-        held_ids = in_jits.union(plan.aliases) if in_jits else plan.aliases
-        state = TaskState(header, tuple(filter(None, parts)), list(files.values()), held_ids)
+        state = TaskState(header, tuple(filter(None, parts)), list(files.values()))
         if brings_nothing and not (plan.empty or streams or numbers or context or files):
             plan.notes["state"] = given, state
         return state

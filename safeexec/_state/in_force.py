@@ -185,7 +185,8 @@ class StateInForce:
         ):
             return True  # A fill holds for one set of JAX's settings.
         may_write_any = any(
-            each._header.holds_variables and each.variables.may_write() for each in (self, other)
+            each._header.writes_memory or (each._header.holds_variables and each.variables.may_write())
+            for each in (self, other)
         )
         return self._has_users_hooks or self.variables.conflicts_with(other.variables, may_write_any)
 

@@ -173,6 +173,7 @@ def test_a_view_of_an_array_that_a_jit_has_captured(one, held):
         return int(energy())
 
     assert [one.submit(task, each, given).result() for each in VALUES] == EXPECTED
+    assert list(one.map(task, VALUES, [given] * 4)) == EXPECTED
 
 
 def test_arrays_in_a_partial_and_in_a_tuple(one):

@@ -16,6 +16,7 @@ from safeexec._serialize.inspecting import walk
 from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.loading.blob_cache import Entry
+from safeexec._serialize.pickling import aliases
 from safeexec._serialize.pickling.classification import ATOMS
 from safeexec._serialize.reducers import jits
 from safeexec._state.traces import paths, reads
@@ -149,7 +150,7 @@ class TraceGuard:
         for each in variables.static_arguments(load):
             reads.add(cells, each, attributes=usage.traced_attributes)
         uses = Uses(enters_jits=False, wanted=cells.ids())
-        is_large = any(paths.is_array(each) and each.nbytes > _LARGE_BYTES for each in cells.whole.values())
+        is_large = any(aliases.is_array(each) and each.nbytes > _LARGE_BYTES for each in cells.whole.values())
         if usage.finds_functions or is_large or (usage.shows_writes and (called or cells)):
             uses.run_task(*call)
             add(uses.traced.values())
@@ -167,7 +168,7 @@ class TraceGuard:
                 _watch_entry(watches.on_classes if is_class else watches.quick, holder, step)
         items = size = 0
         for address, obj in cells.whole.items():
-            if paths.is_array(obj):
+            if aliases.is_array(obj):
                 size += obj.nbytes + 256
                 if size <= _MOST_BYTES:
                     watches.quick.array(obj)

@@ -19,10 +19,11 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.bytecode import ANYWHERE, Access, Site, Store, Way
 from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.pickling.aliases import is_array
 from safeexec._serialize.pickling.classification import ATOMS, CONTAINERS
 from safeexec._serialize.reducers import functions, jits, objects
 from safeexec._state.traces import paths
-from safeexec._state.traces.paths import is_array, is_code, is_fixed, is_users_object
+from safeexec._state.traces.paths import is_code, is_fixed, is_users_object
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Step
 

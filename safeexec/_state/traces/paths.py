@@ -12,8 +12,9 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, digests, watch
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling import classification
+from safeexec._serialize.pickling.aliases import is_array
 from safeexec._serialize.pickling.classification import ATOMS, CONTAINERS, Kind
-from safeexec._serialize.reducers import functions, jits, live, objects
+from safeexec._serialize.reducers import functions, jits, objects
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Place, Step
 
@@ -28,10 +29,6 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-
-
-def is_array(obj: Any) -> bool:
-    return issubclass(type(obj), live.loaded_types(("numpy", "ndarray")))
 
 
 def is_code(obj: Any) -> bool:

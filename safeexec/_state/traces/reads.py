@@ -41,11 +41,11 @@ class Cells:
     def sees_any(self, writes: Iterable[Write]) -> bool:
         """A write to a variable that the traces read by name is left to `variables`."""
         ids, named = self.ids(), {(holder, places.name_of(step)) for holder, step in self.entries}
-        owners = {id(aliases.owner_of(each)) for each in self.whole.values() if paths.is_array(each)}
+        owners = {id(aliases.owner_of(each)) for each in self.whole.values() if aliases.is_array(each)}
         for holder, name, variable in writes:
             if variable in self.variables or isinstance(holder, tuple | type | types.ModuleType):
                 continue
-            if paths.is_array(holder):
+            if aliases.is_array(holder):
                 is_seen = id(aliases.owner_of(holder)) in owners
             elif name is None:
                 is_seen = id(holder) in ids
@@ -94,7 +94,7 @@ class _Search:
         for holder, name, _ in uses.writes:
             if name is not None:
                 uses.entries.get(id(holder), (None, {}))[1].pop(places.step_named(holder, name), None)
-            elif not paths.is_array(holder):
+            elif not aliases.is_array(holder):
                 self.whole.pop(id(holder), None)
 
     def _add_whole(self, roots: Iterable[Any]) -> None:
@@ -117,7 +117,7 @@ class _Search:
                     continue
             is_container = isinstance(obj, (*places.CONTAINERS, tuple))
             is_librarys = is_librarys if is_container else not places.is_record(obj)
-            if paths.is_array(obj) or (is_container and not (is_librarys and isinstance(obj, dict))):
+            if aliases.is_array(obj) or (is_container and not (is_librarys and isinstance(obj, dict))):
                 self.whole.update({} if isinstance(obj, tuple) else {id(obj): obj})
             else:  # A library may fill a cache of its own when it is only read.
                 for step in paths.steps(obj):
@@ -155,7 +155,7 @@ class _Reads:
             obj, holder, step = tree.nodes[address]
             named = uses.entries.get(address, (None, ()))[1]
             entries = [(each, _outline(paths.read(obj, each))) for each in named if _is_read(each, uses)]
-            size = None if address not in search.whole else 0 if paths.is_array(obj) else len(obj)
+            size = None if address not in search.whole else 0 if aliases.is_array(obj) else len(obj)
             way = step if holder is not None else None if obj is function else obj
             facts = paths.is_shared(obj), entries, size, address in search.handed_on
             self.nodes.append(_Node(None if holder is None else order[holder], way, *facts))
@@ -183,7 +183,7 @@ class _Reads:
             cells.entries.update(((id(obj), each), obj) for each, _ in entries)
             if is_handed_on:
                 cells.handed_on.add(id(obj))
-            if size is not None and (is_container or paths.is_array(obj)):
+            if size is not None and (is_container or aliases.is_array(obj)):
                 cells.whole[id(obj)] = obj
                 at: int | None = None if is_container else index
                 while at is not None:

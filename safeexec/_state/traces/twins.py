@@ -6,12 +6,13 @@ task's objects these are, so that the worker can put the task's in their place o
 
 import collections
 import contextlib
+import functools
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import aliases, blobs
+from safeexec._serialize.pickling import aliases
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.reducers import jits
 from safeexec._state.traces import paths
@@ -31,7 +32,7 @@ class _Captured:
         self.key, self.ids = key, set(map(id, found))
         #: By the id of the array that owns their memory.
         self.arrays: dict[int, list[Path]] = collections.defaultdict(list)
-        for array in filter(paths.is_array, found):
+        for array in filter(aliases.is_array, found):
             self.arrays[id(aliases.owner_of(array))].append(tree.path(array))
         self._nearest: tuple[set[int], list[Path]] = set(), []
 
@@ -57,8 +58,13 @@ def _captures(wrappers: Iterable[tuple[Any, bytes]]) -> Iterator[tuple[Any, _Cap
             yield jit, known
 
 
-def captured_ids(wrappers: Iterable[tuple[Any, bytes]]) -> set[int]:
-    return set().union(*(each.ids for _, each in _captures(wrappers)))
+def captured(wrappers: Iterable[tuple[Any, bytes]]) -> tuple[set[int], list[Any]]:
+    """The ids of all that these jits hold and that can change, and the arrays among that."""
+    found = list(_captures(wrappers))
+    ends = (
+        paths.follow(jit, each)[-1] for jit, known in found for ways in known.arrays.values() for each in ways
+    )
+    return set().union(*(known.ids for _, known in found)), list(filter(aliases.is_array, ends))
 
 
 def note(
@@ -81,22 +87,19 @@ def note(
             obj = paths.follow(jit, path)[-1]
             if paths.is_changeable(obj) and (id(obj) in pickled or id(obj) in variables):
                 found.append((jit, path, obj if id(obj) in pickled else variables[id(obj)]))
-        arrays = [each for _, each in pickled.values() if paths.is_array(each)] if known.arrays else []
+        arrays = [each for _, each in pickled.values() if aliases.is_array(each)] if known.arrays else []
         for array in (each for each in arrays if id(each) not in known.ids):
             for path in known.arrays.get(id(aliases.owner_of(array)), ()):
                 other = paths.follow(jit, path)[-1]
-                if paths.is_array(other) and id(other) not in pickled and aliases.overlap(array, other):
+                if aliases.is_array(other) and id(other) not in pickled and aliases.overlap(array, other):
                     found.append((jit, path, array, _layouts(other, array)))
     return Alias(None, _add_to_load, found) if found else None
 
 
 def _layouts(*arrays: Any) -> tuple[Any, ...]:
     """The size of the memory that these span, and where each lies in it."""
-    from numpy.lib.array_utils import byte_bounds
-
-    lows, highs = zip(*map(byte_bounds, arrays), strict=True)
-    placed = ((address - min(lows), *rest, True) for address, *rest in map(blobs.address, arrays))
-    return max(highs) - min(lows), *placed
+    start, stop, _ = functools.reduce(aliases.Span.joined, map(aliases.span_of, arrays))
+    return stop - start, *(aliases.layout_of(each, start) for each in arrays)
 
 
 # On a worker
@@ -117,7 +120,7 @@ class Twin(NamedTuple):
         """None if the driver has put something else there since it first sent the jit."""
         way = paths.follow(jit, path)
         own = way[-1]
-        is_like = paths.is_array(own) and own.shape == layouts[1][1] if layouts else type(own) is type(obj)
+        is_like = aliases.is_array(own) and own.shape == layouts[1][1] if layouts else type(own) is type(obj)
         return cls(path, way, obj, layouts) if is_like and own is not obj else None
 
     def graft(self, undo: contextlib.ExitStack) -> None:
@@ -138,8 +141,8 @@ class Twin(NamedTuple):
     def _overlaid(self) -> Any:
         size, own, theirs = self.layouts
         memory = aliases.blank(size)
-        found = aliases.view(memory, own, paths.follow(self.way[0], self.path)[-1])
-        aliases.view(memory, theirs, self.obj)
+        found = aliases.view(memory, own, None, paths.follow(self.way[0], self.path)[-1])
+        aliases.view(memory, theirs, None, self.obj)
         return found
 
 

@@ -9,6 +9,7 @@ from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.contents import Mention
 from safeexec._serialize.pickling.serializer import Serializer
+from safeexec._serialize.reducers import jits
 from safeexec._state.variables import places
 from safeexec._state.variables.script import Sent
 
@@ -23,6 +24,10 @@ class Contents(NamedTuple):
     serializer: Serializer | None = None
     memo: Any = None  # the pickler's
     end_with: Callable[[Alias], None] | None = None  # adds to the stream, if it has a serializer
+
+    def jits(self) -> list[tuple[Any, bytes]]:
+        """Those that travel with it, each with its key, unless the task is one and so runs no other code."""
+        return self.serializer.wrappers() if self.serializer and not jits.kind_of(self.call[0]) else []
 
 
 class Invocation(NamedTuple):
