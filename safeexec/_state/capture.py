@@ -31,7 +31,7 @@ from safeexec._state import (
 from safeexec._state.random_numbers import split_keys
 from safeexec._state.random_numbers.numbering import Calls
 from safeexec._state.traces import twins
-from safeexec._state.variables import initializers, shared_memory
+from safeexec._state.variables import initializers, script_classes, shared_memory
 from safeexec._state.variables.invocation import Contents
 from safeexec._state.variables.plans import planner
 from safeexec._system.forks import PerProcess
@@ -50,6 +50,7 @@ class Header(NamedTuple):
     versions: Any  # see `variables.Captured`
     holds_variables: bool  # whether its function or arguments hold an object of a module's variable
     writes_memory: bool  # whether that is an array or a view of one, and may be written to
+    classes: Any  # see `script_classes.Needs`
     numbers: Any  # see `setups.Numbers`
     # These are by the key of a live object, and their values are plain tuples.
     streams: Mapping[bytes, Any]
@@ -142,7 +143,8 @@ class DriverState:
             found = pickle([plan.aliases[each] for each in held_too])
         if found.end_with and (note := twins.note(found.jits(), found.memo, plan.aliases)):
             found.end_with(note)
-        brings_nothing = count and not (found.sent or found.live or split or held_too)
+        needs = script_classes.capture(plan, found)
+        brings_nothing = count and not (found.sent or found.live or split or held_too or needs)
         given, known = (self, initializer, objects.registered.version), plan.notes.get("state")
         if brings_nothing and known and known[0] == given:
             return known[1]  # type: ignore[no-any-return]
@@ -185,6 +187,7 @@ class DriverState:
             versions,
             bool(held_too),
             writes_memory,
+            needs,
             numbers,
             {key: tuple(each) for key, each in streams.items()} if streams else {},
             context,

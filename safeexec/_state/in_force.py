@@ -36,6 +36,7 @@ from safeexec._state.variables import (
     ProcessVariables,
     TaskVariables,
     initializers,
+    script_classes,
 )
 from safeexec._state.variables.own import own
 from safeexec._state.variables.usage import VariableUse
@@ -175,6 +176,10 @@ class StateInForce:
             return True
         if self.variables.usage.clears_traces or other.variables.usage.clears_traces or _has_old_traces():
             return True  # JAX's caches cannot be cleared while another thread looks into them.
+        if self._header.classes and other._header.classes:
+            needs = [script_classes.Needs._make(each._header.classes) for each in (self, other)]
+            if needs[0].conflicts_with(needs[1]) or needs[1].conflicts_with(needs[0]):
+                return True
         if self.globals and other.globals and any(each.data for each in (*self.globals, *other.globals)):
             return True  # One draws from a global generator by name, and the other may.
         if any(each._own_generators and not each._own_generators.is_idle() for each in (self, other)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from safeexec._serialize.inspecting.digests import Digests, InThisProcess
 from safeexec._serialize.loading import blob_cache, context
-from safeexec._serialize.reducers import objects
+from safeexec._serialize.reducers import classes, objects
 from safeexec._state import nnx_updates
 from safeexec._state.variables import TaskVariables, script
 from safeexec._system import this_process
@@ -61,10 +61,9 @@ class LoadedTask:
     def load(self, stream: Chunk, buffers: Iterable[Any], variables: TaskVariables | None = None) -> Any:
         """The function, its arguments and its keyword arguments."""
         load, entries = self._load, self._entries.values()
-        self.classes = {cls for entry in entries for cls in entry.restore_classes()}
         load.overrides = script.overrides()
         call = load.run(stream, buffers)
-        self.classes.update(cls for cls, _ in load.class_states)
+        self.classes = self._settle_classes()
         self._size = len(stream) + sum(len(entry.data) for entry in entries)
         if variables is not None:
             variables.loaded(load, functools.partial(blob_cache.loaded_with_needs, entries))
@@ -77,6 +76,16 @@ class LoadedTask:
         if self._driver != this_process.token():
             self._enter_script()
         return call
+
+    def _settle_classes(self) -> set[type]:
+        """A process has one copy of each. It is as the task brought it, or else as its jits were sent."""
+        load = self._load
+        in_jits = {cls: values for entry in self._entries.values() for cls, values in entry.class_states}
+        newer = dict(load.class_states)
+        for cls, values in in_jits.items():
+            fills = load.overrides.get((cls.__module__, cls.__qualname__), {})
+            classes.restore(cls, {**newer[cls], **fills} if cls in newer else values)
+        return {*in_jits, *newer}
 
     def _enter_script(self) -> None:
         named = (each for each, _ in self._load.functions if each.__module__ == "__main__")

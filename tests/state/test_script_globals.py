@@ -5,8 +5,9 @@ import os
 
 import jax
 import pytest
-from checks import run_script
-from probes import TraceLog
+from checks import run_script, until
+from engines import opened
+from probes import TraceLog, holders, release
 
 import safeexec
 
@@ -145,3 +146,77 @@ def test_globals_set_by_an_initializer(backend, tmp_path):
     """
     expected = ["100 2 3 101 main 4 5 6", "100 7 3 8 main 9 5 6"] + ["207"] * (backend in ("pool", "spawn"))
     assert run_script(script, tmp_path, backend).splitlines() == expected
+
+
+def test_a_class_attribute_is_the_drivers_on_a_worker_that_has_a_jit_and_on_one_that_has_not(one, own):
+    code = own.define(
+        "script",
+        """
+        import jax
+        class Options:
+            rate = 1
+        scaled = jax.jit(lambda x: x * Options.rate)
+        def first(): return Options.rate, int(scaled(1))
+        def last(): return int(scaled(1)), Options.rate
+        """,
+    )
+    for code.Options.rate in (1, 2):
+        assert {one.submit(each).result() for each in (code.first, code.last)} == {(code.Options.rate,) * 2}
+
+
+CLASSES = """
+    import time, numpy as np, probes
+    SCALE, CONFIG, RNG = 1, {"rate": 1}, np.random.default_rng(0)
+    class Model:
+        factor = 1
+        def value(self): return SCALE * CONFIG["rate"] * self.factor
+    class Noisy:
+        def draw(self): return RNG.normal()
+    def read(_=None): return {Model().value() for _ in range(4) if not time.sleep(0.01)}
+    def draw(_): return [Noisy().draw() for _ in range(4) if not time.sleep(0.01)]
+    def without_class(): return CONFIG["rate"]
+    def together(name, at):
+        probes.hold(at, name)
+        return Model().value()
+    def task(value):
+        global SCALE
+        WRITE
+        return read()
+"""
+
+
+@pytest.fixture(scope="module")
+def threads():
+    with opened("dask", 1, threads=3) as ex:
+        yield ex
+
+
+@pytest.mark.parametrize(
+    "write",
+    ["SCALE = value", "CONFIG['rate'] = value", "Model.factor = value", "type(Model()).factor = value"],
+)
+def test_tasks_on_a_workers_threads_do_not_see_each_others_writes_through_a_class(threads, own, write):
+    code = own.define("script", CLASSES.replace("WRITE", write))
+    values = [1, 2, 3, 1, 4, 1]
+    futures = [threads.submit(code.read if each == 1 else code.task, each) for each in values]
+    assert [each.result() for each in futures] == [{each} for each in values]
+
+
+def test_nor_the_drivers_later_values_or_each_others_generators(threads, one, own):
+    code, futures = own.define("script", CLASSES.replace("WRITE", "pass")), []
+    for code.CONFIG["rate"] in range(6):
+        futures.append(threads.submit(code.read if code.CONFIG["rate"] % 3 else code.without_class))
+    assert [each.result() for each in futures] == [0, {1}, {2}, 3, {4}, {5}]
+    found = []
+    for ex in (threads, one):
+        code.RNG = code.np.random.default_rng(0)
+        found.append(list(ex.map(code.draw, range(6))))
+    assert found[0] == found[1]
+
+
+def test_those_that_only_read_a_class_run_at_once(threads, own, tmp_path):
+    code = own.define("script", CLASSES.replace("WRITE", "pass"))
+    futures = [threads.submit(code.together, name, tmp_path) for name in "abc"]
+    until(lambda: len(holders(tmp_path)) == 3)
+    release(tmp_path)
+    assert [each.result() for each in futures] == [1, 1, 1]

@@ -111,7 +111,7 @@ class Watch:
 
     @classmethod
     def of_bindings(cls, contents: StreamContents) -> Self:
-        """For a jit: on what its functions' variables and the names that it imports are bound to.
+        """For a jit: on what its functions' variables, its classes' attributes and its imports are bound to.
 
         Like JAX, it ignores changes in place. It holds what it can weakly, so that the jit can be freed.
         """
@@ -123,6 +123,12 @@ class Watch:
                 read = () if library else bytecode.facts(function.__code__).globals
                 held = list(map(_hold, _variables(function, read)))
                 watch.probe(functools.partial(_is_bound_to, weakref.ref(function), read, held))
+        facts = [bytecode.facts(each.__code__) for each in contents.functions if contents.classes]
+        words = {word for each in facts for word in each.words}
+        for holder in contents.classes:
+            for word in words & classes.attributes(holder).keys():
+                if not any(word in each.flow.counters for each in facts if word in each.words):
+                    watch.probe(functools.partial(_has, weakref.ref(holder), word, _hold(vars(holder)[word])))
         return watch
 
     def entry(self, read: Callable[[Any, Any], Any], key: Any) -> None:
@@ -339,6 +345,10 @@ def _is_bound_to(reference: Any, global_names: tuple[str, ...], held: list[Calla
         return True
     now = _variables(function, global_names)
     return len(now) == len(held) and all(map(_is_held, now, held))
+
+
+def _has(cls: Any, name: str, held: Callable[[], object]) -> bool:
+    return cls() is None or _is_held(vars(cls()).get(name, ABSENT), held)
 
 
 def _is_held(value: object, held: Callable[[], object]) -> bool:

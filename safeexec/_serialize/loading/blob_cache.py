@@ -5,13 +5,13 @@ import gc
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from safeexec._serialize.inspecting import walk
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling import blobs
-from safeexec._serialize.reducers import classes, jits
+from safeexec._serialize.reducers import jits
 from safeexec._system import framing, mapping
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk
@@ -80,12 +80,6 @@ class Entry:
             with contextlib.suppress(OSError):
                 return framing.unpack(mapping.read_file(self.path))[1]
         return memoryview(bytearray(self.data))
-
-    def restore_classes(self) -> Iterator[type]:
-        """Put back the classes that the jit was sent with, in case it is traced again."""
-        for cls, values in self.class_states:
-            classes.restore(cls, values)
-            yield cls
 
 
 def loaded_with_needs(entries: Iterable[Entry]) -> list[Entry]:

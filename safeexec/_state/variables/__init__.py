@@ -6,6 +6,7 @@
 3. What an initializer set stays until the driver changes that same variable or entry.
 
     script          rule 1 for scripts: each task brings its own copy of their variables
+    script_classes  the same on a worker's threads, which share a script's classes
     modules         rule 1 for the user's modules: a worker keeps `records` of them, to undo a task's writes
     own             rules 2 and 3: what a worker keeps, and when it drops it
     initializers    rule 3 for a pool that was made elsewhere and then wrapped

@@ -193,6 +193,9 @@ class Code:
     def _from(self, roots: Iterable[types.CodeType]) -> list[types.CodeType]:
         return list(walk.reachable(roots, lambda code: self._named(bytecode.facts(code).words)))
 
+    def from_methods(self) -> list[types.CodeType]:
+        return self._from(filter(_owner, self.called))
+
     def named(self, words: Iterable[str]) -> list[types.CodeType]:
         """The functions with these names, and those that they name in turn."""
         return self._from(self._named(words))
