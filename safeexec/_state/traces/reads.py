@@ -83,6 +83,7 @@ class _Search:
         self._seen: set[int] = set()
         uses.names.update(attributes)
         uses.ends[id(function)] = function
+        uses.call(Found(function), {})
         # What is read by name may lead to more code, and so to more names.
         count = -1
         while count != (count := len(uses.ends) + len(uses.names) + len(uses.opaque)):
@@ -99,6 +100,9 @@ class _Search:
 
     def _add_whole(self, roots: Iterable[Any]) -> None:
         pending = collections.deque((each, False) for each in roots)
+        # As for a progress bar that a callback moves on.
+        written = (each.holder for each in self.uses.writes if each.name is None)
+        self._seen.update(id(e) for e in written if not (aliases.is_array(e) or places.is_record(e)))
         while pending:
             obj, is_librarys = pending.popleft()
             if id(obj) in self._seen or paths.is_fixed(obj):
