@@ -1,11 +1,13 @@
-"""Being asked each time that JAX looks for a trace.
+"""Being asked before JAX uses a trace of an earlier task.
 
-The value of a user context is part of the key of all of JAX's caches of traces, so JAX compares it at each
-call of a jit, a `scan` or the like. Ours is the number of an epoch, or a `Lookups` that stands for one.
+The value of a user context is part of the key of all of JAX's caches of traces, so JAX stores it with each
+entry and compares it at each call of a jit, a `scan` or the like. Ours is a `_Mark`: the number of an epoch,
+in a new object for each entry, so that a comparison also tells which entry JAX is about to use.
 """
 
 import concurrent.futures
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,17 +17,46 @@ from safeexec._jax.compat.capability import capability
 from safeexec._system.forks import PerProcess
 
 
+class _Mark(int):
+    call: "_Call | None" = None  # in which it was made, if that was watched
+    is_apart = False  # whether that call had changed something by then
+
+    def __hash__(self) -> int:
+        """JAX takes a hash on its way to each new entry, and none in a call that is compiled already."""
+        if context().get_global() is self:
+            context().set_global(_Mark(self))
+        return int(self)
+
+
+class _WatchedMark(_Mark):
+    call: "_Call"
+
+    def __eq__(self, other: Any) -> bool:
+        call = getattr(context().value, "call", None)
+        if call is self.call:
+            return call is getattr(other, "call", None) or self.call.may_use(other)
+        if call is not None and call is getattr(other, "call", None):
+            return bool(call.may_use(self))
+        return int(self) == int(other) and not (self.is_apart or other.is_apart)
+
+    def __hash__(self) -> int:
+        if context().value is self and (lookups := self.call.lookups):
+            self.is_apart = lookups.before_trace()
+            lookups.renew_mark(self)
+        return int(self)
+
+
 @functools.cache
 def context() -> Any:
     """Making it changes the key of every trace, so a worker does that along with importing JAX."""
-    return jax.make_user_context(0)
+    return jax.make_user_context(_Mark(0))
 
 
 class _Epochs(PerProcess):
     present = last_cleared = 0
 
     def renew(self) -> None:
-        self.open: set[int] = set()  # the id of each `Lookups` that is in force
+        self.open: set[Lookups] = set()
 
 
 _epochs = _Epochs()
@@ -38,7 +69,7 @@ def forget_traces(*, is_alone: bool) -> None:
         jax.clear_caches()
     else:
         _epochs.present += 1
-        context().set_global(_epochs.present)
+        context().set_global(_Mark(_epochs.present))
 
 
 def past_epochs() -> int:
@@ -46,51 +77,84 @@ def past_epochs() -> int:
     return _epochs.present - _epochs.last_cleared
 
 
+class _Call:
+    """As in a process of its own, a call goes on with each trace that it has used, whatever it changes."""
+
+    def __init__(self, lookups: "Lookups") -> None:
+        self.lookups: Lookups | None = lookups
+        self.used: dict[int, _Mark] = {}
+
+    def may_use(self, mark: _Mark) -> bool:
+        if id(mark) in self.used:
+            return True
+        lookups = self.lookups
+        if lookups is None or mark.is_apart or int(mark) != lookups.epoch or lookups.is_apart_now():
+            return False
+        self.used[id(mark)] = mark
+        return True
+
+    def end(self) -> None:
+        """JAX's caches go on holding this object, so it lets go of the task."""
+        self.lookups = None
+        self.used.clear()
+
+
 class Lookups:
-    """In force until `close`. It equals its epoch until something has changed, and then only itself.
+    """In force until `close`. Once something has changed, it lets JAX take up no further earlier traces.
 
     Args:
-        has_changed: Whether anything has since it was last asked. JAX holds locks, so it must not use JAX.
-        before_trace: Runs after each change, before JAX traces anything.
+        has_changed: Whether anything has since it was last asked. JAX holds locks, so it must use no jit.
+        after_change: Runs after each change, before JAX traces anything.
     """
 
-    def __init__(self, has_changed: Callable[[], bool], before_trace: Callable[[], None]) -> None:
+    def __init__(self, has_changed: Callable[[], bool], after_change: Callable[[], None]) -> None:
         self.is_apart = self.was_asked = self._is_due = False
-        self._has_changed = has_changed
-        self._before_trace: Callable[[], object] = before_trace
-        self._epoch = _epochs.present
-        self._block = context()(self)
+        self.epoch, self._thread = _epochs.present, threading.get_ident()
+        self._has_changed, self._after_change = has_changed, after_change
+        self._call = _Call(self)
+        self._block = context()(self._new_mark())
         self._block.__enter__()
-        _epochs.open.add(id(self))
-        context().set_global(self)  # for the threads that the task starts
+        _epochs.open.add(self)
+        context().set_global(self._new_mark())  # for the threads that the task starts
+
+    def _new_mark(self) -> _WatchedMark:
+        mark = _WatchedMark(self.epoch)
+        mark.call, mark.is_apart = self._call, self.is_apart
+        return mark
+
+    def renew_mark(self, old: _Mark) -> None:
+        if context().get_global() is old:
+            context().set_global(self._new_mark())
+        elif threading.get_ident() == self._thread:
+            context()(self._new_mark()).__enter__()  # The end of `_block` undoes this too.
+
+    def next_call(self) -> None:
+        is_global = getattr(context().get_global(), "call", None) is self._call
+        self._call.end()
+        self._call, self.was_asked = _Call(self), False
+        context()(self._new_mark()).__enter__()
+        if is_global:
+            context().set_global(self._new_mark())
 
     def close(self) -> None:
-        """JAX's caches go on holding this object, so it lets go of the task."""
-        self._has_changed = self._before_trace = bool
+        self._call.end()
         self._block.__exit__(None, None, None)
-        _epochs.open.discard(id(self))
-        if context().get_global() is self:
-            context().set_global(_epochs.present)
+        _epochs.open.discard(self)
+        if getattr(context().get_global(), "call", None) is self._call:
+            context().set_global(_Mark(_epochs.present))
 
-    def _is_apart_now(self) -> bool:
+    def is_apart_now(self) -> bool:
         if self._has_changed():
             self.is_apart = self._is_due = True
         self.was_asked = True
         return self.is_apart
 
-    def __eq__(self, other: object) -> bool:
-        if self._is_apart_now():
-            return False
-        if type(other) is Lookups:
-            return not other._is_apart_now() and other._epoch == self._epoch
-        return other == self._epoch
-
-    def __hash__(self) -> int:
-        """The caches that JAX asks just before it traces use the hash, and its quickest does not."""
-        if self._is_apart_now() and self._is_due:
+    def before_trace(self) -> bool:
+        """Gives `is_apart`."""
+        if self.is_apart_now() and self._is_due:
             self._is_due = False
-            self._before_trace()
-        return self._epoch
+            self._after_change()
+        return self.is_apart
 
 
 @capability("watched traces", "a jit is traced again in each task that can reach an object which it reads")
@@ -99,7 +163,7 @@ def are_asked() -> bool:
     example = jax.jit(lambda: events.append("trace"))
 
     def trace() -> None:
-        with jax.disable_jit(False), jax.no_tracing(False), context()(_epochs.present):
+        with jax.disable_jit(False), jax.no_tracing(False), context()(_Mark(_epochs.present)):
             example.trace()
             for has_changed in (bool, lambda: "change" not in events):
                 lookups = Lookups(has_changed, lambda: events.append("change"))

@@ -141,7 +141,7 @@ class Facts:
             {"import_module", "__import__"} & self.names or {"sys", "modules"} <= self.names
         )
         self.traces = not self.names.isdisjoint(TRANSFORMS)
-        self.unpacks_arguments = any(step.opname == "CALL_FUNCTION_EX" for step in steps)
+        self.matches_classes = any(step.opname == "MATCH_CLASS" for step in steps)
         self.slices = any(each.opname.endswith("_SLICE") or type(each.argval) is slice for each in steps)
         #: Whether it may assign to a global, or to a variable of an enclosing function.
         self.rebinds = not {"globals", "exec"}.isdisjoint(self.globals) or any(

@@ -202,6 +202,29 @@ class Watch:
             and not (self._arrays and self.has_changed_array())
         )
 
+    def holds_in_value(self) -> bool:
+        """As `holds`, but a number or a JAX array may have been replaced by an equal one."""
+        if self.holds():
+            return True
+        found = self._references()
+        if len(found) != len(self._seen) or not all(map(self._is_like, self._seen, found)):
+            return False
+        if [*map(operator.call, self._probes)] != self._measured:
+            return False
+        return not self.has_changed_array() and bool(self.start())
+
+    def _is_like(self, old: Any, new: Any) -> bool:
+        if old is new or type(old) is not type(new):
+            return old is new
+        if type(old) in classification.ATOMS:
+            return repr(old) == repr(new)
+        if type(old) is dict and _identical([*old, *old.values()], [*new, *new.values()]):
+            self.contents(new)
+            return True
+        if is_jax_array(old) and old.aval == new.aval and not (old.is_deleted() or new.is_deleted()):
+            return type(old).__name__ == "ArrayImpl" and old.tobytes() == new.tobytes()
+        return False
+
     def has_changed_array(self) -> bool:
         return [*map(_checksum, self._arrays)] != self._checksums
 

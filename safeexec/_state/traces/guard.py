@@ -95,7 +95,10 @@ class TraceGuard:
         brings_objects = load or not ATOMS.issuperset(map(type, (*call[1], *call[2].values())))
         notes = {} if brings_objects else variables.notes()
         if id(call[0]) not in notes:
-            notes[id(call[0])] = Watches(call, load, variables, self._watches)
+            watches = Watches(load)
+            with contextlib.suppress(Exception):  # An object may raise whatever it is asked.
+                watches.find(call, load, variables, self._watches)
+            notes[id(call[0])] = watches
         self._watches = watches = notes[id(call[0])]
         if watches:
             from safeexec._jax.compat import lookups
@@ -144,13 +147,13 @@ class TraceGuard:
     def _has_changed(self) -> bool:
         assert self._watches is not None
         quick, on_classes, slow = self._watches.quick, self._on_classes, self._slow
-        holds = quick.holds()
+        holds = quick.holds_in_value()
         if on_classes is not None and not on_classes.holds():
             holds &= self._loads != _process.loads
             self._loads = _process.loads
             on_classes.start()
         if slow is not None and self._lookups is not None and not self._lookups.was_asked:
-            holds = holds and slow.holds()
+            holds = holds and slow.holds_in_value()
         if not holds:
             quick.start()
         return not holds
@@ -166,12 +169,15 @@ class TraceGuard:
         self._variables.lend()
 
     def is_untouched(self) -> bool:
-        """Whether the next call can go on as the last one has ended."""
+        """Whether the next call can go on as the last one has ended. If so, it is made ready for that."""
         if self._lookups is None:
             return self not in _process.taken
         if self._lookups.is_apart or self._undo or self._watches is None or not self._watches.quick.holds():
             return False
-        return all(each is None or each.holds() for each in (self._on_classes, self._slow))
+        if not all(each is None or each.holds() for each in (self._on_classes, self._slow)):
+            return False
+        self._lookups.next_call()
+        return True
 
     def stop(self) -> SafeExecError | None:
         """Ends the watch. Gives an error if the call's result cannot be trusted."""
@@ -179,7 +185,7 @@ class TraceGuard:
         if lookups is None:
             return None
         lookups.close()
-        is_missed = lookups.was_asked and not self._undo and self._slow and not self._slow.holds()
+        is_missed = lookups.was_asked and not self._undo and self._slow and not self._slow.holds_in_value()
         has_failed = bool(is_missed or self._was_late)
         self._variables.has_own_traces = lookups.is_apart or self._is_foreseen or has_failed
         if not has_failed:

@@ -28,12 +28,15 @@ from safeexec._state.variables import places
 from safeexec._state.variables.places import Step
 
 _LONGEST_CHAIN = 40  # of calls and wrappers that is followed
+#: Arrays of this size are compared before each use of a trace.
+SMALL_BYTES = 1 << 15
 _FEW = 8  # of the items of a container, and of the calls of one function
 _SETS_BY_COMPUTED_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "nnx"})
 _READS_BY_COMPUTED_NAME = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter", "getmembers"})
 _VIEW_ATTRIBUTES = "T", "mT", "real", "imag", "flat"
 _VIEWS = "reshape", "ravel", "view", "transpose", "squeeze"  # These methods of an array may not copy it.
-_READING_BUILTINS = "len", "print", "float", "int", "isinstance", "enumerate", "zip", "reversed"
+_READING_BUILTINS = "len", "print", "float", "int", "isinstance"
+_SHAPE_ATTRIBUTES = "shape", "ndim", "size", "dtype"
 _WITH = "__enter__", "__exit__"
 
 
@@ -57,6 +60,7 @@ class _Frame(NamedTuple):
     parameters: dict[str, list[Found]]
     stored: dict[int, list[Found]]  # by the id of each `Store`
     followed: collections.Counter[Way]  # the reads whose value is followed further, as into a function
+    only_read: collections.Counter[Way]  # the reads whose value only goes to a jit, or the like
     forwarded: Arguments  # what it may hand on with `*args` and `**kwargs`
     depth: int
 
@@ -97,9 +101,10 @@ class Uses:
         self.writes: list[Write] = []
         self.traced: dict[int, Any] = {}  # the jits, and the functions that are given to JAX's transforms
         self._enters_jits, self._wanted = enters_jits, wanted
-        self._handed_on: set[int] = set()  # the ids of what is given to a library other than JAX
-        self._has_lost_track = False
-        self._methods: dict[tuple[int, str], Any] = {}  # one object for each, so that calls can be compared
+        self._handed_on: set[int] = set()  # the ids of what may be written to by ways that are not followed
+        self._methods: dict[
+            tuple[int, int | str], Any
+        ] = {}  # one object for each, so that calls can be compared
         self._results: dict[Any, tuple[Any, list[Found]]] = {}
         self._items: dict[int, tuple[Any, list[Any]]] = {}
         self._runs = collections.Counter[tuple[int, bool]]()
@@ -115,7 +120,7 @@ class Uses:
 
     def may_hand_on(self, ids: Set[int]) -> bool:
         """Whether code that was not followed may have got at an object with one of these ids."""
-        return self._has_lost_track or not self._handed_on.isdisjoint(ids)
+        return not self._handed_on.isdisjoint(ids)
 
     def note_entry(self, holder: Any, step: Step) -> None:
         self.entries.setdefault(id(holder), (holder, {}))[1][step] = None
@@ -128,6 +133,11 @@ class Uses:
             if name in vars(base):
                 return vars(base)[name]
         return ABSENT
+
+    def _unwrapped(self, member: Any, cls: Any) -> Any:
+        if isinstance(member, classmethod):
+            return self._methods.setdefault((id(cls), id(member)), types.MethodType(member.__func__, cls))
+        return member.__func__ if isinstance(member, staticmethod) else member
 
     def few_of(self, values: Collection[Any]) -> list[Any]:
         """Some that are wanted, and the first of each type."""
@@ -151,12 +161,19 @@ class Uses:
     def call(self, callee: Found, given: Arguments, depth: int = _LONGEST_CHAIN) -> list[Found]:
         """Gives what it may return."""
         obj, variable = callee
-        self._has_lost_track |= depth <= 0
+        if depth <= 0:
+            self._handed_on.update(id(each.obj) for found in given.values() for each in found)
+        if isinstance(obj, type):  # Its instance may keep the arguments.
+            self.ends.update(
+                (id(each.obj), each.obj) for found in ([callee], *given.values()) for each in found
+            )
         if depth <= 0 or not callable(obj) or is_fixed(obj) or isinstance(obj, type):
             return []
         if type(obj) is types.MethodType:
             return self._call_with(Found(obj.__func__), [Found(obj.__self__, variable)], {}, given, depth)
         if type(obj) is functools.partial:
+            for name in obj.keywords:
+                self.note_entry(obj.keywords, ("item", name))
             return self._call_with(Found(obj.func), list(map(Found, obj.args)), obj.keywords, given, depth)
         if (inner := wrapped_by_a_jit(obj)) is not None:
             self.traced[id(obj)] = obj
@@ -169,7 +186,8 @@ class Uses:
         inner = places.read(obj, "__wrapped__")  # as by `vmap` or `contextmanager`
         if inner is ABSENT:  # A method's `self` and a `partial`'s arguments are among these.
             self.ends.update((id(each.obj), each.obj) for found in given.values() for each in found)
-        return [] if type(obj) is objects.MEMOISED_TYPE else self.call(Found(inner), given, depth - 1)
+        is_cached = type(obj) is objects.MEMOISED_TYPE and not self._enters_jits
+        return [] if is_cached else self.call(Found(inner), given, depth - 1)
 
     def look_up_by_name(self, holder: Any) -> None:
         """Have any of the names in the code so far lead to that attribute of `holder`."""
@@ -218,8 +236,9 @@ class Uses:
         bound.update((name, given[index]) for index, name in enumerate(parameters) if index in given)
         bound.update((label, each) for label, each in given.items() if isinstance(label, str))
         forwarded = given if _takes_any_arguments(function) else {}
-        self._has_lost_track |= facts.unpacks_arguments and not forwarded
-        frame = _Frame(function, facts, bound, {}, collections.Counter(), forwarded, depth)
+        frame = _Frame(
+            function, facts, bound, {}, collections.Counter(), collections.Counter(), forwarded, depth
+        )
         self._follow(frame)
         for holder in given.get(0, ()) if "super" in facts.globals else ():
             for base, name in itertools.product(type(holder.obj).__mro__[1:], facts.names):
@@ -238,6 +257,8 @@ class Uses:
         for site in flow.sites:
             self._follow_call(frame, site)
             frame.followed.update(self._followed_by(frame, site))
+            if not self._enters_jits and self._only_reads(frame, site):
+                frame.only_read.update(site.given.values())
         for access in flow.accesses:
             self._follow_read(frame, access) if access.action == "read" else self._follow_write(frame, access)
         for store, name in flow.indirect:
@@ -282,22 +303,19 @@ class Uses:
             if views := [each for each in holders if is_array(each.obj)]:
                 return views
         callees = self._resolve(frame, site.callee, site.at)
-        if not (self._enters_jits or self._only_reads(frame, site, callees)):
-            holders = self._resolve(frame, (scope, tuple(holder)), site.at) if holder else []
-            self._handed_on.update(id(obj) for each in (holders, *given.values()) for obj, _ in each)
         return [each for one in callees for each in self.call(one, given or frame.forwarded, frame.depth)]
 
-    def _only_reads(self, frame: _Frame, site: Site, callees: list[Found]) -> bool:
-        """Whether all that this call does with its arguments is followed, or is JAX's doing."""
-        scope, (root, *_) = site.callee
-        if scope == "global" and root not in frame.function.__globals__:
+    def _only_reads(self, frame: _Frame, site: Site) -> bool:
+        """Whether this call neither changes its arguments, nor gives them back."""
+        scope, (root, *rest) = site.callee
+        start = frame.function.__globals__.get(root, ABSENT) if scope == "global" else None
+        if start is ABSENT:
             return root in _READING_BUILTINS
-        found = [each.obj for each in callees or self._resolve(frame, (scope, (root,)), site.at)]
-        start = frame.function.__globals__.get(root) if scope == "global" else None
         if isinstance(start, types.ModuleType) and names.is_jax(start.__name__):
-            return True
-        inner = (each.__func__ if type(each) is types.MethodType else each for each in found)
-        return bool(callees) and all(is_users_function(each) or wrapped_by_a_jit(each) for each in inner)
+            return not any("tree" in each for each in (start.__name__, *rest))
+        callees = [each.obj for each in self._resolve(frame, site.callee, site.at)]
+        inner = (each.__func__ if type(each) is types.MethodType else each for each in callees)
+        return bool(callees) and all(map(wrapped_by_a_jit, inner))
 
     def _follow_read(self, frame: _Frame, access: Access) -> None:
         way, named = (access.scope, access.path), frame.facts.names
@@ -308,8 +326,11 @@ class Uses:
         if "__dict__" in named and access.path[1:]:  # A path leaves it out, as in `self.__dict__.items()`.
             found += self._resolve(frame, (access.scope, access.path[:-1]), frame.place_of(access))
         self._use(found, frame.depth)
+        frame.only_read[way] -= 1
+        if frame.only_read[way] < 0:
+            self._handed_on.update(id(each.obj) for each in found)
         for each in (each for each in found if is_users_object(each.obj)):
-            if not named.isdisjoint(_READS_BY_COMPUTED_NAME):
+            if frame.facts.matches_classes or not named.isdisjoint(_READS_BY_COMPUTED_NAME):
                 self.opaque[id(each.obj)] = each.obj
             if {"getattr", "setattr"} <= named:  # It may follow a dotted name to any of the objects inside.
                 inside = (part for _, _, part in places.parts(each.obj, ()) if is_users_object(part))
@@ -325,6 +346,12 @@ class Uses:
             is_alias = scope == "local" and not path[1:]
             found = (
                 each for each in self._resolve(frame, (scope, path), at) if not places.is_record(each.obj)
+            )
+            # `rows = DATA[mask]; rows -= 1` changes a copy. If it is a view, a watch notices.
+            found = (
+                each
+                for each in found
+                if not (is_alias and is_array(each.obj) and each.obj.nbytes <= SMALL_BYTES)
             )
             self.writes += (Write(obj, None, None if is_alias else variable) for obj, variable in found)
         if action == "assign" and not path[1:]:
@@ -394,13 +421,16 @@ class Uses:
             self.variables.add(name)
             self.note_entry(obj, name)
             part = self._inherited(obj, name) if isinstance(obj, type) else places.read(obj, name)
-            return [Found(part.__func__ if isinstance(part, staticmethod | classmethod) else part, name)]
+            return [Found(self._unwrapped(part, obj), name)]
         self.note_entry(obj, step := places.step_named(obj, name))
+        if isinstance(obj, dict) and type(obj).__dictoffset__:
+            self.note_entry(obj, name)
         if (part := places.read(obj, step)) is not ABSENT:
             return [Found(part, variable)]
         member = self._inherited(obj, name)
         if member is not ABSENT and not is_users_object(obj):
             self.ends[id(obj)] = obj  # as by `table.items()` or `array.T`
+            self._handed_on.update([id(obj)] * (name not in _SHAPE_ATTRIBUTES))
         if not places.is_record(obj):
             if is_code(obj) or (member is not ABSENT and name not in _VIEW_ATTRIBUTES):
                 return []
@@ -409,7 +439,7 @@ class Uses:
             getter = member.fget if isinstance(member, property) else member.func
             return self._call_with(Found(getter), [holder], {}, {}, depth)
         if isinstance(member, staticmethod | classmethod):
-            return [Found(member.__func__)]
+            return [Found(self._unwrapped(member, type(obj)))]
         if type(member) is types.FunctionType or wrapped_by_a_jit(member) is not None:
             if type(member) is types.FunctionType and functions.library_of(member):
                 self.ends[id(obj)] = obj  # as by flax's `apply`

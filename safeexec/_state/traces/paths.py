@@ -40,6 +40,8 @@ def is_code(obj: Any) -> bool:
 def is_fixed(obj: Any) -> bool:
     if type(obj) in ATOMS or obj is ABSENT or type(obj) in weakref.ProxyTypes:
         return True
+    if objects.is_jax_decorator(obj) and not names.is_library(getattr(obj, "__module__", None)):
+        return False
     return not (is_array(obj) or is_code(obj)) and (watch.is_fixed(obj) or digests.is_immutable(obj))
 
 
@@ -175,4 +177,8 @@ def parts(holder: Any, attributes: Collection[str] | None = None) -> Iterable[tu
         found: Iterable[tuple[Step, Any]] = zip(steps(holder), values, strict=False)
     else:
         found = ((step, read(holder, step)) for step in steps(holder, attributes))
-    return [(step, part) for step, part in found if type(part) not in ATOMS and part is not ABSENT]
+    return [(step, part) for step, part in found if not _is_atomic(part)]
+
+
+def _is_atomic(obj: Any) -> bool:
+    return type(obj) in ATOMS or obj is ABSENT or (type(obj) is tuple and ATOMS.issuperset(map(type, obj)))

@@ -1,21 +1,20 @@
-"""Which objects the trace of a function may read.
+"""Which objects the trace of a function may read, in one task.
 
-Finding them takes long, so it is done once for each function, and gives ways to them. Each task follows those
+The `search` takes long, so it is done once for each function, and gives ways to them. Each task follows those
 ways to its own objects.
 """
 
-import collections
 import functools
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling import aliases
 from safeexec._serialize.pickling.classification import ATOMS
-from safeexec._serialize.pickling.identity import is_pytree
 from safeexec._state.traces import paths
-from safeexec._state.traces.object_uses import Found, Uses, Write, is_users_function
+from safeexec._state.traces.object_uses import Uses, Write
+from safeexec._state.traces.search import Search
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Step
 from safeexec._system.tables import IdentityTable
@@ -25,33 +24,37 @@ class Cells:
     """What the traces of one task may read, among the objects that the task can get at."""
 
     def __init__(self) -> None:
+        self.ids: set[int] = set()  # of all that is in the next three
         self.entries: dict[tuple[int, Step], Any] = {}  # the holder of each, by its id and the step
         self.whole: dict[int, Any] = {}  # containers and arrays
-        self.around: dict[int, set[int]] = {}  # for each of those, its id and those of its holders
+        self.around: dict[int, set[int]] = {}  # for each array, its id and those of its holders
         self.handed_on: set[int] = set()  # the objects of which any attribute in `names` may be read
+        self.written: dict[
+            int, Collection[str | None]
+        ] = {}  # by the traces themselves, such as a count of them
+        self.calls_back = (
+            False  # whether a callback may write to a jit's own copy of one of the task's objects
+        )
         self.names: set[str] = set()
         self.variables: set[str] = set()
 
     def __bool__(self) -> bool:
-        return bool(self.entries or self.whole)
+        return bool(self.entries or self.whole or self.calls_back)
 
-    def ids(self) -> set[int]:
-        return {*self.whole, *self.handed_on, *(holder for holder, _ in self.entries)}
-
-    def sees_any(self, writes: Iterable[Write]) -> bool:
+    def sees_any(self, writes: Collection[Write]) -> bool:
         """A write to a variable that the traces read by name is left to `variables`."""
-        ids, named = self.ids(), {(holder, places.name_of(step)) for holder, step in self.entries}
-        owners = {id(aliases.owner_of(each)) for each in self.whole.values() if aliases.is_array(each)}
         for holder, name, variable in writes:
             if variable in self.variables or isinstance(holder, tuple | type | types.ModuleType):
                 continue
             if aliases.is_array(holder):
-                is_seen = id(aliases.owner_of(holder)) in owners
+                arrays = filter(aliases.is_array, self.whole.values())
+                is_seen = any(aliases.owner_of(each) is aliases.owner_of(holder) for each in arrays)
             elif name is None:
-                is_seen = id(holder) in ids
+                is_seen = id(holder) in self.ids
             else:
                 is_handed_on = id(holder) in self.handed_on and name in self.names
-                is_seen = is_handed_on or id(holder) in self.whole or (id(holder), name) in named
+                is_named = (id(holder), places.step_named(holder, name)) in self.entries
+                is_seen = is_handed_on or is_named or id(holder) in self.whole
             if is_seen:
                 return True
         return False
@@ -66,6 +69,7 @@ class _Node(NamedTuple):
     entries: list[tuple[Step, object]]  # each with the `_outline` of what was there
     size: int | None  # of a container that is read whole, and 0 for an array
     is_handed_on: bool
+    written: Collection[str | None]  # as in `Search`
 
 
 def _outline(obj: Any) -> object:
@@ -75,71 +79,16 @@ def _outline(obj: Any) -> object:
     return None if type(obj) in ATOMS or obj is ABSENT else type(obj)
 
 
-class _Search:
-    def __init__(self, function: Any, attributes: Collection[str]) -> None:
-        self.uses = uses = Uses(enters_jits=True)
-        self.whole: dict[int, Any] = {}
-        self.handed_on: dict[int, Any] = {}
-        self._seen: set[int] = set()
-        uses.names.update(attributes)
-        uses.ends[id(function)] = function
-        uses.call(Found(function), {})
-        # What is read by name may lead to more code, and so to more names.
-        count = -1
-        while count != (count := len(uses.ends) + len(uses.names) + len(uses.opaque)):
-            self._seen -= uses.opaque.keys()
-            self._add_whole(uses.ends.values())
-            for obj in list(self.handed_on.values()):
-                uses.look_up_by_name(obj)
-        # What a trace writes itself, such as a count of traces, changes without the task's doing.
-        for holder, name, _ in uses.writes:
-            if name is not None:
-                uses.entries.get(id(holder), (None, {}))[1].pop(places.step_named(holder, name), None)
-            elif not aliases.is_array(holder):
-                self.whole.pop(id(holder), None)
-
-    def _add_whole(self, roots: Iterable[Any]) -> None:
-        pending = collections.deque((each, False) for each in roots)
-        # As for a progress bar that a callback moves on.
-        written = (each.holder for each in self.uses.writes if each.name is None)
-        self._seen.update(id(e) for e in written if not (aliases.is_array(e) or places.is_record(e)))
-        while pending:
-            obj, is_librarys = pending.popleft()
-            if id(obj) in self._seen or paths.is_fixed(obj):
-                continue
-            self._seen.add(id(obj))
-            self.uses.call(Found(obj), {})
-            if paths.is_code(obj):
-                if type(obj) is types.FunctionType and not (
-                    is_users_function(obj) or "__wrapped__" in vars(obj)
-                ):
-                    pending += ((part, True) for _, part in paths.parts(obj))
-                continue
-            if paths.is_users_object(obj):
-                self.handed_on[id(obj)] = obj
-                if not (id(obj) in self.uses.opaque or is_pytree(obj)):
-                    continue
-            is_container = isinstance(obj, (*places.CONTAINERS, tuple))
-            is_librarys = is_librarys if is_container else not places.is_record(obj)
-            if aliases.is_array(obj) or (is_container and not (is_librarys and isinstance(obj, dict))):
-                self.whole.update({} if isinstance(obj, tuple) else {id(obj): obj})
-            else:  # A library may fill a cache of its own when it is only read.
-                for step in paths.steps(obj):
-                    if not (is_librarys and places.is_empty(paths.read(obj, step))):
-                        self.uses.note_entry(obj, step)
-            parts = (part for _, part in paths.parts(obj))
-            pending += ((part, is_librarys) for part in parts if not (is_librarys and places.is_empty(part)))
-
-
 class _Reads:
     """It holds none of the function's own objects, so that the function can be freed."""
 
     def __init__(self, function: Any, attributes: Collection[str]) -> None:
-        search = _Search(function, attributes)
+        search = Search(function, attributes)
         uses = search.uses
         self.names, self.variables, self.attributes = uses.names, uses.variables, attributes
+        self._calls_back = search.calls_back
         wanted = {address: holder for address, (holder, _) in uses.entries.items()}
-        wanted |= search.whole | search.handed_on
+        wanted |= search.whole | search.handed_on | {id(each.holder): each.holder for each in uses.writes}
         tree = paths.Tree(function, uses.names)
         growing = tree.grow()
         for address, obj in wanted.items():
@@ -147,55 +96,81 @@ class _Reads:
                 if next(growing, None) is None:  # as for a module that is imported inside a function
                     tree.add_root(obj)
                     growing = tree.grow()
-        needed: set[int] = set()
-        for each in wanted:
-            at: int | None = each
-            while at is not None and at not in needed:
-                needed.add(at)
-                at = tree.nodes[at][1]
-        order = {address: index for index, address in enumerate(filter(needed.__contains__, tree.nodes))}
-        self.nodes = []
-        for address in order:
+        needed = _with_holders(wanted, lambda address: tree.nodes[address][1])
+        #: The index of each node, by the id that its object had.
+        self._order = {address: n for n, address in enumerate(filter(needed.__contains__, tree.nodes))}
+        self._nodes: list[_Node] = []
+        for address in self._order:
             obj, holder, step = tree.nodes[address]
             named = uses.entries.get(address, (None, ()))[1]
             entries = [(each, _outline(paths.read(obj, each))) for each in named if _is_read(each, uses)]
             size = None if address not in search.whole else 0 if aliases.is_array(obj) else len(obj)
             way = step if holder is not None else None if obj is function else obj
             facts = paths.is_shared(obj), entries, size, address in search.handed_on
-            self.nodes.append(_Node(None if holder is None else order[holder], way, *facts))
+            index = None if holder is None else self._order[holder]
+            self._nodes.append(_Node(index, way, *facts, search.written.get(address, ())))
+        self._shared: tuple[set[int], list[int]] | None = None
+
+    def _in_reach(self, twins: Mapping[int, Any]) -> list[int]:
+        """The nodes that a task shares with a jit that came by value, and those on the way to them."""
+        roots = {self._order[each] for each in self._order.keys() & twins.keys()}
+        if self._shared is None or self._shared[0] != roots:
+            shared, scopes = set(roots), []
+            for index, node in enumerate(self._nodes):
+                if node.is_shared or node.holder in shared or (node.holder is None and node.step is not None):
+                    shared.add(index)
+                elif any(step[0] in ("global", "cell") for step, _ in node.entries):
+                    scopes.append(index)  # A fill may have been put there since.
+            self._shared = roots, sorted(_with_holders([*shared, *scopes], lambda n: self._nodes[n].holder))
+        return self._shared[1]
 
     def add_to(self, cells: Cells, function: Any, twins: Mapping[int, Any] | None) -> bool:
         """False if the function's objects are no longer as they were, so that something may be missing."""
-        found: list[tuple[Any, bool, bool]] = []  # each object, and whether it is the jit's or in a twin
+        found: dict[int, tuple[Any, bool, bool]] = {}  # each object, and whether it is the jit's or in a twin
         is_current = True
-        for index, (holder, step, is_shared, entries, size, is_handed_on) in enumerate(self.nodes):
+        for index in range(len(self._nodes)) if twins is None else self._in_reach(twins):
+            holder, step, is_shared, entries, size, is_handed_on, written = self._nodes[index]
             if holder is None:
                 obj, is_own, is_twin = function if step is None else step, step is None, False
             else:
                 obj, is_own, is_twin = found[holder]
                 obj = paths.read(obj, step)
-            is_own = is_own and twins is not None and not is_shared
+            is_own, is_twin = is_own and twins is not None and not is_shared, is_twin and not is_shared
             if is_own and twins and id(obj) in twins:
                 obj, is_own, is_twin = twins[id(obj)], False, twins[id(obj)] is not obj
-            found.append((obj, is_own, is_twin and not is_shared))
+            found[index] = obj, is_own, is_twin
             is_container = isinstance(obj, places.CONTAINERS)
-            if not found[-1][2]:
+            if not is_twin:
                 is_current &= all(_outline(paths.read(obj, each)) is outline for each, outline in entries)
-                is_current &= not is_container or size in (None, len(obj))
+                is_current &= not is_container or size in (None, len(obj)) or bool(written)
             if is_own or obj is ABSENT:
                 continue
+            if entries or is_handed_on or size is not None:
+                cells.ids.add(id(obj))
             cells.entries.update(((id(obj), each), obj) for each, _ in entries)
             if is_handed_on:
                 cells.handed_on.add(id(obj))
+            if written:
+                cells.written[id(obj)] = written
+                cells.calls_back |= is_twin and self._calls_back
             if size is not None and (is_container or aliases.is_array(obj)):
                 cells.whole[id(obj)] = obj
-                at: int | None = None if is_container else index
-                while at is not None:
-                    cells.around.setdefault(id(obj), set()).add(id(found[at][0]))
-                    at = self.nodes[at].holder
+                if not is_container:
+                    way = _with_holders([index], lambda n: self._nodes[n].holder)
+                    cells.around.setdefault(id(obj), set()).update(id(found[n][0]) for n in way)
         cells.names |= self.names
         cells.variables |= self.variables
         return is_current
+
+
+def _with_holders(parts: Iterable[int], holder_of: Callable[[int], int | None]) -> set[int]:
+    found: set[int] = set()
+    for each in parts:
+        at: int | None = each
+        while at is not None and at not in found:
+            found.add(at)
+            at = holder_of(at)
+    return found
 
 
 def _is_read(step: Step, uses: Uses) -> bool:

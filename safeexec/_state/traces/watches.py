@@ -1,5 +1,6 @@
 """On a worker: what must stay the same during a call for the traces of earlier tasks to hold."""
 
+import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,16 +9,17 @@ from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling import aliases
 from safeexec._serialize.reducers import jits
+from safeexec._state import pickled_values
 from safeexec._state.traces import paths, reads
-from safeexec._state.traces.object_uses import Uses
+from safeexec._state.traces.object_uses import SMALL_BYTES, Uses
 from safeexec._state.traces.twins import Twin
-from safeexec._state.variables import TaskVariables
+from safeexec._state.variables import TaskVariables, places
 from safeexec._state.variables.own import own
 from safeexec._state.variables.places import Step
 
-# The most that is compared each time that JAX looks for a trace.
-_MOST_ITEMS, _MOST_BYTES = 4096, 1 << 15
-# A larger array is hashed only if the task hands it to code that cannot be followed.
+# The most references that are compared before each use of a trace. The nearest to the jit come first.
+_MOST_ITEMS = 1024
+# A larger array is hashed only if the task does more with it than give it to JAX.
 _LARGE_BYTES = 1 << 20
 
 
@@ -25,88 +27,126 @@ def checkpoints(load: context.Load | None) -> list[Any]:
     return list(filter(jits.is_checkpoint, load.keyed.values())) if load else []
 
 
+class _Part:
+    """The watches on what some functions read."""
+
+    def __init__(self) -> None:
+        self.cells, self.functions = reads.Cells(), set[int]()
+        self.quick, self.slow, self.on_classes = Watch(), Watch(), Watch()
+        self.large: list[Any] = []
+
+    def add(self, functions: Iterable[Any], twins: dict[int, Any] | None = None) -> None:
+        for each in functions:
+            if id(each) not in self.functions:
+                self.functions.add(id(each))
+                reads.add(self.cells, each, twins)
+
+    def finish(self, variables: TaskVariables, constant: Iterable[Any] = ()) -> None:
+        cells, items, size = self.cells, 0, 0
+        ignored = {*map(id, constant), *(id(slot.value) for slot in variables.known_slots())}
+        for (address, step), holder in cells.entries.items():
+            is_moving = places.name_of(step) in cells.written.get(address, ())
+            if not (
+                address in ignored or is_moving or reads.is_lazy(holder, step, variables.usage.lazy_parts)
+            ):
+                items += 1
+                watch = self.quick if items <= _MOST_ITEMS // 2 else self.slow
+                _watch_entry(self.on_classes if isinstance(holder, type) else watch, holder, step)
+        items = 0
+        for address, obj in cells.whole.items():
+            if not aliases.is_array(obj):
+                if address not in ignored and None not in cells.written.get(address, ()):
+                    is_small = items + len(obj) <= _MOST_ITEMS // 2
+                    items += (1 + len(obj)) * is_small
+                    (self.quick if is_small else self.slow).contents(obj)
+            elif size + obj.nbytes <= SMALL_BYTES:
+                size += obj.nbytes + 256
+                _watch_array(self.quick, obj)
+            elif obj.nbytes <= _LARGE_BYTES:
+                _watch_array(self.slow, obj)
+            else:
+                self.large.append(obj)
+
+
 class Watches:
-    """Those for one loaded call.
+    """Those for one loaded call. Until `find` has succeeded, it counts as changing everything."""
 
-    Args:
-        earlier: Those for another load of the same request.
-    """
-
-    def __init__(
-        self, call: Any, load: context.Load | None, variables: TaskVariables, earlier: "Watches | None"
-    ) -> None:
+    def __init__(self, load: context.Load | None) -> None:
         self.quick = Watch()
         self.slow = Watch()  # on what is too large for that
         self.on_classes = Watch()  # Loading another task sets the attributes of a script's classes again.
-        self.twins: list[Twin] = []
-        self.is_foreseen = False  # whether the call's bytecode shows a change to any of it
+        self._lasting = {id(each): each for each in own.values()} if load else {}  # The jits have these too.
+        found = filter(None, (Twin.of(*each) for each in load.twins)) if load else ()
+        self.twins = [each for each in found if id(each.way[-1]) not in self._lasting]
+        self.is_foreseen = True  # whether the call's bytecode shows a change to any of it
         self._is_general = False  # whether that is all that following the call gives, in any load of it
-        self._cells, self._known = reads.Cells(), set[int]()
+
+    def find(
+        self, call: Any, load: context.Load | None, variables: TaskVariables, earlier: "Watches | None"
+    ) -> None:
+        """`earlier` are those for another load of the same request."""
+        notes, mine = variables.notes() if not (load and own.ever_filled) else {}, _Part()
+        if _Part not in notes:
+            kept = _Part()
+            kept.add(variables.jits())
+            kept.finish(variables)
+            notes[_Part] = kept
+        parts = mine, notes[_Part]
         if load:
-            self._add_sent(load)
-        self._add((*variables.jits(), *checkpoints(load)))
+            self._add_sent(mine, load)
         for each in variables.static_arguments(load):
-            reads.add(self._cells, each, attributes=variables.usage.traced_attributes)
-        uses = self._follow(call, variables, earlier)
-        self._watch(uses, variables, load.constants.values() if load else ())
+            reads.add(mine.cells, each, attributes=variables.usage.traced_attributes)
+        uses, is_foreseen = self._follow(call, parts, variables, earlier)
+        mine.finish(variables, load.constants.values() if load else ())
+        for part in parts:
+            self.quick.include(part.quick)
+            self.slow.include(part.slow)
+            self.on_classes.include(part.on_classes)
+            for each in part.large:
+                if uses.may_hand_on(part.cells.around.get(id(each), {id(each)})):
+                    _watch_array(self.slow, each)
+        for twin in self.twins:
+            if twin.layouts and is_foreseen:  # The jit gets a copy, which is made after each change.
+                _watch_array(self.quick, twin.obj)
         variables.watch_traced(self.quick)
-        del self._cells
+        self.is_foreseen = is_foreseen
 
     def __bool__(self) -> bool:
         return bool(self.quick or self.slow or self.on_classes or self.is_foreseen)
 
-    def _add_sent(self, load: context.Load) -> None:
-        lasting = {id(each): each for each in own.values()}  # The jits have these already.
-        found = filter(None, (Twin.of(*each) for each in load.twins))
-        self.twins = [each for each in found if id(each.way[-1]) not in lasting]
-        by_id = lasting | {id(each.way[-1]): each.obj for each in self.twins if not each.layouts}
-        for each in load.wrappers.values():
-            self._known.add(id(each))
-            if jits.kind_of(each) in jits.TRACING:
-                reads.add(self._cells, each, by_id)
-        self._cells.whole.update((id(each.obj), each.obj) for each in self.twins if each.layouts)
+    def _add_sent(self, part: _Part, load: context.Load) -> None:
+        by_id = self._lasting | {id(each.way[-1]): each.obj for each in self.twins if not each.layouts}
+        part.add((each for each in load.wrappers.values() if jits.kind_of(each) in jits.TRACING), by_id)
+        part.add(checkpoints(load))
+        part.cells.whole.update((id(each.obj), each.obj) for each in self.twins if each.layouts)
 
-    def _add(self, functions: Iterable[Any]) -> None:
-        for each in functions:
-            if id(each) not in self._known:
-                self._known.add(id(each))
-                reads.add(self._cells, each)
-
-    def _follow(self, call: Any, variables: TaskVariables, earlier: "Watches | None") -> Uses:
+    def _follow(
+        self, call: Any, parts: tuple[_Part, _Part], variables: TaskVariables, earlier: "Watches | None"
+    ) -> tuple[Uses, bool]:
         """Follow the call's bytecode, to the functions that it gives to JAX and to its writes."""
-        cells, usage = self._cells, variables.usage
-        uses = Uses(enters_jits=False, wanted=cells.ids())
-        is_large = any(aliases.is_array(each) and each.nbytes > _LARGE_BYTES for each in cells.whole.values())
+        (mine, kept), usage = parts, variables.usage
         if earlier is not None and earlier._is_general:
-            self.is_foreseen, self._is_general = earlier.is_foreseen, True
-            return uses
-        if usage.finds_functions or is_large or (usage.shows_writes and cells):
+            self._is_general = True
+            return Uses(enters_jits=False), earlier.is_foreseen
+        arrays = filter(aliases.is_array, mine.cells.whole.values())
+        is_large = kept.large or any(each.nbytes > _LARGE_BYTES for each in arrays)
+        is_needed = usage.finds_functions or is_large or (usage.shows_writes and (mine.cells or kept.cells))
+        uses = Uses(enters_jits=False, wanted=mine.cells.ids | kept.cells.ids if is_needed else set())
+        if is_needed:
             uses.run_task(*call)
-        self._is_general = not is_large and uses.traced.keys() <= self._known
-        self._add(uses.traced.values())
-        self.is_foreseen = bool(uses.writes) and cells.sees_any(uses.writes)
-        return uses
+        others = uses.traced.keys() - mine.functions - kept.functions
+        mine.add(map(uses.traced.get, others))
+        self._is_general = not (is_large or others)
+        return uses, mine.cells.calls_back or any(part.cells.sees_any(uses.writes) for part in parts)
 
-    def _watch(self, uses: Uses, variables: TaskVariables, constant: Iterable[Any]) -> None:
-        cells = self._cells
-        ignored = {*map(id, constant), *(id(slot.value) for slot in variables.known_slots())}
-        for (address, step), holder in cells.entries.items():
-            if address not in ignored and not reads.is_lazy(holder, step, variables.usage.lazy_parts):
-                _watch_entry(self.on_classes if isinstance(holder, type) else self.quick, holder, step)
-        # A jit gets these by a copy, which must be made again after each change.
-        copied = {id(each.obj) for each in self.twins if each.layouts and self.is_foreseen}
-        items = size = 0
-        for address, obj in cells.whole.items():
-            if aliases.is_array(obj):
-                if size + obj.nbytes <= _MOST_BYTES or address in copied:
-                    size += obj.nbytes + 256
-                    self.quick.probe(aliases.plain(obj).tobytes)
-                elif obj.nbytes <= _LARGE_BYTES or uses.may_hand_on(cells.around.get(address, {address})):
-                    self.slow.array(obj)
-            elif address not in ignored:
-                is_small = items + len(obj) <= _MOST_ITEMS
-                items += len(obj) * is_small
-                (self.quick if is_small else self.slow).contents(obj)
+
+def _watch_array(watch: Watch, array: Any) -> None:
+    if array.dtype.hasobject:
+        watch.probe(functools.partial(pickled_values.key_of, array))
+    elif array.nbytes <= SMALL_BYTES:
+        watch.probe(aliases.plain(array).tobytes)
+    else:
+        watch.array(aliases.plain(array))
 
 
 def _watch_entry(watch: Watch, holder: Any, step: Step) -> None:

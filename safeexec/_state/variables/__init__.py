@@ -482,7 +482,9 @@ class TaskVariables:
         process.cached |= usage.cached
         if self._has_traced:
             process.traced |= usage.traced
-            is_spoilt = overridden and (self.is_contested or not usage.traced.isdisjoint(overridden))
+            is_spoilt = overridden and (
+                self.is_contested or (overridden & usage.traced) - self._written_beside()
+            )
             if is_spoilt or usage.traced_parts & process.static_parts:
                 process.forget_traces()
             self._has_traced = False
@@ -491,6 +493,12 @@ class TaskVariables:
             for cache in caches:
                 cache.cache_clear()
         return is_unloading
+
+    def _written_beside(self) -> set[str]:
+        """The variables in which the code sets only entries that no jit names, as in `CONFIG["seed"] = 1`."""
+        writes, traced = self.usage.writes, self.usage.traced
+        others = {path[0] for path in writes if not path[1:] or path[-1] == INSIDE or path[-1] in traced}
+        return {path[0] for path in writes} - others
 
     def _error_if_hidden(self, changed: set[str], slots: list[Slot]) -> SafeExecError | None:
         """If the call changed arrays unforeseen, `before_call` has kept what was made from them earlier."""
