@@ -189,7 +189,8 @@ class RunningTask:
             if self._has_called and not variables.is_idle and not variables.is_untouched():
                 with in_force.process.lock:
                     is_spent = variables.after_call(is_unloading=is_spent)
-                error = variables.error or error
+                    variables.report_races(e.variables for e in in_force.process.running if e is not state)
+                error, variables.race = variables.error or variables.race or error, None
             if error:
                 self.fail_last_call(error)
         finally:

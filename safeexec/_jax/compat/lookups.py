@@ -32,7 +32,7 @@ class _WatchedMark(_Mark):
     call: "_Call"
 
     def __eq__(self, other: Any) -> bool:
-        call = getattr(context().value, "call", None)
+        call: Any = getattr(context().value, "call", None)
         if call is self.call:
             return call is getattr(other, "call", None) or self.call.may_use(other)
         if call is not None and call is getattr(other, "call", None):

@@ -203,27 +203,29 @@ class Watch:
         )
 
     def holds_in_value(self) -> bool:
-        """As `holds`, but a number or a JAX array may have been replaced by an equal one."""
+        """As `holds`, but an object may have been replaced by one with the same contents."""
         if self.holds():
             return True
         found = self._references()
         if len(found) != len(self._seen) or not all(map(self._is_like, self._seen, found)):
             return False
-        if [*map(operator.call, self._probes)] != self._measured:
+        if [*map(operator.call, self._probes[: len(self._measured)])] != self._measured:
             return False
         return not self.has_changed_array() and bool(self.start())
 
-    def _is_like(self, old: Any, new: Any) -> bool:
+    def _is_like(self, old: Any, new: Any, depth: int = 4) -> bool:
         if old is new or type(old) is not type(new):
             return old is new
         if type(old) in classification.ATOMS:
             return repr(old) == repr(new)
-        if type(old) is dict and _identical([*old, *old.values()], [*new, *new.values()]):
-            self.contents(new)
-            return True
-        if is_jax_array(old) and old.aval == new.aval and not (old.is_deleted() or new.is_deleted()):
-            return type(old).__name__ == "ArrayImpl" and old.tobytes() == new.tobytes()
-        return False
+        if is_jax_array(old):
+            is_readable = type(old).__name__ == "ArrayImpl" and not (old.is_deleted() or new.is_deleted())
+            return is_readable and old.aval == new.aval and old.tobytes() == new.tobytes()
+        if not depth or callable(old) or not has_only_references(type(old)):
+            return False
+        theirs, ours = map(_held_by, (old, new))
+        self.contents(new)
+        return len(theirs) == len(ours) and all(map(self._is_like, theirs, ours, itertools.repeat(depth - 1)))
 
     def has_changed_array(self) -> bool:
         return [*map(_checksum, self._arrays)] != self._checksums
@@ -277,6 +279,12 @@ def is_writable(array: Any) -> bool:
 
 def _checksum(array: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.nbytes and blobs.data_key(blobs.array_bytes(array))
+
+
+def _held_by(obj: Any) -> list[Any]:
+    if type(obj).__dictoffset__:
+        vars(obj)  # Python may not have made the dict yet.
+    return [*gc.get_referents(obj), *(obj if isinstance(obj, dict) else ())]
 
 
 def _identical(these: list[Any], those: list[Any]) -> bool:

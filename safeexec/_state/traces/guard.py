@@ -95,7 +95,7 @@ class TraceGuard:
         brings_objects = load or not ATOMS.issuperset(map(type, (*call[1], *call[2].values())))
         notes = {} if brings_objects else variables.notes()
         if id(call[0]) not in notes:
-            watches = Watches(load)
+            watches = Watches(load, variables)
             with contextlib.suppress(Exception):  # An object may raise whatever it is asked.
                 watches.find(call, load, variables, self._watches)
             notes[id(call[0])] = watches

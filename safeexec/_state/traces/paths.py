@@ -106,10 +106,15 @@ def steps(obj: Any, attributes: Collection[str] | None = None) -> Iterator[Step]
         return
     if is_shared(obj):
         home = obj.__name__ if cls is types.ModuleType else getattr(obj, "__module__", None)
-        if attributes is None or names.is_library(home):
+        is_by_value = issubclass(cls, type) and classification.classify(obj)[1] is None
+        if not is_by_value and (attributes is None or names.is_library(home)):
             return
         if issubclass(cls, type | types.ModuleType):
-            yield from (name for name in vars(obj) if name in attributes or name == "__call__")
+            named = (
+                name for name in vars(obj) if attributes is None or name in attributes or name == "setup"
+            )
+            methods = (name for name, each in vars(obj).items() if name[:2] == "__" and callable(each))
+            yield from dict.fromkeys([*(name for name in named if name[:2] != "__"), *methods])
             yield from [("slot", "__bases__")] * issubclass(cls, type)
             return
     kind = jits.kind_of(obj)
@@ -131,7 +136,7 @@ def steps(obj: Any, attributes: Collection[str] | None = None) -> Iterator[Step]
         yield from (("slot", name) for name, each in members if type(each) is types.MemberDescriptorType)
     if cls.__dictoffset__:
         yield from list(functions.own_attributes(obj))
-    if attributes is not None and places.is_record(obj):
+    if places.is_record(obj):
         yield "slot", "__class__"
 
 

@@ -136,7 +136,7 @@ class _Reads:
                 obj, is_own, is_twin = found[holder]
                 obj = paths.read(obj, step)
             is_own, is_twin = is_own and twins is not None and not is_shared, is_twin and not is_shared
-            if is_own and twins and id(obj) in twins:
+            if twins and not is_twin and id(obj) in twins:
                 obj, is_own, is_twin = twins[id(obj)], False, twins[id(obj)] is not obj
             found[index] = obj, is_own, is_twin
             is_container = isinstance(obj, places.CONTAINERS)

@@ -71,13 +71,14 @@ class _Part:
 class Watches:
     """Those for one loaded call. Until `find` has succeeded, it counts as changing everything."""
 
-    def __init__(self, load: context.Load | None) -> None:
+    def __init__(self, load: context.Load | None, variables: TaskVariables) -> None:
         self.quick = Watch()
         self.slow = Watch()  # on what is too large for that
         self.on_classes = Watch()  # Loading another task sets the attributes of a script's classes again.
         self._lasting = {id(each): each for each in own.values()} if load else {}  # The jits have these too.
         found = filter(None, (Twin.of(*each) for each in load.twins)) if load else ()
-        self.twins = [each for each in found if id(each.way[-1]) not in self._lasting]
+        lent = {id(slot.empty) for slot in variables.known_slots()} if load and load.twins else ()
+        self.twins = [e for e in found if id(e.way[-1]) not in self._lasting and id(e.obj) not in lent]
         self.is_foreseen = True  # whether the call's bytecode shows a change to any of it
         self._is_general = False  # whether that is all that following the call gives, in any load of it
 

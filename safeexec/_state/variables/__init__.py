@@ -20,7 +20,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from safeexec._compat import jax_presence
@@ -111,6 +111,9 @@ class ProcessVariables:
         self.harmless: LRU[Hashable, bool] = LRU(1024)  # the calls that might have overridden, but did not
         self.overriders: dict[bytes | None, set[str]] = {}  # by manifest, what its tasks have overridden
         self.contents: LRU[Place, Hashable] = LRU(1024)  # of the files in memory, when a task last saw them
+        self.written_unseen: set[Place] = (
+            set()
+        )  # what tasks have written to though their code did not show it
         self.checked: Any = None  # the versions against which the fills were last checked
 
     def forget_traces(self, *, even_unnamed: bool = False) -> None:
@@ -127,6 +130,8 @@ class TaskVariables:
     has_imported = has_just_filled = False
     #: Set by `after_call` if the call's result cannot be trusted.
     error: SafeExecError | None = None
+    #: The same, set by a task on another thread.
+    race: SafeExecError | None = None
     _view: View | None = None
     _script: script.ScriptVariables | None = None
     _outlines: Mapping[Place, Any] = {}
@@ -173,11 +178,27 @@ class TaskVariables:
             return False
         if may_write_any and any(place[1:] for place in mine.versions.keys() & theirs.versions.keys()):
             return True
+        if any(place in mine.versions and place in theirs.versions for place in self._process.written_unseen):
+            return True
         if not (mine.written.isdisjoint(theirs.versions) and theirs.written.isdisjoint(mine.versions)):
             return True
         return mine is not theirs and any(
             theirs.versions.get(key, each) != each for key, each in mine.versions.items()
         )
+
+    def report_races(self, others: Iterable["TaskVariables"]) -> None:
+        """Follows `after_call`. Fails it and the others if they shared a variable that was written to."""
+        if self._view is None or self._manifest is None:
+            return
+        unseen = set(self._view.undone) - self._manifest.written
+        self._process.written_unseen |= unseen
+        for other in others if unseen else ():
+            if other._manifest and (shared := unseen & other._manifest.versions.keys()):
+                self.error = other.race = SafeExecError(
+                    f"A task changed {min(map(places.label, shared))} in a way that its code does not show, "
+                    "while others were using it on the same worker, so the result cannot be trusted. Assign "
+                    "to it by name, change a copy, or give each worker one thread."
+                )
 
     def _versions(self) -> Versions:
         in_modules = self._manifest.versions if self._manifest else {}
@@ -236,7 +257,7 @@ class TaskVariables:
         """Whether the last call has left nothing for `after_call` to do."""
         view = self._view
         is_followed_up = self._has_traced or self._call is not None or self._at_risk or self.usage.cached
-        if is_followed_up or self._has_dropped or self._script or self._is_initializer:
+        if is_followed_up or self.race or self._has_dropped or self._script or self._is_initializer:
             return False
         return view is None or (view.is_current and view.watch.holds() and all(map(Watch.holds, view.large)))
 
@@ -287,6 +308,8 @@ class TaskVariables:
     def _may_override(self, *, for_jits: bool = False) -> set[str]:
         """The names of what the task's code may write over, and of what such tasks have written over."""
         found = set(self._process.overriders.get(self.manifest_key, ()))
+        if for_jits:
+            found -= self._written_beside()
         values = {name: obj for place, obj in self._variables() for name in place[1:2] + place[-1:]}
         for root, *rest in self.usage.writes:
             is_scope = isinstance(values.get(root), type | types.ModuleType) or root == bytecode.ANY

@@ -321,7 +321,8 @@ def _is_written(place: Place, found: Observation, usage: VariableUse) -> bool:
         return True
     if places.is_empty(obj) or callable(obj) or isinstance(obj, types.ModuleType):
         return False
-    return name in usage.assigned or (name in usage.changed and found.key is not None)
+    is_changed = name in usage.changed or any(path[0] == name for path in usage.writes)
+    return usage.patches or name in usage.assigned or (is_changed and found.key is not None)
 
 
 def _report(plan: Plan) -> None:

@@ -56,6 +56,9 @@ class Record:
             watch, self._key = value.watch, value.key if value.has_library_objects else None
         return watch
 
+    def is_plain(self) -> bool:
+        return self._key is None and self.variable.key is not None
+
     def is_rebound(self) -> bool:
         return not self.is_empty and places.read(self.holder, self.place[-1]) is not self.obj
 
@@ -130,6 +133,7 @@ class View:
     def __init__(self, manifest: Manifest, records: list[Record], added: dict[Place, Slot]) -> None:
         self.records, self._added = records, added
         self.is_current = True  # until any record changes
+        self.undone: list[Place] = []  # by the latest `undo`, apart from what holds a library's objects
         self._lazy_parts = manifest.usage.lazy_parts
         self.live = {name: obj for record in records for name, obj in record.live.items()}
         self._scopes = {record.place[:1]: places.at(record.place[:1]) for record in records}
@@ -141,7 +145,8 @@ class View:
         self.large: list[Watch] = []  # on large values, which are hashed only after each call
         self.watch = watch = Watch()
         for record in records:
-            record.accept()
+            if record.slots:  # Otherwise a difference is the doing of a task on another thread.
+                record.accept()
             step, variable = record.place[-1], record.variable
             is_attribute = isinstance(step, str)
             watch.entry(vars(record.holder).get if is_attribute else _reader(record.holder), step)
@@ -173,6 +178,7 @@ class View:
 
         None if it wrote nothing.
         """
+        self.undone = []
         if self.watch.holds() and all(watch.holds() for watch in self.large):
             return None
         filled = [(slot, slot.read()) for slot in self.slots if slot.has_changed()]
@@ -190,6 +196,7 @@ class View:
                 # Take the new fill out until `keep`, or `undo` would see it as a write over the variable.
                 places.write(slot.holder, slot.step, slot.value)
             if record.undo():
+                self.undone += [record.place] * record.is_plain()
                 overwritten.update(map(places.name_of, record.place[1:]))
         return overwritten, filled
 

@@ -50,7 +50,7 @@ def capture(plan: Plan, found: Contents) -> Any:
         if CLOSURE not in place and not place[2:] and not places.is_empty(value):
             needs.versions[place] = script.version(value, serializer.digest)
             needs.through_classes.update([place] * (place[1] in in_methods))
-            is_changed = _may_change(value) and (draws or place[1] in usage.changed)
+            is_changed = _may_change(value) and (draws or usage.patches or place[1] in usage.changed)
             if places.is_data(value) and (is_changed or place[1] in roots or bytecode.ANY in roots):
                 needs.written.add(place)
     return tuple(needs)
@@ -68,6 +68,6 @@ def _in_methods(plan: Plan) -> tuple[frozenset[str], bool]:
         called = list(map(bytecode.facts, plan.code.called))
         targets = (store.value for each in called for store, _ in each.flow.indirect)
         by_type = any(isinstance(each, bytecode.Site) and each.callee[1] == ("type",) for each in targets)
-        sets_class = by_type or "__class__" in plan.usage.changed or any("patch" in e.names for e in called)
+        sets_class = by_type or "__class__" in plan.usage.changed or plan.usage.patches
         plan.notes["methods"] = frozenset().union(*(each.globals for each in facts)), sets_class
     return plan.notes["methods"]  # type: ignore[no-any-return]

@@ -56,6 +56,7 @@ class VariableUse(NamedTuple):
     finds_functions: bool = False  # whether only running it shows which functions it gives to JAX
     shows_writes: bool = False  # to any object, if it may trace
     clears_traces: bool = False
+    patches: bool = False  # whether it may use `mock.patch`, which sets anything for a while
 
 
 NOTHING = VariableUse()
@@ -257,6 +258,7 @@ class Code:
             configures=bool(names & _SETTERS or changed & _SETTINGS),
             reads_environment=bool(names & {"environ", "getenv"}),
             clears_traces="clear_caches" in names,
+            patches="patch" in names,
         )
 
     def shows_writes(self) -> bool:
