@@ -1,12 +1,14 @@
 """A jit sees what its task changes in a way that no bytecode shows, and later tasks do not."""
 
 import functools
+import operator
 
 import jax
 import numpy as np
 import pytest
+from checks import until
 from engines import opened
-from probes import TraceLog
+from probes import TraceLog, holders, release
 
 pytestmark = pytest.mark.filterwarnings("error::safeexec.SafeExecWarning")
 
@@ -24,7 +26,7 @@ TEXT = """
         def extra(self): return 1
         def plain(self, x):
             log()
-            x = x * self.options.rate * self.table["rate"] * self.weights[0] * int(self.flags.prog)
+            x = x * self.options.rate * self.table["rate"] * (x * self.weights)[0] / x * int(self.flags.prog)
             return x * self.factor * self.extra()
         def body(self, carry, _): return self.plain(carry), None
     def assign(holder, value): holder.rate = value
@@ -189,6 +191,106 @@ def test_arrays_in_a_partial_and_in_a_tuple(one):
     assert [one.submit(task, first, second, third, each).result() for each in VALUES] == EXPECTED
 
 
+LATER = """
+    import operator, jax, numpy as np
+    from unittest import mock
+    TABLE, PAIR = {"rate": 1}, (np.ones(2), 0)
+    energy, other = jax.jit(lambda x: x * TABLE["rate"]), jax.jit(lambda x: -x * TABLE["rate"])
+    total = jax.jit(lambda x: (x * PAIR[0]).sum())
+    def read(_=None): return int(energy(10)), int(other(10)), int(total(5))
+    def between(value):
+        first = int(energy(10))
+        with mock.patch.dict(TABLE, rate=value):
+            second = int(energy(10)), int(other(10))
+        return first, *second, int(energy(10))
+    def for_a_while(value):
+        list(map(operator.imul, PAIR[:1], [value]))
+        try:
+            return int(total(5))
+        finally:
+            list(map(operator.itruediv, PAIR[:1], [value]))
+    def by_name(value):
+        PAIR[0][...] = value
+        return int(total(5))
+"""
+
+
+def test_a_jit_that_was_called_before_the_change_keeps_its_trace_as_in_a_local_call(one, define):
+    code, local = define(LATER), define(LATER).between(2)
+    found = [one.submit(*each).result() for each in [(code.between, 2), (code.read,)] * 2]
+    assert found == [local, (10, -10, 10)] * 2
+    assert local == (10, 10, -20, 10)
+
+
+def test_a_map_on_a_worker_that_has_no_trace_yet(one, define):
+    assert list(one.map(as_task(one, defined(define, WRITES[0]), "variable"), VALUES)) == EXPECTED
+
+
+@pytest.mark.parametrize("write", ["for_a_while", "by_name"])
+@pytest.mark.parametrize("where", ["one", "threads"])
+def test_jax_does_not_go_on_with_its_copy_of_an_array(request, define, where, write):
+    code, ex = define(LATER), request.getfixturevalue(where)
+    for value in (2, 1, 3):
+        assert [ex.submit(code.read).result()[2], ex.submit(getattr(code, write), value).result()] == [
+            10,
+            10 * value,
+        ]
+
+
+INDIRECT = """
+    import functools, jax, types
+    from unittest import mock
+    TABLE = {"rate": 1}
+    class Term:
+        def __init__(self, options): self.rate = options.rate
+        def energy(self, x): return x * self.rate
+    class Layer:
+        def __call__(self, x): return x * TABLE["rate"]
+    class Model:
+        factor = 1
+        def __init__(self):
+            self.rate, self.options, self.seen = 1, types.SimpleNamespace(rate=1), 0
+            self.step = jax.jit(lambda x: READ)
+        def __matmul__(self, x): return x * self.rate
+        @classmethod
+        def scaled(cls, x): return x * cls.factor
+        def note(self, x): self.seen = int(x)
+    def task(model, value):
+        with mock.patch.object(model, "rate", value), mock.patch.object(model.options, "rate", value):
+            with mock.patch.object(Model, "factor", value), mock.patch.dict(TABLE, rate=value):
+                return int(model.step(10))
+    def called_back(model, value):
+        model.step(10 * value)
+        jax.effects_barrier()
+        return model.seen
+"""
+
+
+@pytest.mark.parametrize("read", ["Term(self.options).energy(x)", "Layer()(x)", "self @ x", "self.scaled(x)"])
+def test_reads_that_no_path_shows(one, define, read):
+    code = define(INDIRECT.replace("READ", read))
+    model = code.Model()
+    assert [one.submit(code.task, model, each).result() for each in VALUES] == EXPECTED
+
+
+def test_a_callback_writes_to_the_tasks_object(one, define):
+    code = define(INDIRECT.replace("READ", "jax.debug.callback(self.note, x)"))
+    model = code.Model()
+    assert [one.submit(code.called_back, model, each).result() for each in VALUES] == EXPECTED
+
+
+def test_an_equal_value_and_an_array_of_objects_cost_no_trace(one, tmp_path):
+    log, table = TraceLog(tmp_path), {"rate": jax.numpy.ones(()), "names": np.array(["a", None])}
+    energy = jax.jit(lambda: (log(), table["rate"] * len(table["names"]))[1])
+
+    def task(table):
+        list(map(operator.ior, [table], [{"rate": table["rate"] + 0}]))
+        return int(energy())
+
+    assert [one.submit(task, table).result() for _ in range(3)] == [2] * 3
+    log.assert_once_per_process()
+
+
 def test_a_thread_that_the_task_starts(one, define):
     code = defined(define, WRITES[0])
     exec(
@@ -244,3 +346,24 @@ def test_tasks_on_other_threads_do_not_see_the_change(threads, define, write):
             assert "while another task was using that jit" in str(future.exception())
         else:
             assert future.result() == {10 * value}
+
+
+def test_a_hidden_write_to_a_modules_variable_fails_the_tasks_that_it_overlaps(threads, own, tmp_path):
+    code = own.load(
+        "shared",
+        """
+        import operator, probes
+        TABLE = {"rate": 1}
+        def task(value, at):
+            list(map(operator.ior, [TABLE], [{"rate": value}]))
+            probes.hold(at, str(value))
+            return TABLE["rate"]
+        def read(): return TABLE["rate"]
+        """,
+    )
+    futures = [threads.submit(code.task, each, tmp_path) for each in (2, 3)]
+    until(lambda: len(holders(tmp_path)) == 2)
+    release(tmp_path)
+    assert all("while others were using it" in str(each.exception()) for each in futures)
+    futures = [threads.submit(code.task, each, tmp_path) for each in (2, 3, 4)]
+    assert [*(each.result() for each in futures), threads.submit(code.read).result()] == [2, 3, 4, 1]

@@ -32,11 +32,11 @@ class _WatchedMark(_Mark):
     call: "_Call"
 
     def __eq__(self, other: Any) -> bool:
-        call: Any = getattr(context().value, "call", None)
-        if call is self.call:
-            return call is getattr(other, "call", None) or self.call.may_use(other)
-        if call is not None and call is getattr(other, "call", None):
-            return bool(call.may_use(self))
+        running = context().value.call
+        if self.call is running:
+            return other.call is running or self.call.may_use(other)
+        if running is not None and other.call is running:
+            return bool(running.may_use(self))
         return int(self) == int(other) and not (self.is_apart or other.is_apart)
 
     def __hash__(self) -> int:

@@ -47,6 +47,11 @@ def _with_needs(entries: Iterable[Entry]) -> set[Entry]:
     return set(walk.reachable(entries, lambda each: each.needs.values()))
 
 
+def _is_sole_thread() -> bool:
+    """A worker that runs several tasks at once runs none on its main thread."""
+    return threading.current_thread() is threading.main_thread()
+
+
 class TraceGuard:
     """Serves one request.
 
@@ -58,6 +63,7 @@ class TraceGuard:
     _watches: Watches | None = None
     _lookups: "Lookups | None" = None
     _undo: contextlib.ExitStack | None = None  # set once the jits read the task's objects
+    _views: contextlib.ExitStack | None = None  # set once they read new views of arrays
     # These are set while it is open, unless they would be empty.
     _on_classes: Watch | None = None
     _slow: Watch | None = None
@@ -123,14 +129,14 @@ class TraceGuard:
         if self._is_foreseen:
             self._variables.forget_traces()
         if is_expected:
-            self._graft()
+            self._graft(has_old_copies=not _is_sole_thread())  # Otherwise JAX's caches were cleared.
         self._lookups = lookups.Lookups(self._has_changed, self._graft)
 
     def _may_rebind_for_others(self) -> bool:
         """A jit shares its functions that hold nothing changeable with the tasks on other threads."""
-        usage, is_sole_thread = self._variables.usage, threading.current_thread() is threading.main_thread()
+        usage = self._variables.usage
         may_rebind = usage.is_dynamic or not usage.assigned.isdisjoint(usage.traced)
-        return bool(may_rebind and not is_sole_thread and self._load and self._load.wrappers)
+        return bool(may_rebind and not _is_sole_thread() and self._load and self._load.wrappers)
 
     def _take_jits(self) -> bool:
         """False if another task is using one of them."""
@@ -158,7 +164,7 @@ class TraceGuard:
             quick.start()
         return not holds
 
-    def _graft(self) -> None:
+    def _graft(self, *, has_old_copies: bool = True) -> None:
         assert self._watches is not None
         if not self._take_jits():
             self._was_late = True
@@ -167,6 +173,11 @@ class TraceGuard:
         for twin in self._watches.twins:
             twin.graft(self._undo)
         self._variables.lend()
+        if has_old_copies:
+            self._views = self._views or contextlib.ExitStack()
+            for view in self._watches.new_views():
+                view.graft(self._views, is_tasks=True)
+            self._watches.quick.start()
 
     def is_untouched(self) -> bool:
         """Whether the next call can go on as the last one has ended. If so, it is made ready for that."""
@@ -185,6 +196,9 @@ class TraceGuard:
         if lookups is None:
             return None
         lookups.close()
+        views, self._views = self._views, None
+        if views is not None:
+            views.close()
         is_missed = lookups.was_asked and not self._undo and self._slow and not self._slow.holds_in_value()
         has_failed = bool(is_missed or self._was_late)
         self._variables.has_own_traces = lookups.is_apart or self._is_foreseen or has_failed

@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.loading import context
 from safeexec._serialize.pickling import aliases
 from safeexec._serialize.pickling.aliases import Alias
@@ -123,8 +124,12 @@ class Twin(NamedTuple):
         is_like = aliases.is_array(own) and own.shape == layouts[1][1] if layouts else type(own) is type(obj)
         return cls(path, way, obj, layouts) if is_like and own is not obj else None
 
-    def graft(self, undo: contextlib.ExitStack) -> None:
-        """Have the jit read the task's object, until `undo` is closed."""
+    def graft(self, undo: contextlib.ExitStack, *, is_tasks: bool = False) -> None:
+        """Have the jit read the task's object, until `undo` is closed.
+
+        Args:
+            is_tasks: Whether the task can reach that place too, so that what it puts there must stay.
+        """
         new = self._overlaid() if self.layouts else self.obj
         for step, holder, old in reversed(list(zip(self.path, self.way, self.way[1:], strict=False))):
             if isinstance(holder, tuple):
@@ -135,7 +140,7 @@ class Twin(NamedTuple):
             elif type(holder) is types.MethodType or jits.kind_of(holder) in ("jit", "pmap"):
                 return _give_state(old, new, undo)  # These cannot be made to hold another.
             else:
-                undo.callback(paths.write, holder, step, old)
+                undo.callback(_put_back, holder, step, old, new if is_tasks else ABSENT)
                 return paths.write(holder, step, new)
 
     def _overlaid(self) -> Any:
@@ -144,6 +149,11 @@ class Twin(NamedTuple):
         found = aliases.view(memory, own, None, paths.follow(self.way[0], self.path)[-1])
         aliases.view(memory, theirs, None, self.obj)
         return found
+
+
+def _put_back(holder: Any, step: Any, old: Any, grafted: Any) -> None:
+    if grafted is ABSENT or paths.read(holder, step) is grafted:
+        paths.write(holder, step, old)
 
 
 def _give_state(own: Any, source: Any, undo: contextlib.ExitStack) -> None:

@@ -31,14 +31,14 @@ class _Part:
     """The watches on what some functions read."""
 
     def __init__(self) -> None:
-        self.cells, self.functions = reads.Cells(), set[int]()
+        self.cells, self.functions = reads.Cells(), dict[int, Any]()
         self.quick, self.slow, self.on_classes = Watch(), Watch(), Watch()
         self.large: list[Any] = []
 
     def add(self, functions: Iterable[Any], twins: dict[int, Any] | None = None) -> None:
         for each in functions:
             if id(each) not in self.functions:
-                self.functions.add(id(each))
+                self.functions[id(each)] = each
                 reads.add(self.cells, each, twins)
 
     def finish(self, variables: TaskVariables, constant: Iterable[Any] = ()) -> None:
@@ -79,6 +79,7 @@ class Watches:
         found = filter(None, (Twin.of(*each) for each in load.twins)) if load else ()
         lent = {id(slot.empty) for slot in variables.known_slots()} if load and load.twins else ()
         self.twins = [e for e in found if id(e.way[-1]) not in self._lasting and id(e.obj) not in lent]
+        self._parts: tuple[_Part, ...] = ()
         self.is_foreseen = True  # whether the call's bytecode shows a change to any of it
         self._is_general = False  # whether that is all that following the call gives, in any load of it
 
@@ -92,10 +93,11 @@ class Watches:
             kept.add(variables.jits())
             kept.finish(variables)
             notes[_Part] = kept
-        parts = mine, notes[_Part]
+        self._parts = parts = mine, notes[_Part]
         if load:
             self._add_sent(mine, load)
         for each in variables.static_arguments(load):
+            mine.functions[id(each)] = each
             reads.add(mine.cells, each, attributes=variables.usage.traced_attributes)
         uses, is_foreseen = self._follow(call, parts, variables, earlier)
         mine.finish(variables, load.constants.values() if load else ())
@@ -114,6 +116,22 @@ class Watches:
 
     def __bool__(self) -> bool:
         return bool(self.quick or self.slow or self.on_classes or self.is_foreseen)
+
+    def new_views(self) -> list[Twin]:
+        """To take the place of the arrays that are read.
+
+        JAX keeps its copy of an array, whatever is written to that, for as long as any trace holds the copy.
+        """
+        found, views = [], dict[int, Any]()
+        for part in self._parts:
+            views |= {n: each.view() for n, each in part.cells.whole.items() if aliases.is_array(each)}
+        for part in self._parts if views else ():
+            for function in part.functions.values():
+                tree = paths.Tree(function, part.cells.names)
+                for holder, step, obj in tree.grow():
+                    if id(obj) in views:
+                        found.append(Twin.of(function, (*tree.path(holder), step), views[id(obj)]))
+        return list(filter(None, found))
 
     def _add_sent(self, part: _Part, load: context.Load) -> None:
         by_id = self._lasting | {id(each.way[-1]): each.obj for each in self.twins if not each.layouts}
@@ -135,7 +153,7 @@ class Watches:
         uses = Uses(enters_jits=False, wanted=mine.cells.ids | kept.cells.ids if is_needed else set())
         if is_needed:
             uses.run_task(*call)
-        others = uses.traced.keys() - mine.functions - kept.functions
+        others = uses.traced.keys() - mine.functions.keys() - kept.functions.keys()
         mine.add(map(uses.traced.get, others))
         self._is_general = not (is_large or others)
         return uses, mine.cells.calls_back or any(part.cells.sees_any(uses.writes) for part in parts)
