@@ -13,8 +13,8 @@ from safeexec._compat import dask, loky
 from safeexec._protocol import inputs, logs, plain
 from safeexec._serialize import names
 from safeexec._serialize.inspecting import object_parts
-from safeexec._serialize.pickling import blobs
-from safeexec._serialize.pickling.aliases import Alias, of_views
+from safeexec._serialize.pickling import blobs, views
+from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.contents import KEY, LIBRARY, Mention, package_of
 from safeexec._serialize.pickling.pickler import Purpose
@@ -132,7 +132,7 @@ class Call:
         self.stream, memo = pickled
         held = [obj for _, obj in memo.values()]
         keys = [*filter(live.may_be_keys, held)]
-        if of_views([*filter(plain.is_array, held)], memo.keys) or any(map(live.split_keys.get, keys)):
+        if views.among([*filter(plain.is_array, held)], memo.keys) or any(map(live.split_keys.get, keys)):
             return None
         return Contents(call, mentions | ({(None, KEY): False} if keys else {}), memo=memo)
 

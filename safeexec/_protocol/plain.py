@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from safeexec._compat import jax_presence
-from safeexec._serialize.pickling import aliases, blobs
+from safeexec._serialize.pickling import aliases, blobs, views
 from safeexec._serialize.reducers import objects, small_arrays
 from safeexec._system.framing import Chunk
 
@@ -212,7 +212,7 @@ class _ArgumentsPickler(Pickler):
         arrays = self._arrays = []
         data = self.dumps(call)
         if data and arrays[1:] and aliases.any_overlap(arrays):
-            self._views = {id(each.obj): each.__reduce__() for each in aliases.of_views(arrays, tuple)}
+            self._views = {id(each.obj): each.__reduce__() for each in views.among(arrays, tuple)}
             data, self._views, self.has_views = self.dumps(call), {}, True
         return data
 

@@ -187,6 +187,7 @@ class Value:
         self.functions: list[tuple[str, types.CodeType]] = []  # those that use the globals of a user's module
         self.live: dict[bytes, Any] = {}
         self.jits: list[Any] = []  # and whatever else in it keeps traces
+        self.pickled: set[int] = set()  # the ids of the objects in `data`
         self.has_library_objects = False
         self.is_linked = False  # whether it holds the user's code, or names any
         try:
@@ -212,7 +213,9 @@ class Value:
                 self.live |= inner.live
                 self.watch.include(inner.watch)
             skipped = pickler.by_name | set(map(id, (*pickler.inner, *self.live.values())))
-            pickled = (each for _, each in pickler.memo.copy().values() if id(each) not in skipped)
+            memo = pickler.memo.copy()
+            self.pickled = memo.keys() - skipped
+            pickled = (each for _, each in memo.values() if id(each) not in skipped)
             if [each for each in pickled if not self._watch(each)]:
                 self.watch.probe(functools.partial(key_of, obj, define=define))
         self.watch.start()

@@ -215,6 +215,14 @@ SHARING = {
     "backwards": ("grid()", "m[::-2, ::-1], m.T[1:]"),
     "read-only": ("grid()", "np.broadcast_to(m[1], (2, 6)), m[:, 2]"),
     "large": ("np.zeros((100, 200))", "m[:60], m[40:]"),
+    "objects": ("grid().astype(object)", "m, m[:, 1]"),
+    "objects, crossing": ("grid().astype(object)", "m[::-1, 1], m[2]"),
+    "objects in a subclass": ("tagged(grid().astype(object))", "m[:3], np.broadcast_to(m[1], (2, 6))"),
+    "objects in a field": ("np.zeros(4, 'i1,O,f8')", "m[1:], m['f2']"),
+    "strings": ("np.array(['long' * 9, 'b', 'c' * 300], 'T')", "m[:2], m[1:]"),
+    "record": ("np.zeros(4, 'i4,f8')", "m, m[2]"),
+    "record of a recarray": ("np.zeros(4, 'i4,f8').view(np.recarray)", "m[1], m.f1"),
+    "record twice": ("np.zeros(4, 'i4,O')", "m[3], m[3]"),
 }
 PLACES = """
     FIRST, SECOND = make()
@@ -396,3 +404,166 @@ def test_a_map_that_is_sent_call_by_call_starts_from_the_drivers_generator(one):
     rng, config = np.random.default_rng(0), {"rate": 1}
     draws = one.map(lambda given: (given is config) * rng.random(), [config] * 2)
     assert next(draws) == np.random.default_rng(0).random()
+
+
+def test_a_record_alone_can_be_written_to(one):
+    def task(record):
+        record["f0"] += 1
+        return record
+
+    table = np.zeros(3, "i4,f8")
+    found = list(one.map(task, table))
+    assert [task(each).tolist() for each in found] == [task(task(each)).tolist() for each in table]
+
+
+def test_objects_that_hold_views_of_their_own_array(one, define):
+    code = define(
+        """
+        import types, numpy as np
+        class Board(np.ndarray): pass
+        def make(cls=np.ndarray):
+            board = np.empty((2, 2), object).view(cls)
+            for row, column in np.ndindex(2, 2):
+                board[row, column] = types.SimpleNamespace(board=board, row=board[row])
+            return board
+        BOARD = make()
+        def task(board):
+            cell = board[1, 0]
+            cell.row[1] = 5
+            return cell.board is board, cell.row[0] is cell, board[1, 1], BOARD[1, 1] == 5
+        """
+    )
+    for board in (code.make(), code.make(code.Board), code.BOARD):
+        assert [one.submit(code.task, board).result() for _ in range(2)] == [code.task(board)] * 2
+
+
+INSIDE = {
+    "sparse": ("scipy.sparse.csr_array(np.eye(3))", "m.data"),
+    "sparse, a view": ("scipy.sparse.csr_array(np.eye(3))", "m.data[1:]"),
+    "chain": ("collections.ChainMap({0: 1})", "m.maps[0]"),
+    "user list": ("collections.UserList([1])", "m.data"),
+    "deque": ("collections.deque([[1], [2]])", "m[1]"),
+    "tuple": ("(1, ([1],))", "m[1][0]"),
+    "odd key": ("collections.OrderedDict({1j: [1], 2j: [2]})", "m[2j]"),
+    "array of objects": ("np.array([None, {0: 1}])", "m[1]"),
+    "partial": ("functools.partial(max, [1])", "m.args[0]"),
+    "method": ("collections.UserList([1]).copy", "m.__self__.data"),
+    "wide": ("[[n] for n in range(1500)]", "m[-1]"),
+    "wide closure": ("(lambda rows: lambda: rows)([[n] for n in range(1500)])", "m()[-1]"),
+}
+
+
+@pytest.mark.parametrize("kind", INSIDE)
+def test_a_part_of_a_variable_is_itself_wherever_it_lies(one, define, kind):
+    whole, part = INSIDE[kind]
+    code = define(
+        f"""
+        import collections, functools, numpy as np{", scipy.sparse" * ("scipy" in whole)}
+        def part(m): return {part}
+        WHOLE = {whole}
+        OTHER = dict(part=part(WHOLE))
+        def given(x):
+            x[0] += 1
+            return part(WHOLE)[0]
+        def held(_): return given(OTHER["part"])
+        """
+    )
+    for _ in range(2):
+        for task in (code.given, code.held):
+            part = code.part(code.WHOLE)
+            assert [one.submit(task, part).result(), *one.map(task, [part] * 2)] == [task(part)] * 3
+
+
+def test_what_a_librarys_object_leaves_out_of_its_pickle_is_sent_with_the_task(one, own):
+    text = "import http.cookies\nITEM = http.cookies.Morsel()\ndef task(x): return x, ITEM.key"
+    code = own.load("model", text)
+    code.ITEM.cache = [1]
+    assert one.submit(code.task, code.ITEM.cache).result() == code.task(code.ITEM.cache)
+
+
+def test_an_equal_copy_of_a_view_is_no_view(one, define):
+    code = define(
+        """
+        import numpy as np
+        GRID = np.zeros((3, 2))
+        ROW, OTHER = GRID[0], dict(row=GRID[1])
+        def task():
+            GRID[...] += 1
+            found = ROW.tolist(), OTHER["row"].tolist()
+            GRID[...] -= 1
+            return found
+        """
+    )
+    for change in (
+        "ROW = ROW.copy()",
+        "ROW = GRID[0]",
+        "OTHER['row'] = OTHER['row'].copy()",
+        "GRID = GRID.copy()",
+        "OTHER['row'] = ROW = GRID[2]",
+    ):
+        exec(change, vars(code))
+        assert [one.submit(code.task).result() for _ in range(2)] == [code.task()] * 2, change
+
+
+@pytest.mark.parametrize("value", ["dict(n=1)", "dict()"])
+@pytest.mark.parametrize("is_used_before", [False, True])
+@pytest.mark.parametrize("start", ["B = A", "B = dict(A)"])
+def test_equal_variables_are_one_object_only_if_they_are_on_the_driver(
+    one, define, start, is_used_before, value
+):
+    code = define(
+        f"""
+        A = {value}
+        {start}
+        C, D = [dict(n=1)], (dict(n=1),)
+        def task():
+            A["new"] = C[0]["new"] = 1
+            found = "new" in B, "new" in D[0], A is B, C[0] is A
+            A.pop("new"), C[0].pop("new", None)
+            return found
+        """
+    )
+    changes = ["B = dict(B) if A is B else A"] * 3 + ["D = tuple(C)", "C[0] = dict(C[0])"]
+    for change in ["pass"] * is_used_before + changes + ["C[0] = A", "A = dict(A)"] * ("n" in value):
+        exec(change, vars(code))
+        assert [one.submit(code.task).result() for _ in range(2)] == [code.task()] * 2, change
+
+
+def test_a_fill_that_holds_another_variable_is_kept(one, own):
+    code = own.load(
+        "model",
+        """
+        import types
+        TABLE, BOX, FIRST = [1], types.SimpleNamespace(table=None, by=None), None
+        def task(x):
+            global FIRST
+            if BOX.table is None:
+                BOX.table = TABLE
+            if BOX.by is None:
+                BOX.by = x
+            if FIRST is None:
+                FIRST = [TABLE, x]
+            return BOX.table is FIRST[0] is TABLE, BOX.by, FIRST[1]
+        def other(x): return task(x)
+        """,
+    )
+    tasks = list(enumerate([code.task, code.other] * 2))
+    assert [one.submit(task, x).result() for x, task in tasks] == [task(x) for x, task in tasks]
+
+
+@pytest.mark.parametrize("array", ["grid()[:, ::2]", "np.ones((200, 200))", "grid().astype(object)"])
+def test_a_subclass_keeps_its_attributes_in_a_result(one, define, array):
+    code = define(
+        f"""{LIBRARY}
+    import threading
+    def task(is_locked):
+        found = tagged({array})
+        found.itself, found.lock = found, is_locked and threading.Lock()
+        return found
+    """
+    )
+    for is_locked in (False, True):
+        found, local = one.submit(code.task, is_locked).result(), code.task(is_locked)
+        assert code.shown(found) == code.shown(local)
+        assert found.itself is found
+        assert (type(found.lock), found.flags.writeable) == (type(local.lock), True)

@@ -12,7 +12,7 @@ import cloudpickle
 from safeexec._errors import SendError
 from safeexec._serialize import names
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import aliases, blobs, classification
+from safeexec._serialize.pickling import aliases, blobs, classification, views
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.pickling.blobs import Blob
 from safeexec._serialize.pickling.classification import Kind
@@ -133,10 +133,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # cloudpickle's would hide a RecursionError, after which there is a second try with more room.
     dump = pickle.Pickler.dump
 
-    def stream(self, obj: object, given: Sequence[Alias] = (), views: Sequence[Alias] = ()) -> bytes:
-        """`views` are those of an earlier pickler of the same."""
-        self._views = {id(each.obj): each for each in views if aliases.is_array(each.obj)}
-        for each in filter(None, (given, [each for each in views if id(each.obj) not in self._views])):
+    def stream(self, obj: object, given: Sequence[Alias] = (), shared: Sequence[Alias] = ()) -> bytes:
+        """`shared` are the `views` of an earlier pickler of the same."""
+        self._views = {id(each.obj): each for each in shared if aliases.can_be_view(each.obj)}
+        for each in filter(None, (given, [each for each in shared if id(each.obj) not in self._views])):
             self._begin_with(each)
         self.dump(self._returning.enclose(obj) if self._returning else obj)
         return b"".join(self._chunks)
@@ -153,7 +153,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not (self._copied or given):
             return []
         copied = [each for each in self._copied if id(each) not in self._bodies]
-        return aliases.of_views(copied, self.memo.copy, aliases.with_memory(each.obj for each in given))
+        return views.among(copied, self.memo.copy, aliases.with_memory(each.obj for each in given))
 
     def _begin_with(self, first: Sequence[Alias]) -> None:
         """Have the rest of the stream refer to these in place of their objects.
@@ -171,7 +171,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if self._views and (view := self._views.get(id(obj))):
-            return self._with_attributes(obj, view.find, view.args)
+            return self._with_attributes(view)
         if cls in self._ordinary:
             return self._reduce_ordinary(obj)
         if cls in self._jax_arrays:
@@ -277,7 +277,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, connections.types()):
             return self.reduce_connection(obj)
         if isinstance(obj, live.loaded_types(*live.VIEWS)):
-            return self._reduce_view(obj) if self.sends_live(obj) else NotImplemented
+            is_stored = self._source.purpose is Purpose.STORAGE and not self.sends_live(obj)
+            return NotImplemented if is_stored else self._reduce_view(obj)
         if not live.is_nnx_variable(obj):
             return self._reduce_live(obj, live.key_of(obj)) or NotImplemented
         if self._source.purpose not in (Purpose.TASK, Purpose.HANDLE) or self._in_wrapper:
@@ -289,20 +290,30 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_view(self, obj: Any) -> Any:
         """A record, or an instance of a subclass of `ndarray`."""
-        is_memmap = isinstance(obj, live.loaded_types(("numpy", "memmap")))
-        mapped = self._reduce_live(obj, live.key_of(obj)) if is_memmap else live.reduce_mapped_view(obj)
-        if mapped or not aliases.is_array(obj):
-            return mapped or NotImplemented
+        is_mapped = self.sends_live(obj) and live.mapped_root(obj) is not None
+        if is_mapped:
+            is_memmap = isinstance(obj, live.loaded_types(("numpy", "memmap")))
+            if (
+                mapped := self._reduce_live(obj, live.key_of(obj))
+                if is_memmap
+                else live.reduce_mapped_view(obj)
+            ):
+                return mapped
+        if not aliases.can_be_view(obj):
+            return NotImplemented
         is_by_parts = array_classes.pickles_by_default(obj)
-        if not (is_by_parts and live.mapped_root(obj) is not None):
+        if not (is_by_parts and is_mapped):
             self._copied.append(obj)
         if not is_by_parts:
             return NotImplemented
-        self._bodies.add(id(body := aliases.plain(obj)))
-        return self._with_attributes(obj, aliases.recast, (body, type(obj)))
+        alias = views.alone(obj)
+        self._bodies.add(id(alias.args[0]))
+        return self._with_attributes(alias)
 
-    def _with_attributes(self, array: Any, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return make, args, self._attributes(array) or None, None, None, array_classes.set_attributes
+    def _with_attributes(self, view: Alias) -> Any:
+        attributes = self._attributes(view.obj)
+        state = (view.then, attributes) if view.then or attributes else None
+        return view.find, view.args, state, None, None, views.finish
 
     def _attributes(self, array: Any) -> dict[str, Any]:
         attributes, name = array_classes.attributes(array), type(array).__qualname__

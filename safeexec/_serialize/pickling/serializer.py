@@ -125,7 +125,7 @@ class Serializer:
         except (NestedWrapperError, RecursionError, MemoryError):
             raise
         except Exception:  # So may something that only a method needs, which the task may never call.
-            if not self._for_workers:
+            if self.purpose is Purpose.STORAGE:
                 raise
         return self._attempt(obj, options | {"can_send": object_parts.can_send_itself})
 

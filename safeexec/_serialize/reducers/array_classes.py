@@ -13,9 +13,9 @@ _OF_A_FILE = frozenset({"_mmap", "filename", "offset", "mode", "_optinfo", "_bas
 
 
 def pickles_by_default(array: Any) -> bool:
-    bases = live.loaded_types(("numpy", "ndarray"), ("numpy.ma", "MaskedArray"))
+    bases = live.loaded_types(*live.VIEWS, ("numpy.ma", "MaskedArray"))
     is_default = _pickling_hooks(type(array)) in map(_pickling_hooks, bases)
-    return is_default and type(array) not in copyreg.dispatch_table and not array.dtype.hasobject
+    return is_default and type(array) not in copyreg.dispatch_table
 
 
 def attributes(array: Any) -> dict[str, Any]:

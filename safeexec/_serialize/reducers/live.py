@@ -7,7 +7,6 @@ loads it supplies them. So a generator that has moved on does not make the funct
 import contextlib
 import contextvars
 import mmap
-import operator
 import os
 import random
 import sys
@@ -76,14 +75,8 @@ def mapped_root(array: Any) -> Any:
 
 
 def reduce_mapped_view(obj: Any) -> tuple[Any, ...] | None:
-    """For a record or a masked array in a mapped file, which NumPy would copy. None for anything else."""
-    numpy = sys.modules["numpy"]
-    if obj.base is None or mapped_root(obj) is None:
-        return None
-    if isinstance(obj, numpy.void):
-        whole = numpy.asarray(obj)
-        return (operator.getitem, (whole, ())) if mapped_root(whole) is not None else None
-    if not isinstance(obj, loaded_types(("numpy.ma", "MaskedArray"))):
+    """For a masked array in a mapped file, which NumPy would copy. None for anything else."""
+    if not isinstance(obj, loaded_types(("numpy.ma", "MaskedArray"))) or mapped_root(obj) is None:
         return None
     return masked, (type(obj), obj.data, obj.mask, obj.fill_value, obj.hardmask)
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import sys
 import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator
@@ -12,14 +13,17 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode, digests, watch
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.pickling import classification
-from safeexec._serialize.pickling.aliases import is_array
+from safeexec._serialize.pickling.aliases import is_array, plain
 from safeexec._serialize.pickling.classification import ATOMS, CONTAINERS, Kind
 from safeexec._serialize.reducers import functions, jits, objects
 from safeexec._state.variables import places
 from safeexec._state.variables.places import Place, Step
 
-#: Besides the kinds of `Step`, there are "global" for a function's, and "value" for a position in a dict.
+#: Besides the kinds of `Step`, there are "global" for a function's, "value" for a position in a dict, and
+#: "flat" for one in an array of objects.
 Path = tuple[Step, ...]
+
+FIXED_ATOMS = ATOMS - {bytearray}
 
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.FunctionType: ("__defaults__", "__kwdefaults__"),
@@ -63,8 +67,10 @@ def is_shared(obj: Any) -> bool:
 
 
 def read(holder: Any, step: Step) -> Any:
-    if isinstance(step, str) or step[0] not in ("global", "value"):
+    if isinstance(step, str) or step[0] not in ("global", "value", "flat"):
         return places.read(holder, step)
+    if step[0] == "flat":
+        return plain(holder).flat[step[1]] if is_array(holder) and step[1] < holder.size else ABSENT
     if step[0] == "global":
         return holder.__globals__.get(step[1], ABSENT) if type(holder) is types.FunctionType else ABSENT
     values = dict.values(holder) if isinstance(holder, dict) else ()
@@ -76,6 +82,8 @@ def write(holder: Any, step: Step, value: Any) -> None:
         places.write(holder, step, value)
     elif step[0] == "global":
         holder.__globals__[step[1]] = value
+    elif step[0] == "flat":
+        plain(holder)[sys.modules["numpy"].unravel_index(step[1], holder.shape)] = value
     elif step[0] == "value":
         holder[list(holder)[step[1]]] = value
     elif step[0] == "slot" and isinstance(holder, functools.partial):
@@ -91,9 +99,9 @@ def follow(root: Any, path: Path) -> list[Any]:
 
 
 def find(place: Place, path: Path) -> Any:
-    """For a task that holds something which a function or a jit in a module has captured."""
-    if (found := follow(places.find(place), path)[-1]) is ABSENT:
-        raise LookupError(f"the task holds a part of {places.label(place)}, which the worker's module lacks")
+    """For a task that holds a module's variable, or a part of one."""
+    if (found := follow(places.at(place), path)[-1]) is ABSENT:
+        raise LookupError(f"the task holds {places.label((*place, *path))}, which the worker's module lacks")
     return found
 
 
@@ -151,12 +159,15 @@ class Tree:
         """Each holder, step and part, the nearest first. Objects with the ids `ends` stay shut."""
         while self._pending:
             holder = self._pending.popleft()
-            for step, part in parts(holder, self._attributes):
+            for step, part in self.parts(holder):
                 if id(part) not in self.nodes:
                     self.nodes[id(part)] = part, id(holder), step
                     if id(part) not in ends or is_code(part):
                         self._pending.append(part)
                 yield holder, step, part
+
+    def parts(self, holder: Any) -> Iterable[tuple[Step, Any]]:
+        return parts(holder, self._attributes)
 
     def path(self, obj: Any) -> Path:
         found, (_, holder, step) = [], self.nodes[id(obj)]
@@ -170,9 +181,14 @@ def parts(holder: Any, attributes: Collection[str] | None = None) -> Iterable[tu
     """Those that are no numbers or strings, of which a container may hold millions."""
     if type(holder) in (dict, list, tuple):
         values = holder.values() if type(holder) is dict else holder
-        if ATOMS.issuperset(map(type, values)):
+        if FIXED_ATOMS.issuperset(map(type, values)):
             return ()
         found: Iterable[tuple[Step, Any]] = zip(steps(holder), values, strict=False)
     else:
-        found = ((step, read(holder, step)) for step in steps(holder, attributes))
-    return [(step, part) for step, part in found if type(part) not in ATOMS and part is not ABSENT]
+        # Reading each of these by its position would take quadratic time.
+        kind: Any = next((each for each in (dict, collections.deque) if issubclass(type(holder), each)), None)
+        items = () if kind is None else dict.values(holder) if kind is dict else kind.__iter__(holder)
+        ways = steps(holder, attributes)
+        found = [(step, item) for item, step in zip(items, ways, strict=False)]
+        found += ((step, read(holder, step)) for step in ways)
+    return [(step, part) for step, part in found if type(part) not in FIXED_ATOMS and part is not ABSENT]

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._serialize.loading import context
-from safeexec._serialize.pickling import aliases
+from safeexec._serialize.pickling import aliases, views
 from safeexec._serialize.pickling.aliases import Alias
 from safeexec._serialize.reducers import jits
 from safeexec._state.traces import paths
@@ -140,9 +140,9 @@ class Twin(NamedTuple):
 
     def _overlaid(self) -> Any:
         size, own, theirs = self.layouts
-        memory = aliases.blank(size)
-        found = aliases.view(memory, own, None, paths.follow(self.way[0], self.path)[-1])
-        aliases.view(memory, theirs, None, self.obj)
+        memory = views.blank(size)
+        found = views.view(memory, own, None, paths.follow(self.way[0], self.path)[-1])
+        views.view(memory, theirs, None, self.obj)
         return found
 
 

@@ -17,8 +17,7 @@ from safeexec._serialize import names
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import ABSENT
 from safeexec._serialize.loading.blob_cache import Entry
-from safeexec._serialize.pickling import aliases
-from safeexec._serialize.reducers import array_classes, live, objects
+from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
 from safeexec._state import pickled_values
 from safeexec._state.module_text import source_text, sources
@@ -33,8 +32,9 @@ from safeexec._state.variables.own import (
     own,
 )
 from safeexec._state.variables.places import Place
-from safeexec._state.variables.plans import Manifest, Overlap, Variable
+from safeexec._state.variables.plans import Manifest, Variable
 from safeexec._state.variables.records import Filled, Record, View, empty
+from safeexec._state.variables.ties import Ties
 
 _MAX_PASSES = 4
 
@@ -59,6 +59,7 @@ class ModuleVariables:
         self._memoised: set[Place] = set()
         self._unimportable: set[bytes] = set()
         self._sources_key: bytes | None = None
+        self._parted: bytes | None = None  # the latest manifest, if no more is shared than it says
         self._epoch = 0  # counts the times that definitions were replaced
         # The modules that a task imported, and whose top level wrote to other modules' variables.
         self._with_effects: list[str] = []
@@ -89,6 +90,7 @@ class ModuleVariables:
                 self._review(wanted)
             with live.supplied_by(lambda key: held[key] if key in held else supply(key)):
                 self._update(wanted, entry)
+                self._share(key, wanted)
             if len(self._views) > 1024:
                 self._drop_views()
             if key in self._views:
@@ -205,62 +207,20 @@ class ModuleVariables:
         for module in dict.fromkeys(each.place[0] for each in wanted.variables):
             self._import(module)
         self._set_all(wanted.variables)
-        for overlap in wanted.overlaps:
-            self._overlap(overlap)
-        for each in wanted.shared:
-            self._share(*each)
 
-    def _share(self, place: Place, steps: Place, other: Place) -> None:
-        """Make a variable, or a part of one, the object at `other` again."""
-        mine, obj = places.at((*place, *steps)), places.at(other)
-        if mine is obj or type(mine) is not type(obj) or not self._can_replace(place):
-            return
-        # A part follows what an initializer made of a variable. Otherwise the edit has parted the two.
-        if (steps and other in self._records) or own.edits.keys().isdisjoint(
-            other[:end] for end in range(2, len(other) + 1)
-        ):
-            self._replace(place, steps, obj)
-
-    def _overlap(self, overlap: Overlap) -> None:
-        """Lay these parts of variables in one piece of memory again."""
-        found = [
-            (place, steps, layout, mine)
-            for place, steps, layout in overlap.views
-            if self._can_replace(place) and aliases.is_array(mine := places.at((*place, *steps)))
-            if (mine.shape, mine.dtype) == (layout[1], layout[3])
-        ]
-        if overlap.whole:
-            memory = places.at(overlap.whole)
-            if overlap.whole in own.edits or not aliases.is_whole(memory, overlap.blank[0]):
-                return
-        else:
-            around = (
-                aliases.memory_around(mine, layout, *overlap.blank, only_blank=overlap.is_lent)
-                for *_, layout, mine in found
-            )
-            starts = {each is not None and aliases.address(each) for each in around}
-            if len(starts) < 2 and all(starts):
-                return
-            memory = aliases.blank(*overlap.blank)
-        for place, steps, layout, mine in found:
-            if aliases.layout_of(mine, aliases.address(memory)) != layout:
-                view = aliases.view(memory, layout, type(mine), None if overlap.whole else mine)
-                array_classes.set_attributes(view, array_classes.attributes(mine))
-                self._replace(place, steps, view)
-
-    def _can_replace(self, place: Place) -> bool:
-        return (
-            place in self._records and place not in own.edits and not isinstance(places.at(place[:-1]), tuple)
-        )
-
-    def _replace(self, place: Place, steps: Place, obj: Any) -> None:
-        (*way, step), record = (*place, *steps), self._records[place]
-        if isinstance(holder := places.at(tuple(way)), tuple):
-            items = *holder[: step[1]], obj, *holder[step[1] + 1 :]
-            return self._replace(place, steps[:-1], tuple.__new__(type(holder), items))
-        places.write(holder, step, obj)
-        sent, whole = (record.sent, record.obj) if steps else (obj, obj)
-        self._record(record.variable, sent, whole, record.live).slots = record.slots
+    def _share(self, key: bytes, wanted: Manifest) -> None:
+        """Have the variables share exactly what they do on the driver."""
+        ties = Ties(wanted, self._records, self._problems)
+        ties.make()
+        if self._parted != key and (excess := ties.in_excess()):
+            for place in excess:
+                variable = self._records[place].variable
+                sent, held = self._load_copy(variable)
+                ties.rebind(self._record(variable, sent, sent, held), sent)
+            ties.make()
+        self._parted = key
+        if ties.finish():
+            self._drop_views()
 
     def _import(self, module: str) -> None:
         edition = self._importer.sources[module].edition
@@ -282,7 +242,7 @@ class ModuleVariables:
     @contextlib.contextmanager
     def _running(self, source: Source) -> Iterator[None]:
         """Goes around the top level of each module."""
-        entry = self._entry
+        entry, self._parted = self._entry, None
         intact = [] if entry else [each for each in list(self._records.values()) if not each.has_changed()]
         yield
         if entry and source.edited:  # before another module imports names from it
@@ -312,7 +272,10 @@ class ModuleVariables:
     def _set(self, variable: Variable) -> None:
         place, holder = variable.place, places.at(variable.place[:-1])
         mine, record = places.at(place), self._records.get(place)
-        if holder is ABSENT or (record and self._is_up_to_date(record, variable, holder)):
+        if holder is ABSENT:
+            return
+        if record and self._is_up_to_date(record, variable, holder):
+            record.variable = variable  # The driver may have put an equal object there.
             return
         is_reload = record is not None and record.is_spoilt
         if record is not None and record.variable.version != variable.version:
@@ -360,6 +323,9 @@ class ModuleVariables:
                 and not record.is_spoilt
             ):
                 return record.sent, record.live
+        return self._load_copy(variable)
+
+    def _load_copy(self, variable: Variable) -> tuple[Any, dict[bytes, Any]]:
         entry: Any = self._entry
         obj = pickled_values.load(variable.data or entry.needs[variable.key].data)
         return obj, {key: live.fetch(key) for key in variable.live}

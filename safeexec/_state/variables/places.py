@@ -66,13 +66,6 @@ def at(place: Place) -> Any:
     return functools.reduce(read, place[1:], sys.modules.get(place[0], ABSENT))
 
 
-def find(place: Place) -> Any:
-    """For a task that holds a module's variable."""
-    if (found := at(place)) is ABSENT:
-        raise LookupError(f"the task holds {label(place)}, which the worker's module lacks")
-    return found
-
-
 def write(holder: Any, step: Step, value: Any) -> None:
     """`ABSENT` deletes."""
     if read(holder, step) is value:

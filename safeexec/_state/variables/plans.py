@@ -4,16 +4,15 @@ A variable is any global or class attribute, whether data or a function.
 """
 
 import dataclasses
-import itertools
 import pickle
 import sys
 import types
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeexec._errors import SafeExecWarning
-from safeexec._serialize.inspecting import bytecode, digests, watch
+from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.pickling import aliases, blobs
 from safeexec._serialize.pickling.aliases import Alias
@@ -23,11 +22,11 @@ from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
 from safeexec._state.module_text import sources
 from safeexec._state.pickled_values import Value
-from safeexec._state.traces import paths
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place
 from safeexec._state.variables.reach import Reach
+from safeexec._state.variables.sharing import Overlap, Root, Sharing, Tie
 from safeexec._state.variables.usage import NOTHING, Code, VariableUse
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
@@ -55,19 +54,6 @@ class Variable(NamedTuple):
         return self.key, self.shape
 
 
-#: A variable, the steps to a part of it, and the place of the object that this is.
-Shared = tuple[Place, Place, Place]
-
-
-class Overlap(NamedTuple):
-    """Some memory that parts of variables lie in."""
-
-    views: list[tuple[Place, Place, aliases.Layout]]  # each with its variable and the steps from that
-    whole: Place | None  # the part that is all of it, if there is one
-    blank: tuple[int, Any]  # see `aliases.blank`
-    is_lent: bool  # whether tasks lay views of their own in it
-
-
 class Manifest(NamedTuple):
     sources: bytes | None  # the key of a blob that holds a list of them
     variables: list[Variable]
@@ -76,7 +62,7 @@ class Manifest(NamedTuple):
     memoised: frozenset[Place]  # those that the results in a `functools.cache` may depend on
     written: frozenset[Place]  # those that the task changes, so that no other may use them meanwhile
     versions: dict[Place, Hashable]  # of every variable, and the edition of every module
-    shared: list[Shared]
+    ties: list[Tie]
     overlaps: list[Overlap]
 
 
@@ -91,7 +77,7 @@ class Plan:
     empty: list[Place]
     live: dict[bytes, Any]
     traced_files: set[bytes]  # the keys of the mapped files that a jit may have built into a trace
-    aliases: dict[int, Alias]  # by id, for the objects in the variables, in case the task holds one too
+    aliases: Mapping[int, Alias]  # by id, for the objects in the variables, in case the task holds one too
     code: Code
     homes: dict[int, str]  # by the id of each piece of code from a module, that module
     libraries: set[str]
@@ -106,7 +92,8 @@ class _Planner(PerProcess):
         self._lock = Lock()
         self._sources, self._observations = sources.Sources(), Observations()
         self._plans: dict[Hashable, Plan] = {}
-        self._rooms: IdentityTable[aliases.Span] = IdentityTable(4096)
+        # By an array, and then by its own addresses, which `resize` may change, or those of a record in it.
+        self._rooms: IdentityTable[dict[tuple[int, int], aliases.Span]] = IdentityTable(sys.maxsize)
 
     def make_room(self, needs: Sequence[tuple[Any, aliases.Span]]) -> bool:
         """Have workers lay each of these arrays of a module's in all of its span. False if they do already.
@@ -119,14 +106,16 @@ class _Planner(PerProcess):
                 old = self._room(array)
                 new = span.joined(old) if old else span
                 if not old or old[:2] != new[:2] or old.buffer is not new.buffer:
-                    self._rooms.put(array, new)
+                    rooms = self._rooms.get(_keeper(array)) or {}
+                    rooms[aliases.span_of(array)[:2]] = new
+                    self._rooms.put(_keeper(array), rooms)
                     self._plans.clear()
                     is_new = True
         return is_new
 
     def _room(self, array: Any) -> aliases.Span | None:
-        span = self._rooms.get(array)  # `resize` may have moved the array out of it.
-        return span if span and span.joined(aliases.span_of(array))[:2] == span[:2] else None
+        rooms = self._rooms.get(_keeper(array))
+        return rooms.get(aliases.span_of(array)[:2]) if rooms else None
 
     def plan(self, mentions: Mapping[Mention, bool], extra: tuple[Value, ...] = ()) -> Plan:
         """For a task that mentions these, each under a jit or not, and that may call `extra`."""
@@ -181,7 +170,12 @@ class _Planner(PerProcess):
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
-        blob, (by_id, shared, overlaps) = None, _sharing(found, self._room)
+        roots = {
+            place: Root(each.obj, each.value.pickled, places.is_empty(each.obj))
+            for place, each in found.items()
+            if each.value and each.key
+        }
+        blob, sharing = None, Sharing(roots)
         traced: Mapping[Place, Observation] = {}
         if needed or usage != NOTHING:
             usage = usage._replace(may_use_jax=not reach.libraries <= _WITHOUT_JAX)
@@ -190,7 +184,8 @@ class _Planner(PerProcess):
             variables = [_describe(place, each) for place, each in found.items()]
             written = frozenset(place for place, each in found.items() if _is_written(place, each, usage))
             parts = variables, usage, frozenset(traced), frozenset(under_caches.variables), written, versions
-            data = pickle.dumps(Manifest(text[0].key if text else None, *parts, shared, overlaps), 5)
+            shared = sharing.ties, sharing.overlaps(self._room)
+            data = pickle.dumps(Manifest(text[0].key if text else None, *parts, *shared), 5)
             large = {
                 v.key: Blob(v.key, v.data)
                 for v in sent
@@ -211,7 +206,7 @@ class _Planner(PerProcess):
                 for key in each.value.live
                 if key.startswith(live.FILE)
             },
-            _captured(found) | by_id,
+            sharing.parts,
             code,
             {address: module for module, address in reach.code if module},
             reach.libraries,
@@ -237,59 +232,9 @@ class _Planner(PerProcess):
         return self._reach(roots, inside, opaque)
 
 
-def _can_change(obj: Any) -> bool:
-    is_mutable = getattr(type(obj), "__hash__", None) in (None, object.__hash__) and type(obj) is not object
-    if not is_mutable or not places.is_data(obj) or watch.is_fixed(obj) or digests.is_immutable(obj):
-        return False
-    return not isinstance(obj, live.loaded_types(("numpy", "ndarray"))) or watch.is_writable(obj)
-
-
-def _sharing(
-    found: Mapping[Place, Observation], room: Callable[[Any], aliases.Span | None]
-) -> tuple[dict[int, Alias], list[Shared], list[Overlap]]:
-    """`Plan.aliases`, `Manifest.shared` and `Manifest.overlaps`.
-
-    Each variable is pickled alone, which would part `CONFIG` from the `MODEL.config` that it is.
-    """
-    mutable = {place: each.obj for place, each in found.items() if each.key and _can_change(each.obj)}
-    where = {id(obj): (obj, place, Place()) for place, obj in reversed(mutable.items())}
-    variables, shared = set(where), list[Shared]()
-    for place, obj in mutable.items():
-        if aliases.is_array(obj) and place != where[id(obj)][1]:
-            shared.append((place, (), where[id(obj)][1]))
-        for steps, holder, part in places.parts(obj, variables):
-            if id(part) not in where:
-                where |= {id(part): (part, place, steps)} if _can_change(part) else {}
-            elif aliases.is_array(part) or (id(part) in variables and not isinstance(holder, tuple)):
-                _, other, way = where[id(part)]
-                shared += [] if part is obj or places.is_empty(part) else [(place, steps, (*other, *way))]
-    by_id = {n: Alias(obj, places.find, (*place, *steps)) for n, (obj, place, steps) in where.items()}
-    members = aliases.with_memory(each.obj for each in by_id.values())
-    rooms, overlaps = {id(each): span for each in members if (span := room(each))}, []
-    for run in aliases.runs(members, rooms):
-        is_lent = any(id(each) in rooms for each in run.members)
-        if is_lent or (len({where[id(each)][1] for each in run.members}) > 1 and run.is_shared()):
-            whole = run.whole()
-            span, there = (
-                (aliases.aligned(run), None) if whole is None else (run.span, by_id[id(whole)].args[0])
-            )
-            arrays = (each for each in run.members if each is not whole and aliases.is_array(each))
-            views = [(*where[id(each)][1:], aliases.layout_of(each, span.start)) for each in arrays]
-            overlaps.append(Overlap(views, there, span.blank(), is_lent))
-    return by_id, shared, overlaps
-
-
-def _captured(found: Mapping[Place, Observation]) -> dict[int, Alias]:
-    """`Plan.aliases` for what the functions and jits among the variables hold in their closures."""
-    by_id = {}
-    for place, each in found.items():
-        if each.value and each.value.data and (each.value.jits or each.value.functions):
-            tree = paths.Tree(each.obj)
-            for _, _, part in itertools.islice(tree.grow(), places.MOST_PARTS):
-                path = tree.path(part) if _can_change(part) and not places.is_empty(part) else ()
-                if path and not any(step[0] == "global" for step in path):
-                    by_id[id(part)] = Alias(part, paths.find, place, path)
-    return by_id
+def _keeper(array: Any) -> Any:
+    """There are no weak references to a record."""
+    return array if aliases.is_array(array) else getattr(array, "base", array)
 
 
 def _traces(mentions: Sequence[Mention]) -> bool:

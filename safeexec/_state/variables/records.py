@@ -38,7 +38,16 @@ class Record:
         self.had_changed_array = False  # at the latest `undo`
         self._key: bytes | None = None  # of its pickle, if it holds a library's objects
         self.jits: list[Any] = []
-        self.watch = self._watch().start(restorable=True)
+        self.pickled: Collection[int] = ()  # as in `Value`
+        self.watch_anew()
+
+    def watch_anew(self) -> None:
+        """Follows the replacement of a part by an equal one."""
+        self.watch = Watch() if self.is_empty else self._watch()
+        self.slots = {at: slot for at, slot in self.slots.items() if places.at(at[:-1]) is slot.holder}
+        for slot in self.slots.values():
+            self.watch.ignore(slot.empty)
+        self.watch.start(restorable=True)
 
     def _watch(self) -> Watch:
         """A watch on the object's contents."""
@@ -52,7 +61,7 @@ class Record:
                 watch.contents(object.__getattribute__(obj, "__dict__"))
         elif not (isinstance(obj, type) or places.is_empty(obj) or type(obj) in (int, float, bool, str)):
             value = pickled_values.Value(obj, define=self.variable.defines, on_driver=False)
-            self.jits = value.jits
+            self.jits, self.pickled = value.jits, value.pickled
             watch, self._key = value.watch, value.key if value.has_library_objects else None
         return watch
 

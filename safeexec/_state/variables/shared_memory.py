@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from safeexec._serialize.inspecting import bytecode
-from safeexec._serialize.pickling import aliases
+from safeexec._serialize.pickling import aliases, views
 from safeexec._serialize.pickling.classification import CONTAINERS
 from safeexec._serialize.reducers import live
 from safeexec._state.traces import twins
@@ -42,8 +42,8 @@ def held_too(plan: Plan, memo: Any) -> set[int]:
     """The ids of the objects in the modules' variables that a pickler has met, whole or as a view."""
     met = memo.copy()
     found: set[int] = plan.aliases.keys() & met
-    if variables := _in_variables(plan):
-        found.update(map(id, aliases.overlapped(variables, by=_pickled(met))))
+    pickled = _pickled(met)
+    found.update(map(id, aliases.overlapped(_in_variables(plan).near(pickled), by=pickled)))
     return found
 
 
@@ -52,7 +52,7 @@ def rooms(plan: Plan, held: Collection[int], memo: Any) -> list[tuple[Any, alias
     members = {id(each): each for each in aliases.with_memory(plan.aliases[each].obj for each in held)}
     members |= {id(each): each for each in _pickled(memo.copy())} if members else {}
     runs = (run for run in aliases.runs(members.values()) if id(run.whole(held)) not in held)
-    needs = [(each, aliases.aligned(run)) for run in runs if run.is_shared() for each in run.members]
+    needs = [(each, views.memory_for(run)[0]) for run in runs if run.is_shared() for each in run.members]
     return [(each, span) for each, span in needs if id(each) in held]
 
 
@@ -68,8 +68,8 @@ def check_map(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]]) -> N
         return
     met, parts = found.memo.copy() if found.memo else {}, list(map(_parts, mapped))
     ids, in_jits = twins.captured(found.jits())
-    ids.update(met, plan.aliases)
-    if any(type(each[n]) not in (tuple, frozenset) for each, _ in parts for n in each.keys() & ids):
+    same = (each[n] for each, _ in parts for held in (ids, met, plan.aliases) for n in _in_both(each, held))
+    if any(type(each) not in (tuple, frozenset) for each in same):
         raise SharedMemoryError
     if "numpy" not in sys.modules:
         return
@@ -77,7 +77,11 @@ def check_map(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]]) -> N
     buffers = [each for each in memory if type(each) is bytearray]
     if buffers and list(aliases.overlapped(buffers, by=list(filter(aliases.is_array, memory)))):
         raise SharedMemoryError
-    held, sources, iterables = [*_in_variables(plan), *_pickled(met), *in_jits], {}, list(mapped)
+    held, sources, iterables = (
+        [*_in_variables(plan).near(_bases(memory)), *_pickled(met), *in_jits],
+        {},
+        list(mapped),
+    )
     for position, (column, (_, inside)) in enumerate(zip(mapped, parts, strict=True)):
         if held and (viewed := _viewed(inside, held)):
             sources[position], iterables[position] = _cut_from(viewed, column)
@@ -90,7 +94,7 @@ def arguments(keywords: Mapping[str, Sources], given: Sequence[Any]) -> list[Any
     found = list(given)
     for position, (array, layout) in keywords[SOURCES].items():
         key = given[position]
-        found[position] = aliases.view(array, (key, *layout[1:])) if layout else array[key]
+        found[position] = views.view(array, (key, *layout[1:])) if layout else array[key]
     return found
 
 
@@ -113,12 +117,21 @@ def _parts(column: Any) -> tuple[dict[int, Any], list[Any]]:
     return found, memory
 
 
+def _in_both(one: Collection[int], other: Collection[int]) -> Iterable[int]:
+    fewer, more = sorted((one, other), key=len)
+    return filter(more.__contains__, fewer)
+
+
+def _bases(parts: list[Any]) -> Collection[Any]:
+    """Many rows of one array have one base, which is looked at first."""
+    ndarray = sys.modules["numpy"].ndarray
+    bases = (each.base if type(each) is ndarray and type(each.base) is ndarray else each for each in parts)
+    return {id(each): each for each in bases}.values()
+
+
 def _viewed(parts: list[Any], held: list[Any]) -> list[Any]:
     """Those of `held` that one of `parts` overlaps."""
-    ndarray = sys.modules["numpy"].ndarray
-    # Many rows of one array have one base, which is looked at first.
-    bases = (each.base if type(each) is ndarray and type(each.base) is ndarray else each for each in parts)
-    near = list(aliases.overlapped(held, by={id(each): each for each in bases}.values()))
+    near = list(aliases.overlapped(held, by=_bases(parts)))
     return list(aliases.overlapped(near, by=parts))
 
 
@@ -137,9 +150,9 @@ def _cut_from(viewed: list[Any], items: Any) -> tuple[tuple[Any, aliases.Layout 
     raise SharedMemoryError
 
 
-def _in_variables(plan: Plan) -> list[Any]:
+def _in_variables(plan: Plan) -> aliases.Index:
     if "arrays" not in plan.notes:
-        plan.notes["arrays"] = aliases.with_memory(each.obj for each in plan.aliases.values())
+        plan.notes["arrays"] = aliases.Index(aliases.with_memory(each.obj for each in plan.aliases.values()))
     return plan.notes["arrays"]  # type: ignore[no-any-return]
 
 

@@ -1,0 +1,129 @@
+"""On a worker: making the modules' variables share what `sharing` has found that the driver's do."""
+
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from safeexec._serialize.inspecting.watch import ABSENT
+from safeexec._serialize.pickling import aliases, views
+from safeexec._serialize.reducers import array_classes, jits
+from safeexec._state.traces import paths
+from safeexec._state.variables import places
+from safeexec._state.variables.own import own
+from safeexec._state.variables.places import Place
+from safeexec._state.variables.plans import Manifest
+from safeexec._state.variables.records import Record
+from safeexec._state.variables.sharing import Location, Overlap, Root, Sharing
+
+
+class Ties:
+    """Serves one adoption of a manifest, whose variables have the driver's contents already.
+
+    Args:
+        problems: Is told of the variables that cannot be made as they are on the driver, and why.
+    """
+
+    def __init__(self, wanted: Manifest, records: Mapping[Place, Record], problems: dict[Place, str]) -> None:
+        self._wanted, self._records, self._problems = wanted, records, problems
+        self._touched: set[Place] = set()
+
+    def make(self) -> None:
+        for overlap in self._wanted.overlaps:
+            self._overlap(overlap)
+        for one, other in self._wanted.ties:
+            mine, obj = self._at(one), self._at(other)
+            # A part follows what an initializer made of a variable. Otherwise the edit has parted the two.
+            is_parted = _is_edited(other[0]) and not (one[1] and not other[1])
+            if mine is not obj and type(mine) is type(obj) and not is_parted and self._can_replace(one[0]):
+                self._replace(one, obj)
+
+    def in_excess(self) -> list[Place]:
+        """The variables that share more than the driver's, and must be loaded as copies."""
+        sent = (each for each in self._wanted.variables if each.key and not _is_edited(each.place))
+        records = [self._records[each.place] for each in sent if each.place in self._records]
+        if not records[1:]:
+            return []
+        roots = {each.place: Root(each.obj, each.pickled, each.variable.is_empty) for each in records}
+        fills = {(id(slot.holder), slot.step) for each in records for slot in each.slots.values()}
+        found = Sharing(roots, fills).beyond(self._wanted.ties, self._wanted.overlaps)
+        return [each.place for each in records if each.place in found and self._can_replace(each.place)]
+
+    def finish(self) -> bool:
+        """Watch the new parts, in each variable that holds them. False if there are none."""
+        tied = {place for tie in self._wanted.ties for place, _ in tie} if self._touched else set()
+        for place in (tied | self._touched) & self._records.keys():
+            if place in self._touched or not self._records[place].watch.holds():
+                self._records[place].watch_anew()
+        return bool(self._touched)
+
+    def rebind(self, record: Record, obj: Any) -> None:
+        places.write(record.holder, record.place[-1], obj)
+        record.sent = record.obj = obj
+        if record.variable.is_empty:  # What was filled in belongs to the earlier object.
+            record.slots.clear()
+            own.fills.pop(record.place, None)
+        self._touched.add(record.place)
+
+    def _overlap(self, overlap: Overlap) -> None:
+        """Lay these parts of variables in one piece of memory again."""
+        found = [
+            (where, layout, mine)
+            for where, layout in overlap.views.items()
+            if where != overlap.whole and self._can_replace(where[0])
+            if aliases.can_be_view(mine := self._at(where))
+            and (mine.shape, mine.dtype) == (layout[1], layout[3])
+        ]
+        if overlap.whole:
+            memory = self._at(overlap.whole)
+            layouts = list(map(aliases.layout_of, aliases.with_memory([memory])))
+            is_edited = overlap.whole[0] in own.edits and not overlap.whole[1]
+            if is_edited or layouts != [overlap.views[overlap.whole]]:
+                return
+        else:
+            around = (
+                views.memory_around(mine, layout, overlap.memory, only_blank=overlap.is_lent)
+                for _, layout, mine in found
+            )
+            starts = {each is not None and aliases.address(each) for each in around}
+            if len(starts) < 2 and all(starts):
+                return
+            memory = views.blank(*overlap.memory)
+        for where, layout, mine in found:
+            if aliases.layout_of(mine, aliases.address(memory)) != layout:
+                view = views.view(memory, layout, type(mine), None if overlap.whole else mine)
+                array_classes.set_attributes(view, array_classes.attributes(mine))
+                self._replace(where, view)
+
+    def _at(self, where: Location) -> Any:
+        record = self._records.get(where[0])
+        return ABSENT if record is None else paths.follow(record.obj, where[1])[-1]
+
+    def _can_replace(self, place: Place) -> bool:
+        record = self._records.get(place)
+        return record is not None and place not in own.edits and not isinstance(record.holder, tuple)
+
+    def _replace(self, where: Location, new: Any) -> None:
+        """Tuples and methods on the way are made anew."""
+        (place, path), record = where, self._records[where[0]]
+        for step, holder in reversed(list(zip(path, paths.follow(record.obj, path), strict=False))):
+            key = places.name_of(step)
+            try:
+                if isinstance(holder, tuple) and not isinstance(step, str):
+                    new = tuple.__new__(type(holder), (*holder[:key], new, *holder[key + 1 :]))
+                elif type(holder) is types.MethodType and key == "__self__":
+                    new = types.MethodType(holder.__func__, new)
+                else:
+                    if jits.kind_of(holder) is None:  # A jit cannot be made to call another object.
+                        paths.write(holder, step, new)
+                        self._touched.add(place)
+                    return
+            except Exception as error:
+                self._problems[place] = (
+                    f"a part that it shares there is a copy ({type(error).__name__}: {error})"
+                )
+                return
+        self.rebind(record, new)
+
+
+def _is_edited(place: Place) -> bool:
+    return any(place[:end] in own.edits for end in range(2, len(place) + 1))
