@@ -529,6 +529,61 @@ def test_equal_variables_are_one_object_only_if_they_are_on_the_driver(
         assert [one.submit(code.task).result() for _ in range(2)] == [code.task()] * 2, change
 
 
+def test_an_empty_part_stays_shared_after_the_driver_changes_its_holder(one, define):
+    code = define(
+        """
+        LOG = []
+        STATE = dict(log=LOG, seen=set(), step=0)
+        OTHER = dict(seen=STATE["seen"])
+        def task():
+            LOG.append(1), OTHER["seen"].add(1)
+            found = len(STATE["log"]), len(STATE["seen"]), STATE["step"]
+            LOG.clear(), OTHER["seen"].clear()
+            return found
+        """
+    )
+    for change in ("pass", "STATE['step'] = 1", "LOG = []", "OTHER['seen'] = set()"):
+        exec(change, vars(code))
+        assert [one.submit(code.task).result() for _ in range(2)] == [code.task()] * 2, change
+
+
+def test_a_fill_in_place_of_a_shared_empty_part_is_kept(one, own):
+    code = own.load(
+        "model",
+        """
+        import types
+        CACHE = {}
+        BOX = types.SimpleNamespace(cache=CACHE, step=0)
+        def task(x):
+            if not BOX.cache:
+                BOX.cache = {"first": x}
+            return BOX.cache["first"], len(CACHE)
+        def other(x): return task(x)
+        """,
+    )
+    code.BOX.step = 1
+    tasks = list(enumerate([code.task, code.other] * 2))
+    assert [one.submit(task, x).result() for x, task in tasks] == [task(x) for x, task in tasks]
+
+
+@pytest.mark.parametrize("name", ["numbers", "objects"])
+def test_a_column_that_pandas_copies_on_write_stays_apart_from_its_frame(one, name):
+    def task(frame, column):
+        column.iloc[0] = column.iloc[1]
+        return frame[name].tolist(), column.tolist()
+
+    frame = pytest.importorskip("pandas").DataFrame({"numbers": [1.0, 2.0], "objects": [(1,), None]})
+    assert one.submit(task, frame, frame[name]).result() == task(frame, frame[name])
+
+
+def test_a_variable_stays_apart_from_its_copy_when_it_is_loaded_again(one, own):
+    text = "import numpy as np\nA = B = np.zeros(20_000)\ndef task():\n    B[0] += 1\n    return A[0]"
+    code = own.load("model", text)
+    assert one.submit(code.task).result() == 1
+    code.A = code.A.copy()
+    assert [one.submit(code.task).result() for _ in range(3)] == [code.task()] * 3
+
+
 def test_a_fill_that_holds_another_variable_is_kept(one, own):
     code = own.load(
         "model",

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import cloudpickle
 
+from safeexec._compat import pandas_frames
 from safeexec._errors import SendError
 from safeexec._serialize import names
 from safeexec._serialize.loading import context
@@ -172,6 +173,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if self._views and (view := self._views.get(id(obj))):
             return self._with_attributes(view)
+        if self._views and pandas_frames.copies_on_write(obj) and cls not in objects.registered:
+            return obj.copy().__reduce_ex__(PROTOCOL)
         if cls in self._ordinary:
             return self._reduce_ordinary(obj)
         if cls in self._jax_arrays:

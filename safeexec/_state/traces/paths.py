@@ -42,6 +42,8 @@ def is_code(obj: Any) -> bool:
 
 
 def is_fixed(obj: Any) -> bool:
+    if type(obj) in CONTAINERS:
+        return False
     if type(obj) in ATOMS or obj is ABSENT or type(obj) in weakref.ProxyTypes:
         return True
     return not (is_array(obj) or is_code(obj)) and (watch.is_fixed(obj) or digests.is_immutable(obj))

@@ -216,6 +216,7 @@ class ModuleVariables:
             for place in excess:
                 variable = self._records[place].variable
                 sent, held = self._load_copy(variable)
+                own.fills.pop(place, None)  # It may be the object that was shared.
                 ties.rebind(self._record(variable, sent, sent, held), sent)
             ties.make()
         self._parted = key

@@ -104,16 +104,14 @@ class Sharing:
         for tree in trees:
             known = self.parts.get(address := id(roots[tree.place].obj))
             if address not in empty and (known is None or known.tree is tree):
-                self._walk(tree, empty)
+                self._walk(tree)
 
-    def _walk(self, tree: _Tree, empty: set[int]) -> None:
+    def _walk(self, tree: _Tree) -> None:
         found: dict[int, Part] = {}
         for holder, step, obj in tree.grow(self.parts):
             if (first := self.parts.get(id(obj)) or found.get(id(obj))) is None:
                 if _can_change(obj):
                     found[id(obj)] = Part(obj, tree)
-            elif id(obj) in empty or places.is_empty(obj):
-                continue  # It is the worker's to fill, at each place by itself.
             # One variable's pickle keeps its own ties, but an array may be replaced by a view.
             elif first.tree is not tree or aliases.can_be_view(obj):
                 self.ties.append(((tree.place, (*tree.path(holder), step)), first.location()))
@@ -146,7 +144,8 @@ class Sharing:
 
 
 def _can_change(obj: Any) -> bool:
-    cls = type(obj)
+    if (cls := type(obj)) in CONTAINERS:
+        return cls not in (tuple, frozenset)
     if aliases.can_be_view(obj):
         return watch.is_writable(obj) and not watch.is_fixed(obj)
     is_mutable = getattr(cls, "__hash__", None) in (None, object.__hash__) and cls is not object

@@ -59,9 +59,6 @@ class Ties:
     def rebind(self, record: Record, obj: Any) -> None:
         places.write(record.holder, record.place[-1], obj)
         record.sent = record.obj = obj
-        if record.variable.is_empty:  # What was filled in belongs to the earlier object.
-            record.slots.clear()
-            own.fills.pop(record.place, None)
         self._touched.add(record.place)
 
     def _overlap(self, overlap: Overlap) -> None:
@@ -95,8 +92,12 @@ class Ties:
                 self._replace(where, view)
 
     def _at(self, where: Location) -> Any:
+        """What is there, or was before a task filled it."""
         record = self._records.get(where[0])
-        return ABSENT if record is None else paths.follow(record.obj, where[1])[-1]
+        if record is None:
+            return ABSENT
+        slot = record.slots.get((*where[0], *where[1]))
+        return slot.empty if slot else paths.follow(record.obj, where[1])[-1]
 
     def _can_replace(self, place: Place) -> bool:
         record = self._records.get(place)
@@ -105,6 +106,8 @@ class Ties:
     def _replace(self, where: Location, new: Any) -> None:
         """Tuples and methods on the way are made anew."""
         (place, path), record = where, self._records[where[0]]
+        if record.slots.pop((*place, *path), None):  # What was filled in belongs to the earlier object.
+            own.fills.pop((*place, *path), None)
         for step, holder in reversed(list(zip(path, paths.follow(record.obj, path), strict=False))):
             key = places.name_of(step)
             try:
