@@ -584,6 +584,35 @@ def test_a_variable_stays_apart_from_its_copy_when_it_is_loaded_again(one, own):
     assert [one.submit(code.task).result() for _ in range(3)] == [code.task()] * 3
 
 
+def test_jits_in_variables_hold_the_object_that_the_driver_has_changed(one, own):
+    code = own.load(
+        "model",
+        """
+        import jax
+        class Model:
+            def __init__(self): self.scale, self.sizes = 1.0, [1]
+            def __call__(self, x):
+                TRACES[x.dtype] = TRACES.get(x.dtype, 0) + 1
+                return x * self.scale
+        MODEL, CONFIG, TRACES = Model(), dict(scale=1.0), {}
+        __safeexec_local__ = ["TRACES"]
+        JITS = jax.jit(MODEL), jax.jit(MODEL.__call__)
+        CLOSED = (lambda config: jax.jit(lambda x: x * config["scale"]))(CONFIG)
+        def read(): return [float(each(1.0)) for each in (*JITS, CLOSED)], MODEL.scale, sum(TRACES.values())
+        def other(): return read()
+        def write(scale):
+            MODEL.scale = CONFIG["scale"] = scale
+            return read()[0]
+        """,
+    )
+    for scale in (1.0, 5.0):
+        code.MODEL.scale = code.CONFIG["scale"] = scale
+        first, *rest = (one.submit(task).result() for task in (code.read, code.other, code.read))
+        assert first[0] == [scale] * 3
+        assert rest == [first] * 2
+        assert [one.submit(code.write, x).result() for x in (2.0, 3.0)] == [[2.0] * 3, [3.0] * 3]
+
+
 def test_a_fill_that_holds_another_variable_is_kept(one, own):
     code = own.load(
         "model",

@@ -85,7 +85,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     Args:
         annotated: Whether functions keep their annotations.
-        can_send: If given, what it rejects among the globals of methods and in classes gets a stand-in.
+        can_send: If given, what it rejects among the attributes of arrays gets a stand-in. Except in a
+            result, so does what it rejects among the globals of methods and in classes.
     """
 
     def __init__(
@@ -119,7 +120,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._source = source
         self._keys = keys
         self._annotated, self._in_wrapper = annotated, in_wrapper
-        self._can_send = can_send
+        self._can_send_attribute = can_send
+        self._can_send = None if source.purpose is Purpose.RESULT else can_send
         self._small_arrays: type | None = None  # `ndarray`, once it is known to need no other reducer
         self._jax_arrays: set[type] = set()
         self._ordinary: set[type] = set()
@@ -319,8 +321,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return view.find, view.args, state, None, None, views.finish
 
     def _attributes(self, array: Any) -> dict[str, Any]:
-        attributes, name = array_classes.attributes(array), type(array).__qualname__
-        return unsendable.replaced(attributes, self._can_send, name) if self._can_send else attributes
+        attributes, can_send = array_classes.attributes(array), self._can_send_attribute
+        return unsendable.replaced(attributes, can_send, type(array).__qualname__) if can_send else attributes
 
     def reduce_connection(self, obj: Any) -> Any:
         if self._source.purpose is Purpose.STORAGE:

@@ -215,7 +215,11 @@ class ModuleVariables:
         if self._parted != key and (excess := ties.in_excess()):
             for place in excess:
                 variable = self._records[place].variable
-                sent, held = self._load_copy(variable)
+                try:
+                    sent, held = self._load_copy(variable)
+                except Exception as error:
+                    self._problems[place] = f"there it is a copy ({type(error).__name__}: {error})"
+                    continue
                 own.fills.pop(place, None)  # It may be the object that was shared.
                 ties.rebind(self._record(variable, sent, sent, held), sent)
             ties.make()

@@ -86,7 +86,7 @@ class Sharing:
     """One walk through these variables.
 
     Args:
-        fills: The id of a holder and the step from it, for each part that is a worker's own.
+        fills: The id of a holder and the step from it, for each part that is a worker's own and is left out.
     """
 
     def __init__(self, roots: Mapping[Place, Root], fills: Container[tuple[int, Step]] = ()) -> None:

@@ -10,7 +10,7 @@ from safeexec._serialize.reducers import array_classes, jits
 from safeexec._state.traces import paths
 from safeexec._state.variables import places
 from safeexec._state.variables.own import own
-from safeexec._state.variables.places import Place
+from safeexec._state.variables.places import Place, Step
 from safeexec._state.variables.plans import Manifest
 from safeexec._state.variables.records import Record
 from safeexec._state.variables.sharing import Location, Overlap, Root, Sharing
@@ -26,6 +26,7 @@ class Ties:
     def __init__(self, wanted: Manifest, records: Mapping[Place, Record], problems: dict[Place, str]) -> None:
         self._wanted, self._records, self._problems = wanted, records, problems
         self._touched: set[Place] = set()
+        self._doubles: set[tuple[int, Step]] = set()  # the ways to objects that have another's attributes
 
     def make(self) -> None:
         for overlap in self._wanted.overlaps:
@@ -45,7 +46,7 @@ class Ties:
             return []
         roots = {each.place: Root(each.obj, each.pickled, each.variable.is_empty) for each in records}
         fills = {(id(slot.holder), slot.step) for each in records for slot in each.slots.values()}
-        found = Sharing(roots, fills).beyond(self._wanted.ties, self._wanted.overlaps)
+        found = Sharing(roots, fills | self._doubles).beyond(self._wanted.ties, self._wanted.overlaps)
         return [each.place for each in records if each.place in found and self._can_replace(each.place)]
 
     def finish(self) -> bool:
@@ -108,24 +109,28 @@ class Ties:
         (place, path), record = where, self._records[where[0]]
         if record.slots.pop((*place, *path), None):  # What was filled in belongs to the earlier object.
             own.fills.pop((*place, *path), None)
-        for step, holder in reversed(list(zip(path, paths.follow(record.obj, path), strict=False))):
-            key = places.name_of(step)
-            try:
+        way, wanted = paths.follow(record.obj, path), new
+        try:
+            for step, holder in reversed(list(zip(path, way, strict=False))):
+                key = places.name_of(step)
                 if isinstance(holder, tuple) and not isinstance(step, str):
                     new = tuple.__new__(type(holder), (*holder[:key], new, *holder[key + 1 :]))
                 elif type(holder) is types.MethodType and key == "__self__":
                     new = types.MethodType(holder.__func__, new)
+                elif jits.kind_of(holder):  # It cannot be made to call another object.
+                    self._doubles.add((id(way[-2]), path[-1]))
+                    return self._give_attributes(place, way[-1], wanted)
                 else:
-                    if jits.kind_of(holder) is None:  # A jit cannot be made to call another object.
-                        paths.write(holder, step, new)
-                        self._touched.add(place)
-                    return
-            except Exception as error:
-                self._problems[place] = (
-                    f"a part that it shares there is a copy ({type(error).__name__}: {error})"
-                )
-                return
-        self.rebind(record, new)
+                    paths.write(holder, step, new)
+                    return self._touched.add(place)
+            self.rebind(record, new)
+        except Exception as error:
+            self._problems[place] = f"a part that it shares there is a copy ({type(error).__name__}: {error})"
+
+    def _give_attributes(self, place: Place, double: Any, source: Any) -> None:
+        if vars(double) is not vars(source):
+            object.__setattr__(double, "__dict__", vars(source))
+            self._touched.add(place)
 
 
 def _is_edited(place: Place) -> bool:
