@@ -219,7 +219,6 @@ SHARING = {
     "objects, crossing": ("grid().astype(object)", "m[::-1, 1], m[2]"),
     "objects in a subclass": ("tagged(grid().astype(object))", "m[:3], np.broadcast_to(m[1], (2, 6))"),
     "objects in a field": ("np.zeros(4, 'i1,O,f8')", "m[1:], m['f2']"),
-    "strings": ("np.array(['long' * 9, 'b', 'c' * 300], 'T')", "m[:2], m[1:]"),
     "record": ("np.zeros(4, 'i4,f8')", "m, m[2]"),
     "record of a recarray": ("np.zeros(4, 'i4,f8').view(np.recarray)", "m[1], m.f1"),
     "record twice": ("np.zeros(4, 'i4,O')", "m[3], m[3]"),
@@ -651,3 +650,11 @@ def test_a_subclass_keeps_its_attributes_in_a_result(one, define, array):
         assert code.shown(found) == code.shown(local)
         assert found.itself is found
         assert (type(found.lock), found.flags.writeable) == (type(local.lock), True)
+
+
+def test_views_of_strings_arrive_whole(one):
+    names = np.array(["long" * 9, "b", "c" * 300], "T")
+    sent = names, names[1:], np.ma.array(names, mask=[0, 1, 0])
+    assert one.submit(lambda *all: [each.tolist() for each in all], *sent).result() == [
+        e.tolist() for e in sent
+    ]

@@ -166,7 +166,8 @@ def span_of(obj: Any) -> Span:
 
 
 def _linked(group: list[Any], rooms: Mapping[int, Span]) -> list[Run]:
-    usable = (each for each in group if plain(each).nbytes)
+    # NumPy cannot lay an array of `StringDType` in given memory.
+    usable = (each for each in group if (array := plain(each)).nbytes and array.dtype.kind != "T")
     spans = [(rooms.get(id(each)) or span_of(each), each) for each in usable]
     found: list[Run] = []
     for span, each in sorted(spans, key=lambda pair: pair[0].start):

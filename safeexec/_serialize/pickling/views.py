@@ -85,7 +85,7 @@ def _view(array: Any, memory: Any, span: Span, contents: Any = None) -> Alias:
 def alone(obj: Any) -> Alias:
     """For a record or an instance of a subclass that shares memory with nothing, as its plain data."""
     body = plain(obj)
-    if not body.dtype.hasobject:
+    if not body.dtype.hasobject or body.dtype.kind == "T":
         return Alias(obj, recast, body, type(obj))
     body = body.copy("K")
     span, memory = memory_for(Run([body], aliases.span_of(body)))
@@ -151,8 +151,6 @@ def view(memory: Any, layout: Layout, cls: Any = None, contents: Any = None) -> 
             "The task holds a view of a module's array of objects, and the worker has set another kind of "
             "array there. Make the view in the task."
         )
-    if dtype.kind == buffer.dtype.kind == "T":  # Long strings lie in the dtype of the array that owns them.
-        dtype = buffer.dtype
     is_record = cls is not None and issubclass(cls, numpy.void)
     cls = numpy.ndarray if cls is None or is_record else cls
     array = numpy.ndarray.__new__(cls, shape, dtype, buffer, offset, strides)
@@ -169,4 +167,5 @@ def finish(array: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 def recast(array: Any, cls: type) -> Any:
     """It starts the instance as pickle does, unless the array has gaps, as one in a mapped file may."""
-    return view(array, layout_of(array), cls) if array.flags.forc else array.view(cls)
+    can_lay = array.flags.forc and not array.dtype.hasobject
+    return view(array, layout_of(array), cls) if can_lay else array.view(cls)
