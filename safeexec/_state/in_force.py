@@ -30,15 +30,9 @@ from safeexec._state.random_numbers import Stream
 from safeexec._state.random_numbers.worker_generators import OwnGenerators
 from safeexec._state.surroundings import Surroundings, WorkerSurroundings, errstate
 from safeexec._state.traces.guard import TraceGuard
-from safeexec._state.variables import (
-    FILE_CONTENTS,
-    JAX_SETTINGS,
-    ProcessVariables,
-    TaskVariables,
-    initializers,
-    script_classes,
-)
+from safeexec._state.variables import initializers, script_classes
 from safeexec._state.variables.own import own
+from safeexec._state.variables.task import FILE_CONTENTS, JAX_SETTINGS, ProcessVariables, TaskVariables
 from safeexec._state.variables.usage import VariableUse
 from safeexec._system.forks import PerProcess
 from safeexec._telemetry.recording import Snapshot

@@ -9,7 +9,8 @@ from safeexec._serialize.inspecting.digests import Digests, InThisProcess
 from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.reducers import classes, objects
 from safeexec._state import nnx_updates
-from safeexec._state.variables import TaskVariables, script
+from safeexec._state.variables import script
+from safeexec._state.variables.task import TaskVariables
 from safeexec._system import this_process
 from safeexec._system.forks import PerProcess
 from safeexec._system.framing import Chunk

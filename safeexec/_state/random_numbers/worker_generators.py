@@ -31,8 +31,9 @@ from safeexec._state.random_numbers import generators, setups
 from safeexec._state.random_numbers.generators import NUMPY, Positioner
 from safeexec._state.random_numbers.setups import Count, Numbers, Setup
 from safeexec._state.random_numbers.tested_parts import TestedParts
-from safeexec._state.variables import TaskVariables, places
+from safeexec._state.variables import places
 from safeexec._state.variables.own import Slot
+from safeexec._state.variables.task import TaskVariables
 from safeexec._system.forks import PerProcess
 from safeexec._system.tables import LRU
 

@@ -18,7 +18,7 @@ from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.pickling.classification import ATOMS
 from safeexec._serialize.reducers import jits
 from safeexec._state.traces.watches import Watches, checkpoints
-from safeexec._state.variables import TaskVariables
+from safeexec._state.variables.task import TaskVariables
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU

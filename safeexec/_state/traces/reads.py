@@ -66,17 +66,17 @@ class _Node(NamedTuple):
     holder: int | None  # the index of another node. If None, `step` is the object, or None for the function.
     step: Any
     is_shared: bool
-    entries: list[tuple[Step, object]]  # each with the `_outline` of what was there
+    entries: list[tuple[Step, int]]  # each with the `_outline` of what was there
     size: int | None  # of a container that is read whole, and 0 for an array
     is_handed_on: bool
     written: Collection[str | None]  # as in `Search`
 
 
-def _outline(obj: Any) -> object:
+def _outline(obj: Any) -> int:
     """While this stays the same, the code that reads `obj` goes the same ways."""
     if type(obj) is types.FunctionType:
-        return obj.__code__
-    return None if type(obj) in ATOMS or obj is ABSENT else type(obj)
+        return id(obj.__code__)
+    return 0 if type(obj) in ATOMS or obj is ABSENT else id(type(obj))  # A class may hold the jit.
 
 
 class _Reads:
@@ -141,7 +141,7 @@ class _Reads:
             found[index] = obj, is_own, is_twin
             is_container = isinstance(obj, places.CONTAINERS)
             if not is_twin:
-                is_current &= all(_outline(paths.read(obj, each)) is outline for each, outline in entries)
+                is_current &= all(_outline(paths.read(obj, each)) == outline for each, outline in entries)
                 is_current &= not is_container or size in (None, len(obj)) or bool(written)
             if is_own or obj is ABSENT:
                 continue

@@ -13,9 +13,10 @@ from safeexec._state import pickled_values
 from safeexec._state.traces import paths, reads
 from safeexec._state.traces.object_uses import SMALL_BYTES, Uses
 from safeexec._state.traces.twins import Twin
-from safeexec._state.variables import TaskVariables, places
+from safeexec._state.variables import places
 from safeexec._state.variables.own import own
 from safeexec._state.variables.places import Step
+from safeexec._state.variables.task import TaskVariables
 
 # The most references that are compared before each use of a trace. The nearest to the jit come first.
 _MOST_ITEMS = 1024
