@@ -186,6 +186,7 @@ class Value:
         self.mentions: list[Mention] = []
         self.functions: list[tuple[str, types.CodeType]] = []  # those that use the globals of a user's module
         self.live: dict[bytes, Any] = {}
+        self.held_functions: list[types.FunctionType] = []  # all that travel in it
         self.jits: list[Any] = []  # and whatever else in it keeps traces
         self.pickled: set[int] = set()  # the ids of the objects in `data`
         self.has_library_objects = False
@@ -198,6 +199,7 @@ class Value:
             contents = pickler.contents
             self.key, self.jits = blobs.data_key(self.data), pickler.jits
             self.mentions, self.live = contents.mentions(), contents.live
+            self.held_functions = contents.functions
             self.functions = [(m, each.__code__) for each in contents.functions if (m := home(each))]
             for name in {name for name, _ in contents.named if on_driver}:
                 self.watch.entry(_named, name)

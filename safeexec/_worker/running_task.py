@@ -150,11 +150,13 @@ class RunningTask:
         request, entries, state, modules = self._request, self._entries, self._state, len(sys.modules)
         self._activity.before_trace = self._before_trace
         self._activity.note_static = self._note_static
+        self._activity.note_traced = state.traces.note_traced
         if request.plain:  # It has no state of its own to restore or keep.
             self._call = pickle.loads(self._stream)
         else:
             self._retained = self._activity.retained_bytes
             self.loaded = LoadedTask(state.traces.entries(), request.driver)
+            self.loaded.contents.is_private = state.traces.has_copies()
             buffers = [
                 entries[key].private_copy() if writable else entries[key].data
                 for key, writable in request.buffers
@@ -206,9 +208,8 @@ class RunningTask:
 
     def _unload(self) -> None:
         loaded = self.loaded
-        self.loaded = self._call = self._watch = self._activity.before_trace = self._activity.note_static = (
-            None
-        )
+        self.loaded = self._call = self._watch = None
+        self._activity.before_trace = self._activity.note_static = self._activity.note_traced = None
         if loaded is not None:
             self._state.traces.unloaded()
             try:

@@ -291,6 +291,51 @@ def test_an_equal_value_and_an_array_of_objects_cost_no_trace(one, tmp_path):
     log.assert_once_per_process()
 
 
+GIVEN = """
+    import functools, typing, jax
+    from unittest import mock
+    TABLE = {"rate": 1, "seed": 0}
+    class Model(typing.NamedTuple):
+        weight: float
+        def __call__(self, x): return self.weight * x * TABLE["rate"]
+        def rate(self): return TABLE["rate"]
+    def scaled(x): return x * TABLE["rate"]
+    step = jax.jit(lambda given, x: USE)
+    def read(_=None): return int(step(ARGUMENT, 10))
+    def task(value):
+        TABLE["rate"] = value
+        return read()
+    def patched(value):
+        with mock.patch.dict(TABLE, rate=value):
+            return read()
+"""
+
+
+@pytest.mark.parametrize(
+    ("use", "argument"),
+    [
+        ("given(x)", "Model(1)"),
+        ("x * given.rate()", "Model(1)"),
+        ("given(x)", "jax.tree_util.Partial(scaled)"),
+    ],
+)
+def test_code_that_a_jit_is_given_as_an_argument(one, define, use, argument):
+    code = define(GIVEN.replace("USE", use).replace("ARGUMENT", argument))
+    assert list(one.map(code.task, [2, 3, 1])) == [20, 30, 10]
+    assert [one.submit(code.patched, each).result() for each in VALUES] == EXPECTED
+    for code.TABLE["rate"] in (1, 5, 6):
+        assert one.submit(code.read).result() == 10 * code.TABLE["rate"]
+
+
+def test_what_such_code_does_not_read_costs_no_trace(one, define):
+    code = define(GIVEN.replace("USE", "given(x)").replace("ARGUMENT", "Model(1)"))
+    assert one.submit(code.read).result() == 10
+    before = one.stats().traces
+    for code.TABLE["seed"] in range(3):
+        assert list(one.map(code.read, range(2))) == [10, 10]
+    assert one.stats().traces == before
+
+
 def test_a_thread_that_the_task_starts(one, define):
     code = defined(define, WRITES[0])
     exec(
@@ -352,11 +397,12 @@ def test_a_hidden_write_to_a_modules_variable_fails_the_tasks_that_it_overlaps(t
     code = own.load(
         "shared",
         """
-        import operator, probes
+        import operator, probes, time
         TABLE = {"rate": 1}
         def task(value, at):
-            list(map(operator.ior, [TABLE], [{"rate": value}]))
             probes.hold(at, str(value))
+            list(map(operator.ior, [TABLE], [{"rate": value}]))
+            time.sleep(0.2)
             return TABLE["rate"]
         def read(): return TABLE["rate"]
         """,
@@ -367,3 +413,36 @@ def test_a_hidden_write_to_a_modules_variable_fails_the_tasks_that_it_overlaps(t
     assert all("while others were using it" in str(each.exception()) for each in futures)
     futures = [threads.submit(code.task, each, tmp_path) for each in (2, 3, 4)]
     assert [*(each.result() for each in futures), threads.submit(code.read).result()] == [2, 3, 4, 1]
+
+
+SHARED_OBJECTS = """
+    import argparse, dataclasses, time, probes
+    class Net:
+        def __init__(self): self.rate = 1
+        def __call__(self): return self.rate
+    @dataclasses.dataclass
+    class Options:
+        rate: int = 1
+    NET, PARSER, OPTIONS = Net(), argparse.Namespace(rate=1), Options()
+    def by_attribute(value):
+        NET.rate = value
+        time.sleep(0.03)
+        return NET()
+    def by_method(value):
+        PARSER.__init__(rate=value)
+        time.sleep(0.03)
+        return PARSER.rate
+    def read(name, at):
+        probes.hold(at, name)
+        return OPTIONS.rate
+"""
+
+
+def test_tasks_that_write_to_a_modules_object_take_turns_and_others_do_not(threads, own, tmp_path):
+    code = own.load("shared", SHARED_OBJECTS)
+    for task in (code.by_attribute, code.by_method):
+        assert [each.result() for each in [threads.submit(task, n) for n in (2, 3, 4)]] == [2, 3, 4]
+    futures = [threads.submit(code.read, name, tmp_path) for name in "abc"]
+    until(lambda: len(holders(tmp_path)) == 3)
+    release(tmp_path)
+    assert [each.result() for each in futures] == [1, 1, 1]

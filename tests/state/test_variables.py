@@ -886,3 +886,64 @@ def test_fills_follow_jaxs_settings_if_they_may_come_from_jax(one, define):
             assert one.submit(code.load).result() == (jax.numpy.ones(1).dtype,) * 2
             texts.add(one.submit(code.read).result())
     assert len(texts) == 1
+
+
+HELD = """
+    import functools, jax
+    CONFIG, HISTORY, MODEL, STEP = {"rate": 1}, [], None, None
+    class Holder:
+        def __init__(self, held): self.held = held
+    TRAINER = Holder(HISTORY)
+    cached = functools.cache(lambda: Holder(CONFIG))
+    def by_cache(): return cached().held["rate"]
+    def by_fill():
+        global MODEL
+        if MODEL is None:
+            MODEL = Holder(dict(**CONFIG))
+        return MODEL.held["rate"]
+    def by_jit():
+        global STEP
+        if STEP is None:
+            STEP = jax.jit(lambda: CONFIG["rate"])
+        return int(STEP())
+    def by_default(config=CONFIG): return config["rate"]
+    def trial(read, value):
+        CONFIG["rate"] = value
+        return read()
+    def train(count):
+        TRAINER.held[:] = range(count)
+        return list(HISTORY)
+"""
+
+
+@pytest.mark.parametrize("read", ["by_cache", "by_fill", "by_jit", "by_default"])
+def test_what_holds_a_variable_whole_sees_an_entry_that_the_task_sets(one, define, read):
+    code = define(HELD)
+    read = getattr(code, read)
+    for code.CONFIG["rate"] in (1, 5):
+        found = [one.submit(code.trial, read, 2), one.submit(read), one.submit(code.trial, read, 3)]
+        assert [each.result() for each in found] == [2, code.CONFIG["rate"], 3]
+
+
+def test_an_empty_list_that_another_variable_holds_stays_one_with_it(one, define):
+    code = define(HELD)
+    assert [one.submit(code.train, each).result() for each in (2, 3)] == [[0, 1], [0, 1, 2]]
+
+
+def test_an_initializers_writes_keep_what_is_shared(own):
+    code = own.load(
+        "data",
+        """
+        import types, numpy as np
+        CONFIG, DATA = {"rate": 1}, np.zeros(4)
+        TRAIN, MODEL = DATA[:2], types.SimpleNamespace(config=CONFIG)
+        def start():
+            DATA[:], CONFIG["path"], MODEL.device = 1, "here", 0
+        def task():
+            CONFIG["rate"] = 9
+            return MODEL.config["rate"], TRAIN.sum(), DATA.sum()
+        """,
+    )
+    with safeexec.pool(1, initializer=code.start) as ex:
+        for code.CONFIG["seed"] in range(2):
+            assert ex.submit(code.task).result() == (9, 2, 4)

@@ -7,7 +7,9 @@ in a new object for each entry, so that a comparison also tells which entry JAX 
 
 import concurrent.futures
 import functools
+import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,12 @@ import jax
 
 from safeexec._jax.compat.capability import capability
 from safeexec._system.forks import PerProcess
+from safeexec._telemetry import recording
+
+# Without it, the stack is looked at more often.
+_is_outside_transforms: Callable[[], bool] = getattr(
+    sys.modules.get("jax._src.core"), "trace_state_clean", bool
+)
 
 
 class _Mark(int):
@@ -25,6 +33,7 @@ class _Mark(int):
         """JAX takes a hash on its way to each new entry, and none in a call that is compiled already."""
         if context().get_global() is self:
             context().set_global(_Mark(self))
+        _report_traced_code()
         return int(self)
 
 
@@ -43,7 +52,25 @@ class _WatchedMark(_Mark):
         if context().value is self and (lookups := self.call.lookups):
             self.is_apart = lookups.before_trace()
             lookups.renew_mark(self)
+        _report_traced_code()
         return int(self)
+
+
+def _report_traced_code() -> None:
+    """Each operation in a trace looks into a cache, and so shows which functions are being traced."""
+    if not _is_outside_transforms() and (activity := recording.active()) and activity.note_traced:
+        activity.note_traced(_frames_in_trace())
+
+
+def _frames_in_trace() -> list[types.FrameType]:
+    found: list[types.FrameType] = []
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name.startswith("trace_to_jaxpr"):
+            return found
+        found.append(frame)
+        frame = frame.f_back
+    return []
 
 
 @functools.cache
@@ -155,6 +182,19 @@ class Lookups:
             self._is_due = False
             self._after_change()
         return self.is_apart
+
+
+@capability("traced code", "a jit misses changes to the variables that the code in its arguments reads")
+def shows_traced_code() -> bool:
+    found: list[types.FrameType] = []
+
+    def trace() -> None:
+        with jax.disable_jit(False), jax.no_tracing(False):
+            jax.jit(lambda: found.extend(_frames_in_trace())).trace()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(trace).result()
+    return bool(found)
 
 
 @capability("watched traces", "a jit is traced again in each task that can reach an object which it reads")

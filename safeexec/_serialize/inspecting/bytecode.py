@@ -207,6 +207,9 @@ class Flow:
         self.stores: dict[str, list[Store]] = {}
         #: For each path that is an argument of a call, the index of the first such call.
         self.passed: dict[Way, int] = {}
+        #: The paths that are unpacked, as in `**CONFIG`, and those with a method called for its effect.
+        self.unpacked: set[Way] = set()
+        self.commanded: set[Way] = set()
         #: As `calls`, and each look-up by key, as in `ENVS[seed]`, with the parts of the key.
         self.applied: list[tuple[Way, dict[int | str, Way]]] = []
         #: For each name that it sets, the words from which the value is made, or that are set along with it.
@@ -291,7 +294,9 @@ class Flow:
             top = stack[-1]
             if _is_subscript(step) or name in ("STORE_SUBSCR", "CONTAINS_OP"):
                 self._add_look_up(*((top, stack[-2]) if name == "CONTAINS_OP" else stack[-2:]))
-            if name == "RETURN_VALUE" and isinstance(top, tuple):
+            if name in ("DICT_MERGE", "DICT_UPDATE") and isinstance(top, tuple):
+                self.unpacked.add(top)
+            elif name == "RETURN_VALUE" and isinstance(top, tuple):
                 self.returned.add(top)
             elif name == "STORE_ATTR" and isinstance(stack[-2], tuple):
                 self.stored.setdefault(step.argval, set()).add(stack[-2])
@@ -352,7 +357,9 @@ class Flow:
                 for callee in (each for each in stack[first - 2 : first] if isinstance(each, tuple)):
                     texts = {k: v for k, v in zip(labels, stack[first:end], strict=False) if type(v) is str}
                     self.sites.append(Site(at, callee, given, texts))
-                    if way := _changed_by(callee, given, is_statement=steps[index + 1].opname == "POP_TOP"):
+                    if (is_statement := steps[index + 1].opname == "POP_TOP") and callee[1][1:]:
+                        self.commanded.add((callee[0], callee[1][:-1]))
+                    if way := _changed_by(callee, given, is_statement=is_statement):
                         self.accesses.append(Access("change", way[0], way[1], index, _start(step)[0]))
                     if callee[1][1:] and callee[1][-1] in ("get", "setdefault", "values", "items"):
                         self._add_look_up((callee[0], callee[1][:-1]), stack[first] if step.argval else None)
@@ -458,6 +465,8 @@ def _changed_by(callee: Way, given: dict[int | str, Way], *, is_statement: bool)
     """What a call writes to, if it is one of a library's that is known to work in place."""
     scope, path = callee
     if is_statement and not _IN_PLACE_FUNCTIONS.isdisjoint((path[-1], ".".join(path[-2:]))):
+        return given.get(0)
+    if is_statement and path[-1] == "update" and 1 in given:  # nnx's `optimizer.update(model, gradients)`
         return given.get(0)
     return (scope, path[:-1]) if is_statement and path[1:] and path[-1] in _IN_PLACE_METHODS else None
 
@@ -633,6 +642,8 @@ def _scope(step: dis.Instruction) -> Scope | None:
 
 def _words(step: dis.Instruction, *, local: bool = False) -> tuple[str, ...]:
     found: Iterable[object] = ()
+    if isinstance(step.argval, types.CodeType):  # A lambda is made from all that it names.
+        return tuple(facts(step.argval).words)
     if step.opcode in dis.hasname or step.opcode in dis.hasconst or (local and _scope(step)):
         found = step.argval if isinstance(step.argval, tuple | frozenset) else (step.argval,)
     return tuple(each for each in found if isinstance(each, str) and each.isidentifier())

@@ -227,6 +227,11 @@ class Watch:
         self.contents(new)
         return len(theirs) == len(ours) and all(map(self._is_like, theirs, ours, itertools.repeat(depth - 1)))
 
+    def has_only_grown(self) -> bool:
+        """Whether all that was there still is, as after a library has filled a cache."""
+        gone = collections.Counter(map(id, self._seen)) - collections.Counter(map(id, self._references()))
+        return gone.keys() <= {id(None), id(ABSENT)} and not self.has_changed_array()
+
     def has_changed_array(self) -> bool:
         return [*map(_checksum, self._arrays)] != self._checksums
 

@@ -3,6 +3,7 @@
 From the top down:
 
     guard         during a call: notices a change to what a trace has read, and has JAX trace again
+    given_code    the code that traces have run although no jit has captured it
     watches       what must stay the same in one call
     reads         which objects a trace may read, as ways that each task follows to its own
     search        finding those, once for each function

@@ -5,8 +5,9 @@ other is noticed when JAX next looks for a trace, and from then on the call has 
 """
 
 import contextlib
+import itertools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from safeexec._compat import jax_presence
@@ -17,6 +18,8 @@ from safeexec._serialize.loading import blob_cache, context
 from safeexec._serialize.loading.blob_cache import Entry
 from safeexec._serialize.pickling.classification import ATOMS
 from safeexec._serialize.reducers import jits
+from safeexec._state.traces import given_code
+from safeexec._state.traces.given_code import Root, given
 from safeexec._state.traces.watches import Watches, checkpoints
 from safeexec._state.variables.task import TaskVariables
 from safeexec._system.forks import PerProcess
@@ -47,6 +50,17 @@ def _with_needs(entries: Iterable[Entry]) -> set[Entry]:
     return set(walk.reachable(entries, lambda each: each.needs.values()))
 
 
+def _fingerprint(root: Root) -> Hashable:
+    try:
+        return given_code.fingerprint(root)
+    except Exception:  # An object has raised while it was looked at, so it may have changed.
+        return object()
+
+
+def _fingerprints(definitions: Iterable[Any]) -> list[tuple[Root, Hashable]]:
+    return [(root, _fingerprint(root)) for root in given.among(definitions)]
+
+
 def _is_sole_thread() -> bool:
     """A worker that runs several tasks at once runs none on its main thread."""
     return threading.current_thread() is threading.main_thread()
@@ -68,10 +82,13 @@ class TraceGuard:
     _on_classes: Watch | None = None
     _slow: Watch | None = None
     _is_prepared = _is_foreseen = _has_copies = _was_late = False
+    _in_script: tuple[Any, list[tuple[Root, Hashable]]] | None = None  # the same for each load
     _loads = 0
 
     def __init__(self, variables: TaskVariables, entries: Mapping[bytes, Entry]) -> None:
         self._variables, self._entries = variables, entries
+        self._traced: dict[int, Any] = {}  # the code that its traces have run
+        self._newly_given: dict[int, tuple[Root, Hashable]] = {}  # what the present call has shown of that
 
     def entries(self) -> Mapping[bytes, Entry]:
         """The blobs to load the task from."""
@@ -82,6 +99,9 @@ class TraceGuard:
             found = blob_cache.unloaded_copies(self._entries) if needs_copies else self._entries
             _process.loaded[self] = found
         return found
+
+    def has_copies(self) -> bool:
+        return _process.loaded.get(self) is not self._entries
 
     def loaded(self, load: context.Load) -> None:
         self._load = load
@@ -94,23 +114,65 @@ class TraceGuard:
     def prepare(self, call: Any) -> None:
         """Find what to watch, and whether the call is foreseen to change it."""
         load, variables = self._load, self._variables
-        may_trace = variables.usage.may_trace or (load and (load.twins or checkpoints(load)))
+        roots = self._check_given_code() if given.changes else []
+        may_trace = roots or variables.usage.may_trace or (load and (load.twins or checkpoints(load)))
         self._is_prepared = self._is_foreseen = False
         if not may_trace or not jax_presence.imported() or jits.kind_of(call[0]) in jits.TRACING:
             return
         brings_objects = load or not ATOMS.issuperset(map(type, (*call[1], *call[2].values())))
-        notes = {} if brings_objects else variables.notes()
+        notes = {} if brings_objects else variables.notes().setdefault((Watches, given.changes), {})
         if id(call[0]) not in notes:
             watches = Watches(load, variables)
             with contextlib.suppress(Exception):  # An object may raise whatever it is asked.
-                watches.find(call, load, variables, self._watches)
+                watches.find(call, load, variables, roots, self._watches)
             notes[id(call[0])] = watches
         self._watches = watches = notes[id(call[0])]
         if watches:
             from safeexec._jax.compat import lookups
 
+            lookups.shows_traced_code.works()
             is_watchable = lookups.are_asked.works() and not _process.writers.get(variables.manifest_key)
             self._is_prepared, self._is_foreseen = True, watches.is_foreseen or not is_watchable
+
+    def _classes(self) -> list[type]:
+        """Those that came by value."""
+        entries = _process.loaded.get(self, {}).values() if self._load else ()
+        states = itertools.chain(
+            self._load.class_states if self._load else (), *(e.class_states for e in entries)
+        )
+        return [cls for cls, _ in states]
+
+    def _check_given_code(self) -> list[Root]:
+        """Gives what of it is in reach, and drops the traces if that reads other values than it did."""
+        notes, key = self._variables.notes(), (given, given.changes)
+        if key not in notes:
+            notes[key] = _fingerprints(self._variables.definitions())
+        if self._in_script is None or self._in_script[0] != key:
+            self._in_script = key, _fingerprints(self._classes())
+            self._watches = None
+        found = [*notes[key], *self._in_script[1]]
+        if [each for each in found if given.update(*each)]:
+            self._variables.forget_traces()
+        # A function that came by value needs no fingerprint: with other contents it is another object.
+        return [*(root for root, _ in found), *given.among(self._load.keyed.values() if self._load else ())]
+
+    def note_traced(self, frames: list[Any]) -> None:
+        for frame in frames:
+            if id(frame.f_code) not in self._traced:
+                self._traced[id(frame.f_code)] = frame.f_code
+                with contextlib.suppress(Exception):  # It must not fail the user's trace.
+                    self._note_given_code(given.note(frame, self._variables.usage.traced_code))
+
+    def _note_given_code(self, new: list[Any]) -> None:
+        """The call may have changed what that reads, so the fingerprint is of this moment."""
+        if new:
+            ids = set(map(id, new))
+            in_reach = *self._variables.definitions(), *self._classes()
+            for each in _fingerprints(
+                e for e in in_reach if id(e) in ids or id(getattr(e, "__code__", None)) in ids
+            ):
+                given.update(*each)
+                self._newly_given[id(each[0][0])] = each
 
     def open(self) -> None:
         """Comes last before the call."""
@@ -181,6 +243,8 @@ class TraceGuard:
 
     def is_untouched(self) -> bool:
         """Whether the next call can go on as the last one has ended. If so, it is made ready for that."""
+        if self._newly_given:
+            return False
         if self._lookups is None:
             return self not in _process.taken
         if self._lookups.is_apart or self._undo or self._watches is None or not self._watches.quick.holds():
@@ -193,6 +257,11 @@ class TraceGuard:
     def stop(self) -> SafeExecError | None:
         """Ends the watch. Gives an error if the call's result cannot be trusted."""
         lookups, self._lookups = self._lookups, None
+        # No watch was on what this code reads, so the call may have traced it with other values too.
+        self._variables.has_own_traces = any(
+            _fingerprint(root) != was for root, was in self._newly_given.values()
+        )
+        self._newly_given.clear()
         if lookups is None:
             return None
         lookups.close()
@@ -201,7 +270,7 @@ class TraceGuard:
             views.close()
         is_missed = lookups.was_asked and not self._undo and self._slow and not self._slow.holds_in_value()
         has_failed = bool(is_missed or self._was_late)
-        self._variables.has_own_traces = lookups.is_apart or self._is_foreseen or has_failed
+        self._variables.has_own_traces |= lookups.is_apart or self._is_foreseen or has_failed
         if not has_failed:
             return None
         _process.writers.put(self._variables.manifest_key, True)

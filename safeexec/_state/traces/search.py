@@ -43,7 +43,8 @@ class Search:
                 uses.look_up_by_name(obj)
                 self._call_methods(type(obj), [Found(obj)], skipped=_CONSTRUCTORS)
             for cls in [each for each in uses.ends.values() if isinstance(each, type)]:
-                self._call_methods(cls, [])  # on an instance that the trace makes
+                # The trace makes an instance, unless the class is the root, whose methods are all named.
+                self._call_methods(cls, [], skipped=_unnamed(cls, uses.names) if cls is function else ())
         #: By the id of each object that the trace itself writes to, the names, with None for any.
         self.written: dict[int, set[str | None]] = collections.defaultdict(set)
         for holder, name, _ in uses.writes:
@@ -58,7 +59,7 @@ class Search:
             for name, member in list(vars(base).items()):
                 is_implicit = name == "setup" or (name.startswith("__") and name not in _NOT_TRACED)
                 if name not in skipped and (is_implicit or (name in uses.names and not instance)):
-                    if not is_implicit:
+                    if name in uses.names:
                         uses.note_entry(base, name)
                     inner = getattr(member, "fget", None) if isinstance(member, property) else member
                     inner = inner.__func__ if isinstance(inner, classmethod | staticmethod) else inner
@@ -98,6 +99,10 @@ class Search:
             for step, part in paths.parts(obj):
                 if not ((is_inside := _is_private(obj, step, is_private)) and places.is_empty(part)):
                     pending.append((part, is_inside))
+
+
+def _unnamed(cls: type, words: Collection[str]) -> list[str]:
+    return [name for base in cls.__mro__ for name in vars(base) if name not in words]
 
 
 def _has_items(obj: Any) -> bool:

@@ -11,6 +11,7 @@ from safeexec._serialize.pickling import aliases
 from safeexec._serialize.reducers import jits
 from safeexec._state import pickled_values
 from safeexec._state.traces import paths, reads
+from safeexec._state.traces.given_code import Root
 from safeexec._state.traces.object_uses import SMALL_BYTES, Uses
 from safeexec._state.traces.twins import Twin
 from safeexec._state.variables import places
@@ -85,7 +86,12 @@ class Watches:
         self._is_general = False  # whether that is all that following the call gives, in any load of it
 
     def find(
-        self, call: Any, load: context.Load | None, variables: TaskVariables, earlier: "Watches | None"
+        self,
+        call: Any,
+        load: context.Load | None,
+        variables: TaskVariables,
+        given: Iterable[Root],
+        earlier: "Watches | None",
     ) -> None:
         """`earlier` are those for another load of the same request."""
         notes, mine = variables.notes() if not (load and own.ever_filled) else {}, _Part()
@@ -97,9 +103,10 @@ class Watches:
         self._parts = parts = mine, notes[_Part]
         if load:
             self._add_sent(mine, load)
-        for each in variables.static_arguments(load):
+        static = ((each, variables.usage.traced_attributes) for each in variables.static_arguments(load))
+        for each, attributes in (*static, *given):
             mine.functions[id(each)] = each
-            reads.add(mine.cells, each, attributes=variables.usage.traced_attributes)
+            reads.add(mine.cells, each, attributes=attributes)
         uses, is_foreseen = self._follow(call, parts, variables, earlier)
         mine.finish(variables, load.constants.values() if load else ())
         for part in parts:

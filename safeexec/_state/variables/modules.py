@@ -168,7 +168,7 @@ class ModuleVariables:
             else:
                 edit = edit_between(before[place], places.at(place), place)
             if edit:
-                own.edits[place] = edit
+                own.edits[place], edit.is_in_place = edit, places.at(place) is record.sent
             if edit or record.variable.key is None:
                 self._record(record.variable, record.sent, places.at(place), record.live)
         self._drop_views()

@@ -203,6 +203,7 @@ class Edit:
     parts: dict[Step, "Edit"] = dataclasses.field(default_factory=dict)
     watch: Watch | None = None
     is_outdated: bool = False
+    is_in_place: bool = False  # whether it wrote into the driver's object, which its views then show
 
     def values(self, place: Place) -> Iterator[tuple[Place, Any]]:
         """What the initializer set, for an edit at `place`."""

@@ -22,6 +22,7 @@ from safeexec._serialize.reducers import live, objects
 from safeexec._serialize.reducers.unsendable import LOCKS
 from safeexec._state.module_text import sources
 from safeexec._state.pickled_values import Value
+from safeexec._state.traces import paths
 from safeexec._state.variables import places
 from safeexec._state.variables.observations import Observation, Observations
 from safeexec._state.variables.places import Place
@@ -166,7 +167,7 @@ class _Planner(PerProcess):
         usage = code.usage(under_jits.code.values(), cached)
         finds = "equinox" in reach.libraries or any(bytecode.facts(each).traces for each in code.called)
         if finds or any(mentions.values()) or any(e.value and e.value.jits for e in found.values()):
-            usage = usage._replace(may_trace=True, finds_functions=finds, shows_writes=code.shows_writes())
+            usage = usage._replace(may_trace=True, finds_functions=finds, shows_writes=code.shows_writes)
         versions: dict[Place, Hashable] = {place: (each.key, each.shape) for place, each in found.items()}
         versions |= {(each.name,): each.edition for each in needed}
         sent = [each.value for each in found.values() if each.value and each.value.data]
@@ -264,10 +265,14 @@ def _is_written(place: Place, found: Observation, usage: VariableUse) -> bool:
     obj, name = found.obj, places.name_of(place[-1])
     if found.value and any(map(live.is_stream, found.value.live)):
         return True
-    if places.is_empty(obj) or callable(obj) or isinstance(obj, types.ModuleType):
+    if places.is_empty(obj) or paths.is_code(obj):
         return False
     is_changed = name in usage.changed or any(path[0] == name for path in usage.writes)
-    return usage.patches or name in usage.assigned or (is_changed and found.key is not None)
+    is_changed = is_changed or (name in usage.commanded and paths.is_changeable(obj))
+    # `self.rate = rate` does not set the class's attribute of that name.
+    is_set = not place[2:] or "__class__" in usage.changed or name in usage.counters
+    is_set = name in usage.assigned and (is_set or any(name in path for path in usage.writes))
+    return usage.patches or is_set or (is_changed and found.key is not None)
 
 
 def _report(plan: Plan) -> None:

@@ -35,9 +35,12 @@ class Record:
         self.is_empty = False  # whether the whole variable is a slot
         self.is_spoilt = False  # whether only loading it again will restore it
         self.was_spoilt = False
-        self.had_changed_array = False  # at the latest `undo`
+        # These are of the latest `undo`.
+        self.had_changed_array = False
+        self.had_only_cached = False  # as far as can be told, in a library's object
         self._key: bytes | None = None  # of its pickle, if it holds a library's objects
         self.jits: list[Any] = []
+        self.functions: list[Any] = []
         self.pickled: Collection[int] = ()  # as in `Value`
         self.watch_anew()
 
@@ -61,12 +64,9 @@ class Record:
                 watch.contents(object.__getattribute__(obj, "__dict__"))
         elif not (isinstance(obj, type) or places.is_empty(obj) or type(obj) in (int, float, bool, str)):
             value = pickled_values.Value(obj, define=self.variable.defines, on_driver=False)
-            self.jits, self.pickled = value.jits, value.pickled
+            self.jits, self.functions, self.pickled = value.jits, value.held_functions, value.pickled
             watch, self._key = value.watch, value.key if value.has_library_objects else None
         return watch
-
-    def is_plain(self) -> bool:
-        return self._key is None and self.variable.key is not None
 
     def is_rebound(self) -> bool:
         return not self.is_empty and places.read(self.holder, self.place[-1]) is not self.obj
@@ -82,6 +82,9 @@ class Record:
             places.write(self.holder, self.place[-1], self.obj)
         is_intact = self.is_spoilt or self.watch.holds()
         self.had_changed_array = not is_intact and self.watch.has_changed_array()
+        self.had_only_cached = (
+            not (is_intact or was_rebound) and bool(self._key) and self.watch.has_only_grown()
+        )
         if is_intact:
             return was_rebound
         define = self.variable.defines
@@ -142,7 +145,7 @@ class View:
     def __init__(self, manifest: Manifest, records: list[Record], added: dict[Place, Slot]) -> None:
         self.records, self._added = records, added
         self.is_current = True  # until any record changes
-        self.undone: list[Place] = []  # by the latest `undo`, apart from what holds a library's objects
+        self.undone: list[Record] = []  # by the latest `undo`
         self._lazy_parts = manifest.usage.lazy_parts
         self.live = {name: obj for record in records for name, obj in record.live.items()}
         self._scopes = {record.place[:1]: places.at(record.place[:1]) for record in records}
@@ -175,6 +178,11 @@ class View:
         self._names = {prefix: set(vars(holder)) for prefix, holder in self._scopes.items()}
         self.watch.start()
 
+    def has_overwritten(self, among: Collection[Place]) -> bool:
+        """For another thread to ask, while a call is running."""
+        records = () if self.watch.holds() else (each for each in self.records if each.place in among)
+        return any(not (each.slots or each.is_spoilt) and each.has_changed() for each in records)
+
     def outlines(self) -> dict[Place, Any]:
         return {record.place: outline(record.obj) for record in self.records}
 
@@ -205,7 +213,7 @@ class View:
                 # Take the new fill out until `keep`, or `undo` would see it as a write over the variable.
                 places.write(slot.holder, slot.step, slot.value)
             if record.undo():
-                self.undone += [record.place] * record.is_plain()
+                self.undone += [record] * (record.variable.key is not None)
                 overwritten.update(map(places.name_of, record.place[1:]))
         return overwritten, filled
 

@@ -307,6 +307,7 @@ class ScriptVariables:
                 overwritten.add(place[-1])
         for slot, value in filled:
             places.write(slot.holder, slot.step, value)
+        slots = self._without_parts(slots)
         for slot in self.new_slots():
             if isinstance(slot.holder, type) and is_inherited(slot.holder, slot.place[-1], 1):
                 overwritten.add(slot.place[-1])
@@ -315,6 +316,14 @@ class ScriptVariables:
         for each, value in reversed(self._lent):
             places.write(each.holder, each.step, value)
         return slots
+
+    def _without_parts(self, filled: list[Slot]) -> list[Slot]:
+        """An empty container that another variable holds is a part of that, and so starts empty each time."""
+        containers = (e for e in filled if isinstance(e.empty, places.CONTAINERS) and e.read() is e.empty)
+        whole = {id(each.empty) for each in containers if not each.place[2:]}
+        values = [value for _, value, _ in self._watched if places.is_data(value)] if whole else []
+        held = whole.intersection(id(part) for value in values for _, _, part in places.parts(value, ()))
+        return [each for each in filled if id(each.empty) not in held]
 
     def new_slots(self) -> Iterator[Slot]:
         """For the names that the task has added to a namespace or a class."""

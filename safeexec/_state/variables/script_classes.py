@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting import bytecode
 from safeexec._serialize.reducers import classes, live
+from safeexec._state.traces import paths
 from safeexec._state.variables import places, script
 from safeexec._state.variables.invocation import Contents
 from safeexec._state.variables.own import CLOSURE
@@ -41,6 +42,10 @@ def capture(plan: Plan, found: Contents) -> Any:
     needs.through_classes.update(needs.versions)
     roots, draws = {path[0] for path in usage.writes}, any(map(live.is_stream, found.live))
     in_methods, sets_class = _in_methods(plan)
+    # A fill or a cached result may hold the variables of the task that made it, and is shared too.
+    fills = (usage.made_from.get(each.place[-1], ()) for each in (found.sent.empty() if found.sent else ()))
+    in_methods = in_methods.union(usage.cached, *fills)
+    given = {*map(id, found.call[1]), *map(id, found.call[2].values())} if plan.code.shows_writes else ()
     for cls in found.sent.classes if found.sent else ():
         needs.versions[token := classes.token(cls)] = script.version(cls, serializer.digest)
         data = [name for name, each in classes.attributes(cls).items() if _may_change(each)]
@@ -50,15 +55,18 @@ def capture(plan: Plan, found: Contents) -> Any:
         if CLOSURE not in place and not place[2:] and not places.is_empty(value):
             needs.versions[place] = script.version(value, serializer.digest)
             needs.through_classes.update([place] * (place[1] in in_methods))
-            is_changed = _may_change(value) and (draws or usage.patches or place[1] in usage.changed)
-            if places.is_data(value) and (is_changed or place[1] in roots or bytecode.ANY in roots):
+            is_changed = _may_change(value) and (
+                draws or usage.patches or id(value) in given or place[1] in usage.changed
+            )
+            is_changed = is_changed or (place[1] in usage.commanded and paths.is_changeable(value))
+            if not paths.is_code(value) and (is_changed or place[1] in roots or bytecode.ANY in roots):
                 needs.written.add(place)
     return tuple(needs)
 
 
 def _may_change(value: Any) -> bool:
     is_mutable = getattr(type(value), "__hash__", None) in (None, object.__hash__) or live.is_generator(value)
-    return places.is_data(value) and not places.is_empty(value) and (is_mutable or live.may_be_keys(value))
+    return not paths.is_code(value) and not places.is_empty(value) and (is_mutable or live.may_be_keys(value))
 
 
 def _in_methods(plan: Plan) -> tuple[frozenset[str], bool]:

@@ -8,6 +8,7 @@ import gc
 import itertools
 import operator
 import sys
+import types
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,8 +59,21 @@ def rooms(plan: Plan, held: Collection[int], memo: Any) -> list[tuple[Any, alias
 
 def may_write_in_place(plan: Plan, held: Collection[int]) -> bool:
     """Whether it may change an array among `held` through a local name, as by `row += 1`."""
-    is_augmented = (bytecode.facts(code).flow.augmented for code in plan.code.called)
-    return bool(aliases.with_memory(plan.aliases[each].obj for each in held)) and any(is_augmented)
+    has_memory = aliases.with_memory(plan.aliases[each].obj for each in held)
+    return bool(has_memory) and any(map(_augments_what_it_is_given, plan.code.called))
+
+
+def _augments_what_it_is_given(code: types.CodeType) -> bool:
+    """Unlike `total = 0; total += x`."""
+    flow, parameters = (
+        bytecode.facts(code).flow,
+        code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
+    )
+    ways = (each.path for each in flow.augmented)
+    return any(
+        rest or root in parameters or root not in flow.stores or any(each.value for each in flow.stores[root])
+        for root, *rest in ways
+    )
 
 
 def check_map(plan: Plan, found: Contents, mapped: Sequence[Iterable[Any]]) -> None:

@@ -5,6 +5,7 @@ keeps what its own import made if that is equal, which may share what the driver
 sides take the same walk, and the worker makes its result the driver's.
 """
 
+import types
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -46,9 +47,13 @@ class _Tree(paths.Tree):
     def __init__(self, place: Place, root: Root, fills: Container[tuple[int, Step]]) -> None:
         super().__init__(root.obj)
         self.place, self._pickled, self._fills = place, root.pickled, fills
+        is_function = paths.is_code(root.obj) and not isinstance(root.obj, type | types.ModuleType)
+        self._function = root.obj if is_function and id(root.obj) in root.pickled else None
 
     def parts(self, holder: Any) -> Iterable[tuple[Step, Any]]:
-        found = _in_array(holder) if aliases.can_be_view(holder) else paths.parts(holder)
+        # A function that is defined here goes by name elsewhere, but has its defaults and closure here.
+        attributes = () if holder is self._function else None
+        found = _in_array(holder) if aliases.can_be_view(holder) else paths.parts(holder, attributes)
         # A library may keep caches and the like, which it leaves out of its pickle.
         is_open = type(holder) in CONTAINERS or places.is_record(holder) or paths.is_code(holder)
         return [

@@ -117,6 +117,8 @@ class TaskVariables:
             return True
         if any(place in mine.versions and place in theirs.versions for place in self._process.written_unseen):
             return True
+        if other._view is not None and other._view.has_overwritten(mine.versions):
+            return True
         if not (mine.written.isdisjoint(theirs.versions) and theirs.written.isdisjoint(mine.versions)):
             return True
         return mine is not theirs and any(
@@ -127,8 +129,9 @@ class TaskVariables:
         """Follows `after_call`. Fails it and the others if they shared a variable that was written to."""
         if self._view is None or self._manifest is None:
             return
-        unseen = set(self._view.undone) - self._manifest.written
-        self._process.written_unseen |= unseen
+        undone = [each for each in self._view.undone if each.place not in self._manifest.written]
+        self._process.written_unseen.update(each.place for each in undone)
+        unseen = {each.place for each in undone if not each.had_only_cached}
         for other in others if unseen else ():
             if other._manifest and (shared := unseen & other._manifest.versions.keys()):
                 self.error = other.race = SafeExecError(
@@ -256,6 +259,7 @@ class TaskVariables:
                 found.update(name for name, obj in values.items() if places.is_data(obj))
             elif root in values and rest != [INSIDE]:
                 found.add(next(name for name in reversed((root, *rest)) if name != INSIDE))
+                found.add(root + INSIDE)
             elif root in values and not isinstance(
                 values[root], types.ModuleType
             ):  # `np.append` writes nothing.
@@ -356,6 +360,11 @@ class TaskVariables:
     def notes(self) -> dict[Any, Any]:
         """A place for what holds as long as the modules' variables and the static arguments stay the same."""
         return self._view.notes.setdefault(len(self._process.static_arguments), {}) if self._view else {}
+
+    def definitions(self) -> list[Any]:
+        """The classes and functions in the modules' variables."""
+        records = self._view.records if self._view else ()
+        return [each for record in records for each in (record.obj, *record.functions) if callable(each)]
 
     def jits(self) -> list[Any]:
         """Those in the modules' variables, and those that the worker has made."""

@@ -35,7 +35,7 @@ class Ties:
             mine, obj = self._at(one), self._at(other)
             # A part follows what an initializer made of a variable. Otherwise the edit has parted the two.
             is_parted = _is_edited(other[0]) and not (one[1] and not other[1])
-            if mine is not obj and type(mine) is type(obj) and not is_parted and self._can_replace(one[0]):
+            if mine is not obj and type(mine) is type(obj) and not is_parted and self._can_replace(*one):
                 self._replace(one, obj)
 
     def in_excess(self) -> list[Place]:
@@ -67,14 +67,15 @@ class Ties:
         found = [
             (where, layout, mine)
             for where, layout in overlap.views.items()
-            if where != overlap.whole and self._can_replace(where[0])
+            if where != overlap.whole and self._can_replace(*where)
             if aliases.can_be_view(mine := self._at(where))
             and (mine.shape, mine.dtype) == (layout[1], layout[3])
         ]
         if overlap.whole:
             memory = self._at(overlap.whole)
             layouts = list(map(aliases.layout_of, aliases.with_memory([memory])))
-            is_edited = overlap.whole[0] in own.edits and not overlap.whole[1]
+            edit = own.edits.get(overlap.whole[0])
+            is_edited = edit is not None and not (edit.is_in_place or overlap.whole[1])
             if is_edited or layouts != [overlap.views[overlap.whole]]:
                 return
         else:
@@ -100,9 +101,12 @@ class Ties:
         slot = record.slots.get((*where[0], *where[1]))
         return slot.empty if slot else paths.follow(record.obj, where[1])[-1]
 
-    def _can_replace(self, place: Place) -> bool:
-        record = self._records.get(place)
-        return record is not None and place not in own.edits and not isinstance(record.holder, tuple)
+    def _can_replace(self, place: Place, path: paths.Path = ()) -> bool:
+        record, edit = self._records.get(place), own.edits.get(place)
+        for step in path:
+            edit = edit.parts.get(step) if edit and edit.parts else edit
+        is_drivers = edit is None or bool(path and edit.parts)  # An initializer may have written inside it.
+        return record is not None and is_drivers and not isinstance(record.holder, tuple)
 
     def _replace(self, where: Location, new: Any) -> None:
         """Tuples and methods on the way are made anew."""

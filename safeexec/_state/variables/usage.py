@@ -5,6 +5,7 @@ It goes by names alone, so it errs towards too much.
 
 import collections
 import functools
+import itertools
 import types
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class VariableUse(NamedTuple):
     # For each name that is set in just one guarded branch, which reads no argument: the words in that branch.
     setups: Mapping[str, Names] = {}
     traced: Names = frozenset()  # what JAX may build into a trace
+    traced_code: Names = frozenset()  # the qualified names of the functions that read those
     traced_attributes: Names = frozenset()  # the attributes that a jit reads
     traced_parts: Names = frozenset()  # those of them that other code may set
     cached: Names = frozenset()  # what the results in a `functools.cache` may depend on
@@ -55,6 +57,7 @@ class VariableUse(NamedTuple):
     may_trace: bool = False  # whether it reaches a jit, or code that makes one
     finds_functions: bool = False  # whether only running it shows which functions it gives to JAX
     shows_writes: bool = False  # to any object, if it may trace
+    commanded: Names = frozenset()  # the variables of which it calls a method only for its effect
     clears_traces: bool = False
     patches: bool = False  # whether it may use `mock.patch`, which sets anything for a while
 
@@ -230,12 +233,13 @@ class Code:
                     self._resolved(code, ("local", (word,)))
                     for word in each.flow.made_from[name] - each.words
                 )
+                words |= {word + INSIDE for word in words & _used_whole(code)}
                 made_from.setdefault(name, set()).update(words, *(p for ps in passed for p in ps))
             if _owner(code) and code.co_argcount == 1 and written:
                 made_from.setdefault(code.co_name, set()).add(code.co_name)  # It may be a `cached_property`.
         is_dynamic = any(each.computes_globals for each in facts) or names & {"setattr", "vars", "__dict__"}
         sources = {name: self._with_callees(words) for name, words in sorted(made_from.items())}
-        cached = _union(map(_inputs, under_caches))
+        cached = _union(map(_ingredients, under_caches))
         counted = _union(each.flow.counters for each in facts)
         # A counter is made from itself, which does not count as a use.
         used = read.union(cached, traced, *(words for name, words in sources.items() if name not in counted))
@@ -248,6 +252,9 @@ class Code:
             made_from=sources,
             setups=self._setups(may_last) if written and not is_dynamic else {},
             traced=traced,
+            traced_code=frozenset(
+                part.co_qualname for code in (*under_jits, *transformed) for part in bytecode.nested(code)
+            ),
             traced_attributes=(attributes := _union(map(_attributes, (*under_jits, *transformed)))),
             traced_parts=self._traced_parts([*under_jits, *transformed], attributes),
             cached=cached,
@@ -257,10 +264,18 @@ class Code:
             is_dynamic=bool(is_dynamic),
             configures=bool(names & _SETTERS or changed & _SETTINGS),
             reads_environment=bool(names & {"environ", "getenv"}),
+            commanded=frozenset(
+                name
+                for code in self.called
+                for way in bytecode.facts(code).flow.commanded
+                for path in self._resolved(code, way)
+                for name in path[:2]
+            ),
             clears_traces="clear_caches" in names,
             patches="patch" in names,
         )
 
+    @functools.cached_property
     def shows_writes(self) -> bool:
         facts = list(map(bytecode.facts, self.called))
         if any(each.flow.augmented or each.flow.indirect or each.names & _WRITING_CALLS for each in facts):
@@ -304,7 +319,7 @@ class Code:
 
     def _with_callees(self, words: set[str]) -> Names:
         callees = self.named(words)
-        return frozenset(words).union(*map(_inputs, callees))
+        return frozenset(words).union(*map(_ingredients, callees))
 
 
 class _Writes:
@@ -354,6 +369,18 @@ def _union(sets: Iterable[Iterable[str]]) -> Names:
 def _inputs(code: types.CodeType) -> Names:
     facts = bytecode.facts(code)
     return facts.words & facts.flow.inputs
+
+
+def _used_whole(code: types.CodeType) -> Names:
+    """The variables that it hands on, so that any entry of theirs may be read."""
+    flow = bytecode.facts(code).flow
+    ways = (*flow.passed, *flow.unpacked, *itertools.chain.from_iterable(flow.stored.values()))
+    return frozenset(path[0] for scope, path in ways if scope != "local" and not path[1:])
+
+
+def _ingredients(code: types.CodeType) -> Names:
+    """Its inputs. A variable that it uses whole is there once more, followed by `INSIDE`."""
+    return _inputs(code).union(name + INSIDE for name in _used_whole(code))
 
 
 def _attributes(code: types.CodeType) -> Names:
