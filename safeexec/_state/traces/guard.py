@@ -257,11 +257,9 @@ class TraceGuard:
     def stop(self) -> SafeExecError | None:
         """Ends the watch. Gives an error if the call's result cannot be trusted."""
         lookups, self._lookups = self._lookups, None
-        # No watch was on what this code reads, so the call may have traced it with other values too.
-        self._variables.has_own_traces = any(
-            _fingerprint(root) != was for root, was in self._newly_given.values()
-        )
-        self._newly_given.clear()
+        while self._newly_given:  # No watch was on what it reads, so traces may hold other values too.
+            root, was = self._newly_given.popitem()[1]
+            self._variables.has_own_traces |= _fingerprint(root) != was
         if lookups is None:
             return None
         lookups.close()

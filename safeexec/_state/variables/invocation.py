@@ -27,7 +27,8 @@ class Contents(NamedTuple):
 
     def jits(self) -> list[tuple[Any, bytes]]:
         """Those that travel with it, each with its key, unless the task is one and so runs no other code."""
-        return self.serializer.wrappers() if self.serializer and not jits.kind_of(self.call[0]) else []
+        found = self.serializer.wrappers() if self.serializer else []
+        return [] if found and jits.kind_of(self.call[0]) else found
 
 
 class Invocation(NamedTuple):
