@@ -37,6 +37,11 @@ def home(function: types.FunctionType) -> str | None:
     return module if names.is_users(module) and vars(sys.modules[module]) is function.__globals__ else None
 
 
+def definition_in(obj: Any) -> Any:
+    """What a variable's name leads to. For a static method that is its function."""
+    return obj.__func__ if type(obj) is staticmethod else obj
+
+
 class _Inline:
     """Keeps everything in one stream, and lets the functions of the user's modules use those as globals."""
 
@@ -62,7 +67,7 @@ class _Inline:
 class _ValuePickler(Pickler):
     def __init__(self, defined: object) -> None:
         super().__init__(_Inline(), _Inline())
-        self._defined = defined
+        self._defined = definition_in(defined)
         self.by_name: set[int] = set()
         self.inner: list[Value] = []
         self.jits: list[Any] = []

@@ -35,7 +35,8 @@ class Activity:
     notify: Callable[[bool, dict[str, Any], Any], bool] | None = None  # takes log records and warnings
     before_trace: Callable[[str], None] | None = None
     note_static: Callable[[Iterable[Any]], None] | None = None  # takes the static arguments of each compile
-    note_traced: Callable[[list[Any]], None] | None = None  # takes the frames that a trace is running
+    # Takes the frames that a trace is running, and says whether any is the user's.
+    note_traced: Callable[[list[Any]], bool] | None = None
 
     def report(self) -> tuple[Any, ...] | None:
         """JAX's work as plain data, or None if there was none."""

@@ -336,6 +336,58 @@ def test_what_such_code_does_not_read_costs_no_trace(one, define):
     assert one.stats().traces == before
 
 
+SWEPT = """
+    import enum, functools, typing, jax, numpy as np
+    class Mode(enum.Enum):
+        ONE, TWO = 1, 2
+    def times(factor): return lambda x, factor=factor: x * factor
+    OPTION, TABLE = FIRST, np.ones(20_000)
+    class Model(typing.NamedTuple):
+        weight: float
+        def __call__(self, x): return USE
+    step = jax.jit(lambda model, x: model(x))
+    def read(): return float(step(Model(1), 2.0))
+    def fill(value):
+        TABLE[:] = value
+        return read()
+"""
+
+
+@pytest.mark.parametrize(
+    ("use", "first", "second"),
+    [
+        ("OPTION(x)", "jax.nn.relu", "jax.nn.silu"),
+        ("OPTION(x)", "jax.numpy.sin", "jax.numpy.cos"),
+        ("OPTION(x)", "functools.partial(jax.numpy.add, 1)", "functools.partial(jax.numpy.add, 2)"),
+        ("OPTION(x)", "times(1)", "times(2)"),
+        ("x * (OPTION is Mode.TWO)", "Mode.ONE", "Mode.TWO"),
+    ],
+)
+def test_a_sweep_of_what_a_models_method_reads(one, define, use, first, second):
+    code = define(SWEPT.replace("USE", use).replace("FIRST", first))
+    for each in (first, second, first):
+        code.OPTION = eval(each, vars(code))
+        assert one.submit(code.read).result() == pytest.approx(float(code.Model(1)(2.0)))
+
+
+def test_a_large_array_that_a_models_method_reads(one, define):
+    code = define(SWEPT.replace("USE", "(x * TABLE)[0]").replace("FIRST", "None"))
+    found = [
+        one.submit(*each).result() for each in ((code.fill, 3), (code.read,), (code.fill, 4), (code.read,))
+    ]
+    code.TABLE[0] = 5
+    assert [*found, one.submit(code.read).result()] == [6, 2, 8, 2, 10]
+
+
+@pytest.mark.parametrize("step", ["step", "jax.jit(lambda _, x: x * int(os.environ['RATE']))"])
+def test_an_environment_variable_that_a_trace_reads(one, define, monkeypatch, step):
+    text = SWEPT.replace("USE", "x * int(os.environ['RATE'])").replace("FIRST", "None")
+    code = define(f"{text}    import os\n    step = {step}")
+    for rate in (1, 2):
+        monkeypatch.setenv("RATE", str(rate))
+        assert one.submit(code.read).result() == 2 * rate
+
+
 def test_a_thread_that_the_task_starts(one, define):
     code = defined(define, WRITES[0])
     exec(

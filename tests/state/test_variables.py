@@ -947,3 +947,22 @@ def test_an_initializers_writes_keep_what_is_shared(own):
     with safeexec.pool(1, initializer=code.start) as ex:
         for code.CONFIG["seed"] in range(2):
             assert ex.submit(code.task).result() == (9, 2, 4)
+
+
+@pytest.mark.parametrize("decorator", ["", "@jax.jit", "@functools.cache"])
+def test_a_static_method_follows_its_variables_and_its_replacement(one, define, decorator):
+    code = define(
+        f"""
+        import functools, jax
+        RATE = 1
+        class Tools:
+            @staticmethod
+            {decorator or "@(lambda each: each)"}
+            def rate(): return RATE
+        def task(): return int(Tools.rate())
+        """
+    )
+    for code.RATE in (1, 2):
+        assert one.submit(code.task).result() == code.RATE
+    code.Tools.rate = staticmethod(lambda: 7)
+    assert one.submit(code.task).result() == 7

@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -59,18 +59,21 @@ class _WatchedMark(_Mark):
 def _report_traced_code() -> None:
     """Each operation in a trace looks into a cache, and so shows which functions are being traced."""
     if not _is_outside_transforms() and (activity := recording.active()) and activity.note_traced:
-        activity.note_traced(_frames_in_trace())
+        for frames in _frames_in_traces():
+            if activity.note_traced(frames):
+                return
 
 
-def _frames_in_trace() -> list[types.FrameType]:
+def _frames_in_traces() -> Iterator[list[types.FrameType]]:
+    """Those of each trace in progress, from the innermost."""
     found: list[types.FrameType] = []
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name.startswith("trace_to_jaxpr"):
-            return found
+            yield found
+            found = []
         found.append(frame)
         frame = frame.f_back
-    return []
 
 
 @functools.cache
@@ -190,7 +193,7 @@ def shows_traced_code() -> bool:
 
     def trace() -> None:
         with jax.disable_jit(False), jax.no_tracing(False):
-            jax.jit(lambda: found.extend(_frames_in_trace())).trace()
+            jax.jit(lambda: found.extend(next(_frames_in_traces()))).trace()
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         thread.submit(trace).result()

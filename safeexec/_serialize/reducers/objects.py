@@ -190,6 +190,12 @@ def module(name: str) -> types.ModuleType:
     return __import__(name, fromlist=["__name__"])
 
 
+def cache_in(obj: Any) -> Any:
+    """The `functools.cache` that it is, or that this static or class method is made of. Otherwise None."""
+    inner = obj.__func__ if type(obj) in (staticmethod, classmethod) else obj
+    return inner if type(inner) is MEMOISED_TYPE else None
+
+
 def reduce_memoised(obj: Any) -> tuple[Any, ...]:
     return memoised, (obj.__wrapped__, *obj.cache_parameters().values())
 

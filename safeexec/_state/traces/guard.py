@@ -6,12 +6,14 @@ other is noticed when JAX next looks for a trace, and from then on the call has 
 
 import contextlib
 import itertools
+import os
 import threading
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from safeexec._compat import jax_presence
 from safeexec._errors import SafeExecError
+from safeexec._serialize import names
 from safeexec._serialize.inspecting import walk
 from safeexec._serialize.inspecting.watch import Watch
 from safeexec._serialize.loading import blob_cache, context
@@ -40,6 +42,7 @@ class _Process(PerProcess):
         self.loaded: dict[TraceGuard, Mapping[bytes, Entry]] = {}
         self.taken: dict[TraceGuard, list[Entry]] = {}  # the jits that one task has to itself
         self.writers: LRU[bytes | None, bool] = LRU(1024)  # by manifest, the tasks that were found out late
+        self.environment: dict[str, str] | None = None  # as the traces that read it have found it
         self.loads = 0
 
 
@@ -48,22 +51,6 @@ _process = _Process()
 
 def _with_needs(entries: Iterable[Entry]) -> set[Entry]:
     return set(walk.reachable(entries, lambda each: each.needs.values()))
-
-
-def _fingerprint(root: Root) -> Hashable:
-    try:
-        return given_code.fingerprint(root)
-    except Exception:  # An object has raised while it was looked at, so it may have changed.
-        return object()
-
-
-def _fingerprints(definitions: Iterable[Any]) -> list[tuple[Root, Hashable]]:
-    return [(root, _fingerprint(root)) for root in given.among(definitions)]
-
-
-def _is_sole_thread() -> bool:
-    """A worker that runs several tasks at once runs none on its main thread."""
-    return threading.current_thread() is threading.main_thread()
 
 
 class TraceGuard:
@@ -82,12 +69,13 @@ class TraceGuard:
     _on_classes: Watch | None = None
     _slow: Watch | None = None
     _is_prepared = _is_foreseen = _has_copies = _was_late = False
-    _in_script: tuple[Any, list[tuple[Root, Hashable]]] | None = None  # the same for each load
-    _loads = 0
+    _loads = _checked = 0
 
     def __init__(self, variables: TaskVariables, entries: Mapping[bytes, Entry]) -> None:
         self._variables, self._entries = variables, entries
-        self._traced: dict[int, Any] = {}  # the code that its traces have run
+        self._traced: dict[
+            int, tuple[Any, bool]
+        ] = {}  # the code that its traces ran, and if it is the user's
         self._newly_given: dict[int, tuple[Root, Hashable]] = {}  # what the present call has shown of that
 
     def entries(self) -> Mapping[bytes, Entry]:
@@ -114,6 +102,10 @@ class TraceGuard:
     def prepare(self, call: Any) -> None:
         """Find what to watch, and whether the call is foreseen to change it."""
         load, variables = self._load, self._variables
+        if not variables.usage.traced.isdisjoint(given_code.ENVIRONMENT):
+            earlier, _process.environment = _process.environment, dict(os.environ)
+            if earlier not in (None, _process.environment):
+                variables.forget_traces()
         roots = self._check_given_code() if given.changes else []
         may_trace = roots or variables.usage.may_trace or (load and (load.twins or checkpoints(load)))
         self._is_prepared = self._is_foreseen = False
@@ -134,45 +126,51 @@ class TraceGuard:
             is_watchable = lookups.are_asked.works() and not _process.writers.get(variables.manifest_key)
             self._is_prepared, self._is_foreseen = True, watches.is_foreseen or not is_watchable
 
-    def _classes(self) -> list[type]:
-        """Those that came by value."""
-        entries = _process.loaded.get(self, {}).values() if self._load else ()
-        states = itertools.chain(
-            self._load.class_states if self._load else (), *(e.class_states for e in entries)
-        )
-        return [cls for cls, _ in states]
+    def _by_value(self) -> list[Any]:
+        """The classes and functions that came with the task, and that keep their identity here."""
+        if (load := self._load) is None:
+            return []
+        states = itertools.chain(load.class_states, *(e.class_states for e in _process.loaded[self].values()))
+        return [*(cls for cls, _ in states), *load.keyed.values(), *load.constants.values()]
+
+    def _fingerprints(self, definitions: Iterable[Any]) -> list[tuple[Root, Hashable]]:
+        sent = self._load.arrays if self._load else {}
+        return [(root, given_code.fingerprint(root, sent)) for root in given.among(definitions)]
 
     def _check_given_code(self) -> list[Root]:
         """Gives what of it is in reach, and drops the traces if that reads other values than it did."""
-        notes, key = self._variables.notes(), (given, given.changes)
+        notes, by_value = self._variables.notes(), self._by_value()
+        key = given, given.changes, self._variables.usage.reads_environment and tuple(os.environ.items())
         if key not in notes:
-            notes[key] = _fingerprints(self._variables.definitions())
-        if self._in_script is None or self._in_script[0] != key:
-            self._in_script = key, _fingerprints(self._classes())
-            self._watches = None
-        found = [*notes[key], *self._in_script[1]]
+            notes[key] = self._fingerprints(self._variables.definitions())
+        found = notes[key]
+        if self._checked != given.changes:  # Each load of a request has the same values.
+            self._checked, self._watches = given.changes, None
+            found = [*found, *self._fingerprints(by_value)]
         if [each for each in found if given.update(*each)]:
             self._variables.forget_traces()
-        # A function that came by value needs no fingerprint: with other contents it is another object.
-        return [*(root for root, _ in found), *given.among(self._load.keyed.values() if self._load else ())]
+        return [*(root for root, _ in notes[key]), *given.among(by_value)]
 
-    def note_traced(self, frames: list[Any]) -> None:
+    def note_traced(self, frames: list[Any]) -> bool:
+        has_users = False
         for frame in frames:
-            if id(frame.f_code) not in self._traced:
-                self._traced[id(frame.f_code)] = frame.f_code
+            if (known := self._traced.get(id(frame.f_code))) is None:
+                is_users = not names.is_library(frame.f_globals.get("__name__"))
+                known = self._traced[id(frame.f_code)] = frame.f_code, is_users
                 with contextlib.suppress(Exception):  # It must not fail the user's trace.
-                    self._note_given_code(given.note(frame, self._variables.usage.traced_code))
+                    followed = self._variables.usage.traced_code
+                    self._note_given_code(given.note(frame, followed) if is_users else [])
+            has_users |= known[1]
+        return has_users
 
     def _note_given_code(self, new: list[Any]) -> None:
         """The call may have changed what that reads, so the fingerprint is of this moment."""
         if new:
             ids = set(map(id, new))
-            in_reach = *self._variables.definitions(), *self._classes()
-            for each in _fingerprints(
-                e for e in in_reach if id(e) in ids or id(getattr(e, "__code__", None)) in ids
-            ):
-                given.update(*each)
-                self._newly_given[id(each[0][0])] = each
+            in_reach = *self._variables.definitions(), *self._by_value()
+            for root in given.among(e for e in in_reach if {id(e), id(getattr(e, "__code__", None))} & ids):
+                given.update(root, now := given_code.fingerprint(root, None))
+                self._newly_given[id(root[0])] = root, now
 
     def open(self) -> None:
         """Comes last before the call."""
@@ -191,14 +189,15 @@ class TraceGuard:
         if self._is_foreseen:
             self._variables.forget_traces()
         if is_expected:
-            self._graft(has_old_copies=not _is_sole_thread())  # Otherwise JAX's caches were cleared.
+            self._graft()
         self._lookups = lookups.Lookups(self._has_changed, self._graft)
 
     def _may_rebind_for_others(self) -> bool:
         """A jit shares its functions that hold nothing changeable with the tasks on other threads."""
-        usage = self._variables.usage
+        # A worker that runs several tasks at once runs none on its main thread.
+        usage, is_alone = self._variables.usage, threading.current_thread() is threading.main_thread()
         may_rebind = usage.is_dynamic or not usage.assigned.isdisjoint(usage.traced)
-        return bool(may_rebind and not _is_sole_thread() and self._load and self._load.wrappers)
+        return bool(may_rebind and not is_alone and self._load and self._load.wrappers)
 
     def _take_jits(self) -> bool:
         """False if another task is using one of them."""
@@ -226,7 +225,7 @@ class TraceGuard:
             quick.start()
         return not holds
 
-    def _graft(self, *, has_old_copies: bool = True) -> None:
+    def _graft(self) -> None:
         assert self._watches is not None
         if not self._take_jits():
             self._was_late = True
@@ -235,11 +234,10 @@ class TraceGuard:
         for twin in self._watches.twins:
             twin.graft(self._undo)
         self._variables.lend()
-        if has_old_copies:
-            self._views = self._views or contextlib.ExitStack()
-            for view in self._watches.new_views():
-                view.graft(self._views, is_tasks=True)
-            self._watches.quick.start()
+        self._views = self._views or contextlib.ExitStack()
+        for view in self._watches.new_views():
+            view.graft(self._views, is_tasks=True)
+        self._watches.quick.start()
 
     def is_untouched(self) -> bool:
         """Whether the next call can go on as the last one has ended. If so, it is made ready for that."""
@@ -259,7 +257,7 @@ class TraceGuard:
         lookups, self._lookups = self._lookups, None
         while self._newly_given:  # No watch was on what it reads, so traces may hold other values too.
             root, was = self._newly_given.popitem()[1]
-            self._variables.has_own_traces |= _fingerprint(root) != was
+            self._variables.has_own_traces |= given_code.fingerprint(root, None) != was
         if lookups is None:
             return None
         lookups.close()

@@ -157,7 +157,8 @@ class _Reads:
                 cells.whole[id(obj)] = obj
                 if not is_container:
                     way = _with_holders([index], lambda n: self._nodes[n].holder)
-                    cells.around.setdefault(id(obj), set()).update(id(found[n][0]) for n in way)
+                    holders = (found[n][0] for n in way if not paths.is_code(found[n][0]))
+                    cells.around.setdefault(id(obj), set()).update(id(each) for each in holders)
         cells.names |= self.names
         cells.variables |= self.variables
         return is_current

@@ -137,8 +137,8 @@ class ModuleVariables:
 
     def clear_caches(self) -> None:
         for record in self._records.values():
-            if type(record.obj) is objects.MEMOISED_TYPE:
-                record.obj.cache_clear()
+            if cache := objects.cache_in(record.obj):
+                cache.cache_clear()
 
     def settle(self, view: View, filled: Filled, *, has_overwritten: bool) -> None:
         """Follows `view.undo` and `view.keep`."""

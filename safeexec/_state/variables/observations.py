@@ -31,7 +31,8 @@ class Observation:
     def __init__(self, place: Place, obj: Any, *, in_place: bool, define_class: bool) -> None:
         self.obj, self.shape = obj, places.shape_of(obj)
         self.changed = self.reported = False
-        is_definition = callable(obj) and names.name_of(obj) == (place[0], ".".join(map(str, place[1:])))
+        named = pickled_values.definition_in(obj)
+        is_definition = callable(named) and names.name_of(named) == (place[0], ".".join(map(str, place[1:])))
         self.is_own_class = is_definition and isinstance(obj, type)
         # Importing the module would give a class with the new base, so this one must travel by value.
         self._is_outdated = self.is_own_class and _has_outdated_base(self.obj)

@@ -158,7 +158,7 @@ class _Planner(PerProcess):
         reach.finish()
         needed = self._sources.closure(name for name, reading in reach.modules.items() if reading)
         found, code = reach.variables, Code(reach.code.values(), reach.named)
-        memoised = (each.value for each in found.values() if type(each.obj) is objects.MEMOISED_TYPE)
+        memoised = (each.value for each in found.values() if objects.cache_in(each.obj))
         under_caches, under_jits = (
             self._reach([], list(filter(None, memoised))),
             self._under_jits(reach, mentions),

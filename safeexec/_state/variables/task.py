@@ -242,7 +242,7 @@ class TaskVariables:
                 yield from own.edits[place].values(place)
 
     def caches(self) -> list[Any]:
-        found = (obj for _, obj in self._variables() if type(obj) is objects.MEMOISED_TYPE)
+        found = filter(None, (objects.cache_in(obj) for _, obj in self._variables()))
         return [*found, *(self._script.memoised if self._script else ())]
 
     def _may_override(self, *, for_jits: bool = False) -> set[str]:
