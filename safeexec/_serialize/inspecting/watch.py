@@ -126,7 +126,7 @@ class Watch:
         facts = [bytecode.facts(each.__code__) for each in contents.functions if contents.classes]
         words = {word for each in facts for word in each.words}
         for holder in contents.classes:
-            for word in words & classes.attributes(holder).keys():
+            for word in words & vars(holder).keys() & classes.attributes(holder).keys():
                 if not any(word in each.flow.counters for each in facts if word in each.words):
                     watch.probe(functools.partial(_has, weakref.ref(holder), word, _hold(vars(holder)[word])))
         return watch
