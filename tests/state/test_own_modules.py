@@ -218,6 +218,13 @@ def test_settings_follow_each_change(remote, own):
         assert seen[-1] != seen[-2], change
 
 
+def test_a_part_of_what_cannot_be_sent_keeps_its_change_through_later_ones(one, own):
+    module = own.load("settings", SETTINGS)
+    for change in ("pass", "m.SERVICE.level = 2", "m.NUMBER = 2", "m.NUMBER = 3"):
+        exec(change, {"m": module})
+        agree(one, module.read)
+
+
 def test_settings_changed_before_the_first_task(one, own):
     module = own.load("settings", SETTINGS)
     exec("\n".join(CHANGES), {"m": module})

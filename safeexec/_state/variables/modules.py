@@ -95,7 +95,7 @@ class ModuleVariables:
                 self._drop_views()
             if key in self._views:
                 self._views[key].is_current = False
-            view = self._views[key] = View(wanted, self._records_of(wanted), self._added)
+            view = self._views[key] = View(wanted, self._records_of(wanted), self._added, is_alone=is_alone)
         finally:
             self._entry, changed, self._changed = None, self._changed, set()
         if not changed.isdisjoint(self._memoised):

@@ -142,7 +142,9 @@ class View:
         added: The names that tasks have added to modules and classes. Those that this one adds go there too.
     """
 
-    def __init__(self, manifest: Manifest, records: list[Record], added: dict[Place, Slot]) -> None:
+    def __init__(
+        self, manifest: Manifest, records: list[Record], added: dict[Place, Slot], *, is_alone: bool
+    ) -> None:
         self.records, self._added = records, added
         self.is_current = True  # until any record changes
         self.undone: list[Record] = []  # by the latest `undo`
@@ -157,7 +159,8 @@ class View:
         self.large: list[Watch] = []  # on large values, which are hashed only after each call
         self.watch = watch = Watch()
         for record in records:
-            if record.slots:  # Otherwise a difference is the doing of a task on another thread.
+            # Fills and parts have just been put in. Any other difference may be another running task's doing.
+            if is_alone or record.slots or record.variable.key is None:
                 record.accept()
             step, variable = record.place[-1], record.variable
             is_attribute = isinstance(step, str)
