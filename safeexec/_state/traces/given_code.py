@@ -23,7 +23,7 @@ from safeexec._serialize.pickling.pickler import is_jax_array
 from safeexec._state import pickled_values
 from safeexec._state.traces import paths, reads
 from safeexec._state.traces.object_uses import is_users_function
-from safeexec._state.variables import places
+from safeexec._state.variables.usage import ENVIRONMENT
 from safeexec._system.forks import PerProcess
 from safeexec._system.tables import IdentityTable
 
@@ -35,7 +35,6 @@ Root = tuple[Any, frozenset[str]]
 _OPERATORS = frozenset(
     f"__{name}__" for name in ("getitem", "getattr", "iter", "len", "bool", "contains", "float")
 )
-ENVIRONMENT = "environ", "getenv"
 _DEEPEST = 6  # of the wrappers and closures that are looked into
 
 
@@ -138,12 +137,8 @@ def fingerprint(root: Root, sent: Mapping[int, tuple[Any, bytes]] | None) -> Has
 
     try:
         reads.add(cells, root[0], attributes=root[1])
-        values = (
-            (step, value_of(paths.read(holder, step)))
-            for (address, step), holder in cells.entries.items()
-            if places.name_of(step) not in cells.written.get(address, ())
-        )
-        whole = (each for address, each in cells.whole.items() if None not in cells.written.get(address, ()))
+        values = ((step, value_of(paths.read(holder, step))) for holder, step in cells.unwritten_entries())
+        whole = (each for each in cells.whole.values() if not cells.is_written_whole(each))
         environment = () if cells.names.isdisjoint(ENVIRONMENT) else os.environ.items()
         return *values, *map(items, whole), *environment
     except Exception:  # An object has raised while it was looked at, so it may have changed.

@@ -24,6 +24,7 @@ from safeexec._state.traces import given_code
 from safeexec._state.traces.given_code import Root, given
 from safeexec._state.traces.watches import Watches, checkpoints
 from safeexec._state.variables.task import TaskVariables
+from safeexec._state.variables.usage import ENVIRONMENT
 from safeexec._system.forks import PerProcess
 from safeexec._system.locks import Lock
 from safeexec._system.tables import LRU
@@ -102,7 +103,7 @@ class TraceGuard:
     def prepare(self, call: Any) -> None:
         """Find what to watch, and whether the call is foreseen to change it."""
         load, variables = self._load, self._variables
-        if not variables.usage.traced.isdisjoint(given_code.ENVIRONMENT):
+        if not variables.usage.traced.isdisjoint(ENVIRONMENT):
             earlier, _process.environment = _process.environment, dict(os.environ)
             if earlier not in (None, _process.environment):
                 variables.forget_traces()

@@ -6,7 +6,7 @@ ways to its own objects.
 
 import functools
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from safeexec._serialize.inspecting.watch import ABSENT
@@ -29,17 +29,23 @@ class Cells:
         self.whole: dict[int, Any] = {}  # containers and arrays
         self.around: dict[int, set[int]] = {}  # for each array, its id and those of its holders
         self.handed_on: set[int] = set()  # the objects of which any attribute in `names` may be read
-        self.written: dict[
-            int, Collection[str | None]
-        ] = {}  # by the traces themselves, such as a count of them
-        self.calls_back = (
-            False  # whether a callback may write to a jit's own copy of one of the task's objects
-        )
+        # By the traces themselves, such as a count of them.
+        self.written: dict[int, Collection[str | None]] = {}
+        self.calls_back = False  # whether a callback may write to a jit's own copy of a task's object
         self.names: set[str] = set()
         self.variables: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self.entries or self.whole or self.calls_back)
+
+    def unwritten_entries(self) -> Iterator[tuple[Any, Step]]:
+        """The holders and steps, but for those that the traces write to, which differ after each of them."""
+        for (address, step), holder in self.entries.items():
+            if places.name_of(step) not in self.written.get(address, ()):
+                yield holder, step
+
+    def is_written_whole(self, obj: Any) -> bool:
+        return None in self.written.get(id(obj), ())
 
     def sees_any(self, writes: Collection[Write]) -> bool:
         """A write to a variable that the traces read by name is left to `variables`."""

@@ -14,13 +14,13 @@ from safeexec._state.traces import paths, reads
 from safeexec._state.traces.given_code import Root
 from safeexec._state.traces.object_uses import SMALL_BYTES, Uses
 from safeexec._state.traces.twins import Twin
-from safeexec._state.variables import places
 from safeexec._state.variables.own import own
 from safeexec._state.variables.places import Step
 from safeexec._state.variables.task import TaskVariables
 
-# The most references that are compared before each use of a trace. The nearest to the jit come first.
-_MOST_ITEMS = 1024
+# The most entries that are compared before each use of a trace, and as many items of containers.
+# The nearest to the jit come first.
+_MOST_ITEMS = 512
 # A larger array is hashed only if the task does more with it than give it to JAX.
 _LARGE_BYTES = 1 << 20
 
@@ -46,19 +46,16 @@ class _Part:
     def finish(self, variables: TaskVariables, constant: Iterable[Any] = ()) -> None:
         cells, items, size = self.cells, 0, 0
         ignored = {*map(id, constant), *(id(slot.value) for slot in variables.known_slots())}
-        for (address, step), holder in cells.entries.items():
-            is_moving = places.name_of(step) in cells.written.get(address, ())
-            if not (
-                address in ignored or is_moving or reads.is_lazy(holder, step, variables.usage.lazy_parts)
-            ):
+        for holder, step in cells.unwritten_entries():
+            if not (id(holder) in ignored or reads.is_lazy(holder, step, variables.usage.lazy_parts)):
                 items += 1
-                watch = self.quick if items <= _MOST_ITEMS // 2 else self.slow
+                watch = self.quick if items <= _MOST_ITEMS else self.slow
                 _watch_entry(self.on_classes if isinstance(holder, type) else watch, holder, step)
         items = 0
         for address, obj in cells.whole.items():
             if not aliases.is_array(obj):
-                if address not in ignored and None not in cells.written.get(address, ()):
-                    is_small = items + len(obj) <= _MOST_ITEMS // 2
+                if address not in ignored and not cells.is_written_whole(obj):
+                    is_small = items + len(obj) <= _MOST_ITEMS
                     items += (1 + len(obj)) * is_small
                     (self.quick if is_small else self.slow).contents(obj)
             elif size + obj.nbytes <= SMALL_BYTES:

@@ -28,6 +28,7 @@ _SETTERS = frozenset(
 )
 _WRITING_CALLS = frozenset({*bytecode.MODES, "__setattr__", "setattr"})  # No access is listed for these.
 _SETTINGS = frozenset({"config", "environ", "FLAGS"})  # So does writing to one of these.
+ENVIRONMENT = frozenset({"environ", "getenv"})  # the names by which code reads it
 
 
 class VariableUse(NamedTuple):
@@ -263,7 +264,7 @@ class Code:
             counters=counters,
             is_dynamic=bool(is_dynamic),
             configures=bool(names & _SETTERS or changed & _SETTINGS),
-            reads_environment=bool(names & {"environ", "getenv"}),
+            reads_environment=bool(names & ENVIRONMENT),
             commanded=frozenset(
                 name
                 for code in self.called
